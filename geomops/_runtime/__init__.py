@@ -1,0 +1,1 @@
+"""What every op stands on: the op helper, the native modules and shared checks."""

@@ -1,0 +1,137 @@
+"""Argument checks whose errors name the argument, what it was and what is expected."""
+
+import importlib
+import operator
+from collections.abc import Collection, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+INDEX_LIMIT = 2**31 - 1
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
+
+
+def check_floating(name: str, tensor: Tensor) -> None:
+    check_tensor(name, tensor)
+    if tensor.dtype not in FLOATING:
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, got {tensor.dtype}")
+
+
+def check_shape(name: str, tensor: Tensor, *expected: Any) -> None:
+    """Each entry is a size, or a string that names a free size; a leading ... allows a batch."""
+    shape = tensor.shape
+    batched = len(expected) > 0 and expected[0] is ...
+    sizes = expected[1:] if batched else expected
+    extra = len(shape) - len(sizes)
+    if extra == 0 or (batched and extra > 0):
+        for axis, size in enumerate(sizes, extra):
+            if not isinstance(size, str) and shape[axis] != size:
+                break
+        else:
+            return
+    wanted = ", ".join("..." if size is ... else str(size) for size in expected)
+    raise ValueError(f"{name} must have shape ({wanted}), got {tuple(shape)}")
+
+
+def check_exact(name: str, tensor: Tensor | None, dtype: torch.dtype, *shape: Any) -> None:
+    """Check the dtype and shape of a tensor, if there is one."""
+    if tensor is None:
+        return
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, got {tensor.dtype}")
+    if tensor.shape != shape:
+        check_shape(name, tensor, *shape)
+
+
+def check_option(name: str, value: object, options: Collection[object]) -> None:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+
+
+def check_type(name: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} must be a geomops.{expected.__name__}, got {type(value).__name__}")
+
+
+def as_count(name: str, value: Any, minimum: int = 0) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    count = operator.index(value)
+    if not minimum <= count <= INDEX_LIMIT:
+        raise ValueError(f"{name} must be from {minimum} to {INDEX_LIMIT}, got {count}")
+    return count
+
+
+def as_tensor(value: Any) -> Tensor:
+    """A tensor as it is; anything else through NumPy, copied, since arrays may be read-only or reversed."""
+    return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
+
+
+def check_integer(name: str, tensor: Tensor) -> None:
+    check_tensor(name, tensor)
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers (int32 or int64), got {tensor.dtype}")
+
+
+def as_indices(name: str, value: Any, count: int | None, *shape: Any, lowest: int = 0) -> tuple[Tensor, int]:
+    """A new, contiguous int32 copy of vertex indices, and the vertex count (by default the least that fits)."""
+    indices = as_tensor(value)
+    check_integer(name, indices)
+    check_shape(name, indices, *shape)
+    if indices.numel() > INDEX_LIMIT // 2:
+        raise ValueError(f"{name} has {indices.numel()} entries; the limit is {INDEX_LIMIT // 2}")
+    if indices.dtype != torch.int32:
+        indices = indices.long()
+    low, high = map(int, torch.aminmax(indices)) if indices.numel() else (lowest, -1)
+    if low < lowest:
+        raise ValueError(f"{name} holds the negative index {low}; the lowest allowed is {lowest}")
+    count = as_count("the vertex count", high + 1 if count is None else count)
+    if high >= count:
+        hint = " (indices count from 0)" if high == count else ""
+        raise ValueError(f"{name} holds the index {high}, but there are {count} vertices{hint}")
+    return indices.to(torch.int32, memory_format=torch.contiguous_format, copy=True), count
+
+
+def broadcast_batches(**shapes: Sequence[int]) -> tuple[int, ...]:
+    """The common batch shape. (torch.broadcast_shapes imports sympy, and takes 20 times as long.)"""
+    result: list[int] = []
+    for shape in shapes.values():
+        result = [1] * (len(shape) - len(result)) + result
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                listed = " and ".join(f"{name} {tuple(sizes)}" for name, sizes in shapes.items())
+                raise ValueError(f"the batch shapes of {listed} do not broadcast")
+    return tuple(result)
+
+
+def expand_to(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    if tensor.shape == tuple(shape):
+        return tensor
+    extra = len(shape) - tensor.dim()
+    if extra < 0 or any(size != 1 and size != shape[extra + i] for i, size in enumerate(tensor.shape)):
+        raise ValueError(f"{name} must broadcast to {tuple(shape)}, got {tuple(tensor.shape)}")
+    return tensor.expand(shape)
+
+
+def optional_module(name: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        package = name.split(".")[0].replace("_", "-")
+        raise ImportError(f"{purpose} needs {package}. Run `pip install {package}`.") from error

@@ -1,0 +1,112 @@
+"""Loads the native modules, and decides whether a tensor goes to the CPU or the GPU kernels."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NARROW = (torch.float16, torch.bfloat16)
+_rehearsing = False
+
+
+@contextlib.contextmanager
+def rehearse_gpu() -> Iterator[None]:
+    """Send CPU tensors to the GPU kernels: Triton's through its interpreter, CUDA's through a host loop."""
+    global _rehearsing
+    before, _rehearsing = _rehearsing, True
+    try:
+        yield
+    finally:
+        _rehearsing = before
+
+
+def on_gpu(tensor: Tensor) -> bool:
+    return _rehearsing or tensor.is_cuda
+
+
+def is_built(name: str) -> bool:
+    return importlib.util.find_spec(f"{__package__}._{name}") is not None
+
+
+def _load(name: str, fix: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"{__package__}._{name}")
+    except ImportError as error:
+        raise ImportError(f"geomops cannot load its native module {name!r} ({error}). {fix}") from error
+
+
+_REINSTALL = "Run `pip install .` in the geomops source folder, or `make build` to use that folder in place."
+
+
+def instruction_sets() -> list[str]:
+    """The CPU modules that are built and that this processor runs, slowest first."""
+    return [name for name in _load("baseline", _REINSTALL).instruction_sets() if is_built(name)]
+
+
+@functools.cache
+def cpu_module() -> ModuleType:
+    usable = instruction_sets()
+    name = os.environ.get("GEOMOPS_CPU") or usable[-1]
+    if name not in usable:
+        raise ValueError(f"GEOMOPS_CPU is {name!r}; this machine runs {', '.join(usable)}")
+    return _load(name, _REINSTALL)
+
+
+@functools.cache
+def cuda_module() -> ModuleType:
+    return _load(
+        "cuda",
+        "This op needs it for CUDA tensors. Install the CUDA toolkit, put nvcc on PATH or set CUDA_HOME, "
+        "and reinstall geomops with `pip install --force-reinstall --no-deps --no-cache-dir`.",
+    )
+
+
+def run_cpu(kernel: str, *arguments: Any) -> int:
+    return getattr(cpu_module(), kernel)(torch.get_num_threads(), -1, 0, *arguments)
+
+
+def run_cuda(kernel: str, first: Tensor, *arguments: Any) -> int:
+    """Launch on the first tensor's device and that device's current stream."""
+    function = getattr(cuda_module(), kernel)
+    if not first.is_cuda:
+        return function(1, -1, 0, first, *arguments)
+    with torch.cuda.device(first.device):
+        return function(1, first.device.index, torch.cuda.current_stream().cuda_stream, first, *arguments)
+
+
+def run_native(kernel: str, first: Tensor, *arguments: Any) -> int:
+    """Run a kernel that the CPU and CUDA modules both have."""
+    return (run_cuda if on_gpu(first) else run_cpu)(kernel, first, *arguments)
+
+
+@functools.cache
+def _triton_kernels(family: str) -> ModuleType:
+    if importlib.util.find_spec("triton") is None:
+        raise ImportError("geomops needs Triton for CUDA tensors. Run `pip install triton`.")
+    return importlib.import_module(f"geomops.kernels.{family}")
+
+
+def run_widened(family: str, kernel: str, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
+    """`run`, for a CPU kernel that does not read or write the 16-bit types itself."""
+    if inputs[0].dtype not in _NARROW or on_gpu(inputs[0]):
+        return run(family, kernel, *inputs, *outputs)
+    wide = [y if y is None or y.dtype not in _NARROW else torch.empty_like(y, dtype=torch.float32) for y in outputs]
+    run_cpu(kernel, *[x.float() if isinstance(x, Tensor) and x.dtype in _NARROW else x for x in inputs], *wide)
+    for output, result in zip(outputs, wide, strict=True):
+        if output is not None and result is not None:
+            output.copy_(result)
+
+
+def run(family: str, kernel: str, first: Tensor, *arguments: Any) -> None:
+    """Run a CPU kernel, or the Triton launcher of the same name and arguments in kernels/<family>.py."""
+    if on_gpu(first):
+        getattr(_triton_kernels(family), kernel)(first, *arguments)
+    else:
+        run_cpu(kernel, first, *arguments)

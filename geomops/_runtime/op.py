@@ -1,0 +1,338 @@
+"""The one helper that defines an op. docs/adding-an-op.md walks through its use."""
+
+from collections import namedtuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
+
+import torch
+from torch import Tensor
+
+from . import torch_private as private
+from .checks import check_exact, check_tensor
+
+A = TypeVar("A", bound=tuple[Any, ...])
+Spec = tuple[Sequence[int], torch.dtype]
+Tensors = Sequence[Any]  # Tensors, with None where one is absent or unwanted.
+
+KERNEL_DEVICES = {"cpu", "cuda", "meta"}
+_LIBRARY = torch.library.Library("geomops", "DEF")
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int: "int",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    list[int]: "int[]",
+    list[float]: "float[]",
+}
+
+
+def contiguous(*tensors: Tensor | None) -> Tensors:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def pullback(function: Callable[..., Tensors], inputs: Tensors, cotangents: Tensors) -> Tensors:
+    """The vector-Jacobian product, itself differentiable. A cotangent of None counts as zero."""
+    given = tuple(cotangent for cotangent in cotangents if cotangent is not None)
+
+    def used(*values: Tensor) -> tuple[Tensor, ...]:
+        return tuple(y for y, cotangent in zip(function(*values), cotangents, strict=True) if cotangent is not None)
+
+    if private.transforms_active():
+        return torch.func.vjp(used, *inputs)[1](given)
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views give partial derivatives even where one input was computed from another.
+        inputs = [x.view_as(x) if x.requires_grad else x.clone().requires_grad_() for x in inputs]
+        pairs = [(y, cotangent) for y, cotangent in zip(used(*inputs), given, strict=True) if y.requires_grad]
+        if not pairs:
+            return [torch.zeros_like(x) for x in inputs]
+        outputs, weights = zip(*pairs, strict=True)
+        return torch.autograd.grad(outputs, inputs, weights, create_graph=differentiable, materialize_grads=True)
+
+
+class Op(Generic[A]):
+    """Subclass this and make one instance: that registers `torch.ops.geomops.<name>` and its backward op.
+
+    An op returns its differentiable `outputs`, then the `notes` that its backward kernel reads. First
+    derivatives run `backward`. Forward-mode and higher derivatives differentiate `formula`.
+    """
+
+    name: str
+    Arguments: Any  # A NamedTuple whose first field is a tensor.
+    outputs: Sequence[str] = ("output",)
+    notes: Sequence[str] = ()
+    differentiable: Sequence[str] = ()
+    # Arguments that have the batch shape of the outputs. vmap loops over any other.
+    batched: Sequence[str] = ()
+    # Optional arguments that the backward does not read, and so does not keep alive.
+    forward_only: Sequence[str] = ()
+    # For an op linear in its first argument: adjoint(gradient, arguments), which needs no saved input.
+    adjoint: Callable[..., Tensor] | None = None
+    registry: ClassVar[dict[str, "Op[Any]"]] = {}
+
+    def describe(self, a: A) -> Sequence[Spec]:
+        """Check the arguments, and give the shape and dtype of each output and note."""
+        raise NotImplementedError
+
+    def forward(self, a: A, results: Tensors) -> None:
+        """Fill the outputs and notes."""
+        raise NotImplementedError
+
+    def backward(self, a: A, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        """The gradient of each `differentiable` argument that needs one, laid out as `new_gradient`."""
+        raise NotImplementedError
+
+    def formula(self, a: A, notes: Tensors) -> Tensors:
+        """The outputs in plain PyTorch, following any discrete choices in the notes."""
+        raise NotImplementedError
+
+    def reference_notes(self, a: A) -> Tensors:
+        """The notes that `formula` needs, on a device that has no kernel."""
+        return [None] * len(self.notes)
+
+    def backward_reads_outputs(self, a: A) -> bool:
+        """Outputs are kept only on request, so that users may change them in place."""
+        return False
+
+    def new_gradient(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor.new_empty(tensor.shape)
+
+    def __init__(self) -> None:
+        self._types = self._schema_types()
+        self._fields = list(self._types)
+        self._tensors = [i for i, kind in enumerate(self._types.values()) if kind.startswith("Tensor")]
+        self._inputs = [self._fields.index(name) for name in self.differentiable]
+        self._constants = [i for i in self._tensors if i not in self._inputs]
+        self._kept = [i for i in self._tensors if self._fields[i] not in self.forward_only]
+        self._function = self._autograd_function()
+        parameters = ", ".join(f"{kind} {name}" for name, kind in self._types.items())
+        returns = ", ".join(["Tensor"] * (len(self.outputs) + len(self.notes)))
+        _LIBRARY.define(f"{self.name}({parameters}) -> ({returns})", tags=(torch.Tag.pt2_compliant_tag,))
+        self.overload = getattr(torch.ops.geomops, self.name).default
+        self._single = returns == "Tensor"
+        _LIBRARY.impl(self.name, self._flat(self._run), "CompositeExplicitAutograd")
+        _LIBRARY.impl(self.name, self._flat(self._allocate), "Meta")
+        _LIBRARY.impl(self.name, self._autograd_kernel, "Autograd", with_keyset=True)
+        torch.library.register_vmap(self.overload, self._vmap, lib=_LIBRARY)
+        self.gradient_op = _GradientOp(self) if type(self).backward is not Op.backward else None
+        Op.registry[self.name] = self
+
+    def __call__(self, *arguments: Any) -> Any:
+        """The outputs and notes, as a tuple."""
+        if not torch.compiler.is_compiling() and private.is_plain_eager(arguments):
+            # The dispatcher would only lead here, at several times the cost of a small kernel.
+            if self._needs_gradient(arguments):
+                return self._function.apply(self._run, *arguments)
+            return self._run(self.Arguments(*arguments))
+        if arguments[0].device.type not in KERNEL_DEVICES:
+            a = self.Arguments(*arguments)
+            self.describe(a)
+            notes = self.reference_notes(a)
+            return (*self.formula(a, notes), *notes)
+        return self._as_tuple(self.overload(*arguments))
+
+    def _schema_types(self) -> dict[str, str]:
+        return {name: _SCHEMA_TYPES[kind] for name, kind in get_type_hints(self.Arguments).items()}
+
+    def _as_tuple(self, returned: Any) -> Tensors:
+        return (returned,) if self._single else returned
+
+    def _as_returned(self, results: Tensors) -> Any:
+        return results[0] if self._single else tuple(results)
+
+    def _flat(self, method: Callable[[A], Tensors]) -> Callable[..., Any]:
+        return lambda *arguments: self._as_returned(method(self.Arguments(*arguments)))
+
+    def _check(self, a: A) -> Sequence[Spec]:
+        specs = self.describe(a)
+        device = a[0].device
+        for i in self._tensors:
+            if a[i] is not None and a[i].device != device:
+                raise ValueError(
+                    f"{self._fields[i]} is on {a[i].device}, but {self._fields[0]} is on {device}. "
+                    "Move one with .to(device); prepared objects such as a Topology have it too."
+                )
+        return specs
+
+    def _allocate(self, a: A) -> Tensors:
+        return tuple([a[0].new_empty(shape, dtype=dtype) for shape, dtype in self._check(a)])
+
+    def _run(self, a: A) -> Tensors:
+        results = self._allocate(a)
+        self.forward(a, results)
+        return results
+
+    def _needs_gradient(self, arguments: Sequence[Any]) -> bool:
+        if torch.is_grad_enabled():
+            for i in self._tensors:
+                if arguments[i] is not None and arguments[i].requires_grad:
+                    return True
+        return False
+
+    def _refuse_derivative(self, index: int) -> None:
+        raise NotImplementedError(f"geomops::{self.name} has no derivative by {self._fields[index]}; detach it")
+
+    def _autograd_kernel(self, keys: Any, *arguments: Any) -> Any:
+        duals = [i for i in self._tensors if arguments[i] is not None and private.has_tangent(arguments[i])]
+        if duals:
+            for i in set(duals) - set(self._inputs):
+                self._refuse_derivative(i)
+            primal = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
+            notes = self._as_tuple(self.overload(*primal))[len(self.outputs) :]
+            with private.without_autocast():
+                return self._as_returned((*self.formula(self.Arguments(*arguments), notes), *notes))
+
+        def run(a: Sequence[Any]) -> Tensors:
+            return self._as_tuple(private.redispatch(self.overload, keys, a))
+
+        if self._needs_gradient(arguments) or private.transforms_active():
+            return self._as_returned(private.apply_at_this_level(self._function, run, arguments))
+        return self._as_returned(run(arguments))
+
+    def _autograd_function(self) -> Any:
+        methods = {"forward": staticmethod(self._record), "backward": staticmethod(self._differentiate)}
+        return type(self.name.title().replace("_", ""), (private.SingleLevelFunction,), methods)
+
+    def _record(self, context: Any, run: Callable[[A], Tensors], *arguments: Any) -> Tensors:
+        wanted = context.needs_input_grad
+        for i in self._constants:
+            if wanted[i + 1]:
+                self._refuse_derivative(i)
+        a = self.Arguments(*arguments)
+        results = run(a)
+        count = len(self.outputs)
+        context.by_adjoint = self.adjoint is not None and not any(wanted[2:])
+        kept = [a[i] for i in self._kept]
+        if context.by_adjoint:
+            kept[0] = None
+        outputs = results[:count] if self.backward_reads_outputs(a) else [None] * count
+        context.save_for_backward(*kept, *outputs, *results[count:])
+        context.options = [None if isinstance(x, Tensor) else x for x in arguments]
+        context.set_materialize_grads(False)
+        if self.notes:
+            context.mark_non_differentiable(*results[count:])
+        return results
+
+    def _differentiate(self, context: Any, *gradients: Any) -> Tensors:
+        arguments, saved = list(context.options), context.saved_tensors
+        for i, tensor in zip(self._kept, saved, strict=False):
+            arguments[i] = tensor
+        a, results = self.Arguments(*arguments), saved[len(self._kept) :]
+        gradients = gradients[: len(self.outputs)]
+        answer: list[Tensor | None] = [None] * (len(arguments) + 1)
+        if all(gradient is None for gradient in gradients):
+            return tuple(answer)
+        if context.by_adjoint and self.adjoint is not None:
+            answer[1] = self.adjoint(gradients[0], a)
+            return tuple(answer)
+        wanted = context.needs_input_grad
+        needs = [wanted[i + 1] for i in self._inputs]
+        if self.gradient_op is None or private.forward_mode_active():
+            found = self.formula_gradients(a, results, gradients, needs)
+        elif not torch.is_grad_enabled() and private.is_plain_eager((*gradients, *saved)):
+            found = self.backward(a, results, gradients, needs)
+        else:
+            found = self.gradient_op(*a, *results, *gradients, needs)
+        for i, need, gradient in zip(self._inputs, needs, found, strict=True):
+            answer[i + 1] = gradient if need else None
+        return tuple(answer)
+
+    def formula_gradients(self, a: Any, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        names = [name for name, need in zip(self.differentiable, needs, strict=True) if need]
+
+        def outputs(*values: Tensor) -> Tensors:
+            return self.formula(a._replace(**dict(zip(names, values, strict=True))), results[len(self.outputs) :])
+
+        with private.without_autocast():
+            found = iter(pullback(outputs, [getattr(a, name) for name in names], gradients))
+        return [next(found) if need else None for need in needs]
+
+    def _is_batchable(self, a: A, mapped: Sequence[str]) -> bool:
+        return all(name in self.batched for name in mapped)
+
+    def _vmap(self, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+        size, values = info.batch_size, list(arguments)
+        mapped = [i for i in self._tensors if axes[i] is not None]
+        for i in mapped:
+            values[i] = values[i].movedim(axes[i], 0)
+        if self._is_batchable(self.Arguments(*values), [self._fields[i] for i in mapped]):
+            for i in self._tensors:
+                if i not in mapped and values[i] is not None and self._fields[i] in self.batched:
+                    values[i] = values[i].expand(size, *values[i].shape)
+            results = self._as_tuple(self.overload(*values))
+        else:
+            # An empty batch still needs the shapes of one item.
+            items = {i: values[i] if size else values[i].new_zeros((1, *values[i].shape[1:])) for i in mapped}
+            calls = [
+                self._as_tuple(self.overload(*[items[i][n] if i in items else x for i, x in enumerate(values)]))
+                for n in range(max(size, 1))
+            ]
+            results = [torch.stack(parts)[:size] for parts in zip(*calls, strict=True)]
+        results = [x if x.dim() and x.shape[0] == size else x.expand(size, *x.shape) for x in results]
+        return self._as_returned(results), self._as_returned([0] * len(results))
+
+
+class _GradientOp(Op[Any]):
+    """An op's backward kernel as an op of its own, so that it can be compiled, mapped and differentiated.
+
+    Its formula recomputes everything from the first op's inputs, so results are only a cache to it.
+    """
+
+    def __init__(self, primal: Op[Any]) -> None:
+        self.primal = primal
+        self.name = f"{primal.name}_backward"
+        self._results = [f"saved_{name}" for name in (*primal.outputs, *primal.notes)]
+        self._gradients = [f"grad_{name}" for name in primal.outputs]
+        self.Arguments = namedtuple(self.name, list(self._schema_types()))  # type: ignore[misc]
+        self.outputs = primal.differentiable
+        self.differentiable = (*primal.differentiable, *self._results[: len(primal.outputs)], *self._gradients)
+        self.batched = (*primal.batched, *self._results, *self._gradients)
+        super().__init__()
+
+    def _schema_types(self) -> dict[str, str]:
+        extra = dict.fromkeys([*self._results, *self._gradients], "Tensor?")
+        return {**self.primal._types, **extra, "needs": "bool[]"}
+
+    def _split(self, b: Any) -> tuple[Any, Tensors, Tensors, Sequence[bool]]:
+        first = len(self.primal._fields)
+        last = first + len(self._results)
+        return self.primal.Arguments(*b[:first]), b[first:last], b[last:-1], b.needs
+
+    def _is_batchable(self, a: Any, mapped: Sequence[str]) -> bool:
+        # The gradient of an argument that the batch shares would be summed over the mapped axis.
+        needed = [name for name, need in zip(self.outputs, a.needs, strict=True) if need]
+        return super()._is_batchable(a, [*mapped, *needed])
+
+    def describe(self, a: Any) -> Sequence[Spec]:
+        inner, results, gradients, needs = self._split(a)
+        specs, count = self.primal.describe(inner), len(self._gradients)
+        for i, (name, tensor) in enumerate(zip(self._results, results, strict=True)):
+            if i >= count or self.primal.backward_reads_outputs(inner):
+                check_tensor(name, tensor)
+            check_exact(name, tensor, specs[i][1], *specs[i][0])
+        for name, tensor, (shape, dtype) in zip(self._gradients, gradients, specs, strict=False):
+            check_exact(name, tensor, dtype, *shape)
+        if len(needs) != len(self.outputs) or all(gradient is None for gradient in gradients):
+            raise ValueError(f"{self.name} takes at least one gradient, and needs for {self.outputs}")
+        for name, need in zip(self.outputs, needs, strict=True):
+            if need:
+                check_tensor(name, getattr(a, name))
+        return ()
+
+    def _filled(self, a: Any, gradients: Tensors) -> Tensors:
+        """An op cannot return None, so an unwanted gradient is an empty tensor."""
+        return tuple(x if need else a[0].new_empty(0) for x, need in zip(gradients, a.needs, strict=True))
+
+    def _allocate(self, a: Any) -> Tensors:
+        self._check(a)
+        wanted = zip(self.outputs, a.needs, strict=True)
+        return self._filled(a, [self.primal.new_gradient(name, getattr(a, name)) if need else None for name, need in wanted])
+
+    def _run(self, a: Any) -> Tensors:
+        self._check(a)
+        return self._filled(a, self.primal.backward(*self._split(a)))
+
+    def formula(self, a: Any, notes: Tensors) -> Tensors:
+        return self._filled(a, self.primal.formula_gradients(*self._split(a)))

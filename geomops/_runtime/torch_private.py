@@ -1,0 +1,82 @@
+"""Every use of torch's private API. The contract suite runs it on the oldest and newest supported torch."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad, profiler
+from torch.utils import _pytree
+
+_C: Any = torch._C
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+register_pytree_node = _pytree.register_pytree_node
+AttributeKey = _pytree.GetAttrKey
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+without_autocast = _C._DisableAutocast
+
+_ORDINARY = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
+_UNUSUAL_KEYS = ~functools.reduce(
+    operator.or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in _ORDINARY.split())
+)
+_thread_keys, _tensor_keys = _C._dispatch_tls_local_include_set, _C._dispatch_keys
+
+
+def is_plain_eager(arguments: Iterable[object]) -> bool:
+    """Whether nothing (a transform, mode, subclass, tracer or profiler) needs to see the call dispatched."""
+    keys = _thread_keys().raw_repr()
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            keys |= _tensor_keys(argument).raw_repr()
+    return not (keys & _UNUSUAL_KEYS or forward_ad._current_level >= 0 or profiler._is_profiler_enabled)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    # Unpacking under inference mode trips an internal assertion, and no tangent can exist there.
+    return not torch.is_inference_mode_enabled() and torch._unpack_dual(tensor, 0)[1] is not None
+
+
+def forward_mode_active() -> bool:
+    layers = _C._functorch.get_interpreter_stack() or ()
+    return forward_ad._current_level >= 0 or any(
+        layer.key() == _C._functorch.TransformType.Jvp for layer in layers
+    )
+
+
+def may_be_differentiated(tensor: Tensor) -> bool:
+    tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return tracked or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def version_of(tensor: Tensor) -> int:
+    """A hint that a tensor has changed in place. Fused optimisers and inference mode leave it as it is."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def redispatch(overload: Any, keys: Any, arguments: Iterable[object]) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return overload.redispatch(keys & _C._after_autograd_keyset, *arguments)
+
+
+@contextlib.contextmanager
+def _grad_modes(reverse: bool, forward: bool) -> Iterator[None]:
+    with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
+        yield
+
+
+def apply_at_this_level(function: Any, run: Callable[[Any], Any], arguments: Iterable[object]) -> Any:
+    """Apply a SingleLevelFunction from an Autograd kernel, leaving outer transforms able to record `run`."""
+    if not transforms_active():
+        return function.apply(run, *arguments)
+    modes = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+    def run_with_modes(inner: Any) -> Any:
+        with _grad_modes(*modes):
+            return run(inner)
+
+    with enable_single_level_autograd_function():
+        return function.apply(run_with_modes, *arguments)

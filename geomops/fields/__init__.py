@@ -1,0 +1,1 @@
+"""Scalar fields in space, and conversions between them and meshes."""

@@ -1,0 +1,1 @@
+"""Statistical and multi-resolution models of shapes."""

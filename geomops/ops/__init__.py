@@ -1,0 +1,1 @@
+"""Public functions with kernels: checks, op definition and gradient."""

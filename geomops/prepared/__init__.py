@@ -1,0 +1,1 @@
+"""Data that is built once and used in many calls."""

@@ -1,0 +1,77 @@
+"""A regular lattice of nodes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import as_count
+
+
+def _per_axis(name: str, value: Any) -> list[Any]:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise ValueError(f"a Grid is constant, but {name} requires a gradient; detach it")
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+@dataclass(frozen=True, init=False)
+class Grid:
+    """Nodes from `lower` to `upper`, both included: values[i, j, k] lies at (x_i, y_j, z_k).
+
+    Each argument has one entry per axis (1 to 3), or is one number for all axes. An axis with a single
+    node has equal bounds.
+    """
+
+    lower: tuple[float, ...]
+    upper: tuple[float, ...]
+    shape: tuple[int, ...]
+    device: torch.device | None
+
+    def __init__(self, lower: Any, upper: Any, shape: Any, *, device: torch.device | str | None = None) -> None:
+        given = [_per_axis("lower", lower), _per_axis("upper", upper), _per_axis("shape", shape)]
+        lengths = [len(entries) for entries in given]
+        ndim = max(lengths)
+        if not 1 <= ndim <= 3 or any(length not in (1, ndim) for length in lengths):
+            raise ValueError(f"lower, upper and shape must have 1 to 3 entries, and equally many; got {lengths}")
+        lows, highs, counts = [entries * (ndim // len(entries)) for entries in given]
+        object.__setattr__(self, "lower", tuple(float(x) for x in lows))
+        object.__setattr__(self, "upper", tuple(float(x) for x in highs))
+        object.__setattr__(self, "shape", tuple(as_count("each entry of shape", n, 1) for n in counts))
+        object.__setattr__(self, "device", None if device is None else torch.device(device))
+        for low, high, count in zip(self.lower, self.upper, self.shape, strict=True):
+            if not (0 < high - low < math.inf if count > 1 else high - low == 0):
+                raise ValueError(
+                    "lower must be finite and below upper (equal on an axis of one node), "
+                    f"got lower {self.lower} and upper {self.upper} for shape {self.shape}"
+                )
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """The distance between neighbouring nodes; 0 on an axis of one node."""
+        return tuple((b - a) / max(n - 1, 1) for a, b, n in zip(self.lower, self.upper, self.shape, strict=True))
+
+    def to(self, device: torch.device | str) -> "Grid":
+        """The same grid, whose points are made on `device`."""
+        return Grid(self.lower, self.upper, self.shape, device=device)
+
+    def axes(self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> list[Tensor]:
+        """The node coordinates along each axis, rounded once from float64."""
+        device = torch.device(device or self.device or "cpu")
+        exact_on = "cpu" if device.type == "mps" else device  # MPS has no float64.
+        result = []
+        for low, high, count in zip(self.lower, self.upper, self.shape, strict=True):
+            index = torch.arange(count, dtype=torch.float64, device=exact_on)
+            axis = (low + (high - low) * index / max(count - 1, 1)).masked_fill(index == count - 1, high)
+            result.append(axis.to(device, dtype or torch.get_default_dtype()))
+        return result
+
+    def points(self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> Tensor:
+        """Every node's position, (*shape, ndim)."""
+        return torch.stack(torch.meshgrid(self.axes(dtype=dtype, device=device), indexing="ij"), dim=-1)

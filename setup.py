@@ -1,0 +1,130 @@
+"""Builds the native modules: one per CPU instruction set, and one for CUDA when nvcc is found.
+
+In each folder of csrc/, `cpu*.cpp` is compiled once per instruction set, `*.cu` by nvcc, and any other
+`*.cpp` once for all CPU modules. docs/install.md lists the environment variables.
+"""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+BINDING = Path("csrc/common/module.cpp")
+COMPILER = shlex.split(os.environ.get("CXX", "c++"))
+USER_FLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))
+LANGUAGE = ["-std=c++17", "-O3", "-Icsrc"]
+HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fno-strict-aliasing", "-Wall", "-Wno-psabi"]
+# macOS aborts when a second OpenMP runtime joins torch's.
+OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
+SHARED = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
+
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
+    INSTRUCTION_SETS["avx512"] = [
+        *INSTRUCTION_SETS["avx2"],
+        *("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"),
+    ]
+
+
+def find_nvcc() -> str | None:
+    if os.environ.get("GEOMOPS_CUDA") == "0":
+        return None
+    home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    folders = [str(home), os.environ.get("PATH", "")]
+    return shutil.which("nvcc", path=os.pathsep.join(folders if "CUDA_HOME" in os.environ else folders[::-1]))
+
+
+def cuda_targets() -> list[str]:
+    binaries = os.environ.get("GEOMOPS_CUDA_ARCHS", "80 90").split()
+    # The driver compiles the PTX for any card that has no binary.
+    return [*(f"-gencode=arch=compute_{a},code=sm_{a}" for a in binaries), "-gencode=arch=compute_75,code=compute_75"]
+
+
+NVCC = find_nvcc()
+
+
+def compile_commands(module: str) -> list[list[str]]:
+    """One command per object of the module, each ending in its source file."""
+    host = [*COMPILER, *LANGUAGE, *HOST, *USER_FLAGS]
+    headers = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+    commands = [[*host, "-O1", *headers, f"-DGEOMOPS_MODULE=_{module}", str(BINDING)]]
+    if module == "cuda":
+        nvcc = [str(NVCC), *LANGUAGE, *cuda_targets(), "--expt-relaxed-constexpr", "--extended-lambda"]
+        nvcc += ["-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"]
+        return commands + [[*nvcc, str(source)] for source in sorted(Path("csrc").glob("*/*.cu"))]
+    for source in sorted(set(Path("csrc").glob("*/*.cpp")) - {BINDING}):
+        vector = [*INSTRUCTION_SETS[module], "-ffp-contract=fast"] if source.name.startswith("cpu") else []
+        commands.append([*host, *OPENMP, *vector, str(source)])
+    return commands
+
+
+def is_stale(target: Path, inputs: list[Path]) -> bool:
+    return not target.exists() or any(
+        not path.exists() or path.stat().st_mtime > target.stat().st_mtime for path in inputs
+    )
+
+
+def run(command: list[str]) -> None:
+    if shutil.which(command[0]) is None:
+        raise CompileError(
+            f"geomops needs a C++17 compiler, and {command[0]!r} was not found. Install one "
+            "(Debian, Ubuntu: apt install g++; macOS: xcode-select --install) or set CXX to its path."
+        )
+    if subprocess.run(command).returncode:
+        hint = " Set GEOMOPS_CUDA=0 to build without the CUDA module." if command[0] == NVCC else ""
+        raise CompileError(f"This command failed: {shlex.join(command)}.{hint}")
+
+
+class BuildNative(build_ext):
+    def object_path(self, command: list[str]) -> Path:
+        """Named after the command, so that changed flags rebuild it and modules share equal objects."""
+        source = Path(command[-1])
+        digest = hashlib.sha256(shlex.join(command).encode()).hexdigest()[:10]
+        return Path(self.build_temp, f"{source.parent.name}-{source.stem}-{digest}.o")
+
+    def compile_object(self, command: list[str]) -> None:
+        target = self.object_path(command)
+        rule = target.with_suffix(".d")
+        if rule.exists():
+            inputs = shlex.split(rule.read_text().replace("\\\n", " ").split(":", 1)[1])
+            if not is_stale(target, [Path(name) for name in inputs]):
+                return
+        print("compiling", target.name, flush=True)
+        run([*command, "-c", "-MMD", "-MF", str(rule), "-o", str(target)])
+
+    def link_module(self, extension: Extension, commands: list[list[str]]) -> None:
+        objects = [self.object_path(command) for command in commands]
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if extension.name.endswith("cuda"):
+            linker = [str(NVCC), "-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL"]
+        else:
+            linker = [*COMPILER, *SHARED, *OPENMP, *USER_FLAGS]
+        run([*linker, *map(str, objects), "-o", str(target)])
+
+    def build_extensions(self) -> None:
+        Path(self.build_temp).mkdir(parents=True, exist_ok=True)
+        modules = [compile_commands(extension.name.rsplit("._", 1)[1]) for extension in self.extensions]
+        distinct = {self.object_path(command): command for commands in modules for command in commands}
+        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", min(os.cpu_count() or 1, 16)))) as pool:
+            list(pool.map(self.compile_object, distinct.values()))
+            list(pool.map(self.link_module, self.extensions, modules))
+
+
+MODULES = os.environ.get("GEOMOPS_MODULES", "").split() or [*INSTRUCTION_SETS, *(["cuda"] if NVCC else [])]
+setup(
+    ext_modules=[Extension(f"geomops._runtime._{module}", [str(BINDING)]) for module in MODULES],
+    cmdclass={"build_ext": BuildNative},
+)

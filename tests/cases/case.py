@@ -1,0 +1,56 @@
+"""How an op presents itself to the contract suite."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+import geomops
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str  # Its name under torch.ops.geomops.
+    variant: str
+    # Batch shape -> the floating inputs, in float64 on CPU.
+    inputs: Callable
+    # (geomops or geomops.reference, what `prepare` gave, *inputs) -> outputs.
+    call: Callable
+    prepare: Callable = lambda: None
+    # The kernels of a forward and backward, if they are not `op` and `op`_backward.
+    kernels: tuple = ()
+    # How many leading inputs carry the batch shape. The default is all.
+    batched: int | None = None
+    # The power of a change of length unit in each input, and in each output.
+    units: tuple | None = None
+    # Inductor takes seconds per graph, so it compiles one case of each op.
+    main: bool = False
+
+    @property
+    def id(self):
+        return f"{self.op}-{self.variant}"
+
+    def make(self, batch=(2,), dtype=torch.float64, device="cpu"):
+        return [x.to(device, dtype) for x in self.inputs(batch)]
+
+    def prepared(self, device="cpu"):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(2)
+            prepared = self.prepare()
+        return None if prepared is None else prepared.to(device)
+
+    def function(self, device="cpu"):
+        prepared = self.prepared(device)
+        return lambda *inputs: self.call(geomops, prepared, *inputs)
+
+    def reference(self):
+        prepared = self.prepared()
+        return lambda *inputs: self.call(geomops.reference, prepared, *inputs)
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def uniform(low, high, *shape):
+    return low + (high - low) * torch.rand(shape, dtype=torch.float64)

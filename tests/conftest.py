@@ -1,0 +1,126 @@
+import contextlib
+import importlib
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+
+# Compile caches outlive an edit to a backward.
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # Tests of threading ask for more.
+
+import geomops
+from geomops._runtime import native
+
+MESHES = Path(os.environ.get("GEOMOPS_MESHES", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@dataclass
+class Backend:
+    """A CPU instruction set, or "gpu": CUDA if there is one, else its kernels rehearsed on CPU tensors."""
+
+    name: str
+    device: str = "cpu"
+    ran: set = field(default_factory=set)
+
+    @property
+    def is_gpu(self):
+        return self.name == "gpu"
+
+    @property
+    def is_rehearsal(self):
+        return self.is_gpu and self.device == "cpu"
+
+    def tensor(self, values, dtype=torch.float32, grad=False):
+        return torch.as_tensor(values, dtype=dtype).to(self.device, copy=True).requires_grad_(grad)
+
+
+class _Spy:
+    def __init__(self, module, ran):
+        self.module, self.ran = module, ran
+
+    def __getattr__(self, kernel):
+        self.ran.add(kernel)
+        return getattr(self.module, kernel)
+
+
+@contextlib.contextmanager
+def _activate(name, monkeypatch):
+    if name != "gpu":
+        backend = Backend(name)
+        module = importlib.import_module(f"geomops._runtime._{name}")
+        monkeypatch.setattr(native, "cpu_module", lambda: _Spy(module, backend.ran))
+        yield backend
+        return
+    backend = Backend(name, "cuda" if torch.cuda.is_available() else "cpu")
+    triton_kernels, cuda_module = native._triton_kernels, native.cuda_module
+
+    def spy_on_triton(family):
+        pytest.importorskip("triton")
+        return _Spy(triton_kernels(family), backend.ran)
+
+    def spy_on_cuda():
+        if backend.is_rehearsal and not native.is_built("cuda"):
+            pytest.skip("the CUDA module is not built: nvcc was not found")
+        return _Spy(cuda_module(), backend.ran)
+
+    monkeypatch.setattr(native, "_triton_kernels", spy_on_triton)
+    monkeypatch.setattr(native, "cuda_module", spy_on_cuda)
+    with native.rehearse_gpu() if backend.is_rehearsal else contextlib.nullcontext():
+        yield backend
+
+
+@pytest.fixture(params=[*native.instruction_sets(), "gpu"])
+def backend(request, monkeypatch):
+    """Every back end."""
+    with _activate(request.param, monkeypatch) as active:
+        yield active
+
+
+@pytest.fixture(params=[native.instruction_sets()[-1], "gpu"])
+def device_backend(request, monkeypatch):
+    """One back end per device, for behaviour that the instruction set cannot change."""
+    with _activate(request.param, monkeypatch) as active:
+        yield active
+
+
+@pytest.fixture(params=[*native.instruction_sets(), *(["gpu"] if torch.cuda.is_available() else [])])
+def fast_backend(request, monkeypatch):
+    """Back ends for inputs too large for Triton's interpreter."""
+    with _activate(request.param, monkeypatch) as active:
+        yield active
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def threads():
+    """More threads than a small machine has cores, and an odd number."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def data_file():
+    def find(name):
+        if not (MESHES / name).exists():
+            pytest.skip(f"{name} is not in {MESHES}; set GEOMOPS_MESHES")
+        return MESHES / name
+
+    return find
+
+
+@pytest.fixture
+def real_mesh(data_file):
+    pytest.importorskip("trimesh")
+    return lambda name, **options: geomops.load_mesh(data_file(name), **options)

@@ -1,0 +1,56 @@
+"""Comparison of results, shared by all tests."""
+
+import torch
+
+# Errors relative to the norm of the float64 result. Half types round only inputs and outputs.
+TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+REAL_MESHES = [
+    "spot.obj",
+    "stanford-bunny.obj",
+    "koala.obj",
+    "fixed_top.ply",
+    "canonical_face_model.obj",
+    "makehuman_body.obj",
+    "makehuman_with_helpers.obj",
+    "cycloidal.ply",
+    "plate_holes.STL",
+    "CesiumMan.glb",
+]
+
+
+def floating(result):
+    parts = (result,) if isinstance(result, torch.Tensor) else result
+    return tuple(part for part in parts if part.is_floating_point())
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE[torch.float32]):
+    """Compare tensors, or nested sequences of them, by error relative to the expected norm."""
+    if not isinstance(actual, torch.Tensor):
+        assert len(actual) == len(expected)
+        for mine, theirs in zip(actual, expected, strict=True):
+            assert_close(mine, theirs, tolerance)
+        return
+    expected = torch.as_tensor(expected, dtype=torch.float64).detach().cpu()
+    assert actual.shape == expected.shape
+    error = (actual.detach().cpu().double() - expected).norm()
+    assert error <= tolerance * expected.norm(), f"error {error:.3g} against a norm of {expected.norm():.3g}"
+
+
+def upstream(outputs):
+    """Random gradients that every dtype holds exactly, the same on each call."""
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in outputs]
+
+
+def with_gradients(function, inputs):
+    """The floating outputs of function(*inputs), and the gradient of each input."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    outputs = floating(function(*inputs))
+    return outputs, torch.autograd.grad(outputs, inputs, upstream(outputs), materialize_grads=True)
+
+
+def assert_matches_reference(function, reference, inputs, tolerance=None):
+    exact = [x.cpu().double() for x in inputs]
+    tolerance = tolerance or TOLERANCE[inputs[0].dtype]
+    assert_close(with_gradients(function, inputs), with_gradients(reference, exact), tolerance)
