@@ -283,7 +283,7 @@ def test_scaled_input_gives_the_scaled_answer(case, backend, scale):
 
 
 @pytest.mark.small
-@every_case
+@for_cases(lambda case: not case.reduces)
 def test_nan_spoils_only_its_batch_item(case, backend):
     function, inputs = case.function(backend.device), case.make(dtype=torch.float32, device=backend.device)
     clean = floating(function(*inputs))

@@ -68,8 +68,6 @@ class Op(Generic[A]):
     batched: Sequence[str] = ()
     # Optional arguments that the backward does not read, and so does not keep alive.
     forward_only: Sequence[str] = ()
-    # For an op linear in its first argument: adjoint(gradient, arguments), which needs no saved input.
-    adjoint: Callable[..., Tensor] | None = None
     registry: ClassVar[dict[str, "Op[Any]"]] = {}
 
     def describe(self, a: A) -> Sequence[Spec]:
@@ -82,6 +80,10 @@ class Op(Generic[A]):
 
     def backward(self, a: A, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         """The gradient of each `differentiable` argument that needs one, laid out as `new_gradient`."""
+        raise NotImplementedError
+
+    def adjoint(self, gradient: Tensor, a: A) -> Tensor:
+        """For an op linear in its first argument: that argument's gradient, which then need not be kept."""
         raise NotImplementedError
 
     def formula(self, a: A, notes: Tensors) -> Tensors:
@@ -203,7 +205,7 @@ class Op(Generic[A]):
         a = self.Arguments(*arguments)
         results = run(a)
         count = len(self.outputs)
-        context.by_adjoint = self.adjoint is not None and not any(wanted[2:])
+        context.by_adjoint = type(self).adjoint is not Op.adjoint and not any(wanted[2:])
         kept = [a[i] for i in self._kept]
         if context.by_adjoint:
             kept[0] = None
@@ -224,7 +226,7 @@ class Op(Generic[A]):
         answer: list[Tensor | None] = [None] * (len(arguments) + 1)
         if all(gradient is None for gradient in gradients):
             return tuple(answer)
-        if context.by_adjoint and self.adjoint is not None:
+        if context.by_adjoint:
             answer[1] = self.adjoint(gradients[0], a)
             return tuple(answer)
         wanted = context.needs_input_grad

@@ -1,3 +1,6 @@
 from .heatmap_divergence import heatmap_divergence
 from .heatmap_moments import heatmap_moments
 from .soft_argmax import soft_argmax
+from .face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
+from .laplacian import laplacian, laplacian_loss
+from .sparse_product import sparse_product

@@ -23,6 +23,8 @@ class Case:
     batched: int | None = None
     # The power of a change of length unit in each input, and in each output.
     units: tuple | None = None
+    # Whether the output is one number for the whole batch.
+    reduces: bool = False
     # Inductor takes seconds per graph, so it compiles one case of each op.
     main: bool = False
 

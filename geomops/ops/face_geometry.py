@@ -1,0 +1,83 @@
+"""Normals, areas and cotangents of a triangle mesh."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime import native
+from .._runtime.checks import accumulation_dtype, check_exact, check_option
+from .._runtime.op import Op, Spec, Tensors, contiguous
+from ..prepared.topology import Topology, check_has_faces, check_on_topology
+from ..reference.face_geometry import formula, unit_vectors
+from .sparse_product import PLAIN, check_pattern, multiply, run_product
+
+_QUANTITIES = ("half_cotangents", "normal", "area_vector", "area")
+
+
+class _Arguments(NamedTuple):
+    vertices: Tensor
+    faces: Tensor
+    corner_starts: Tensor
+    corner_columns: Tensor
+    quantity: str
+
+
+class _FaceGeometry(Op[_Arguments]):
+    name = "face_geometry"
+    Arguments = _Arguments
+    differentiable = batched = ("vertices",)
+
+    def describe(self, a: _Arguments) -> Sequence[Spec]:
+        check_exact("vertices", a.vertices, accumulation_dtype(a.vertices.dtype), ..., "V", 3)
+        check_exact("faces", a.faces, torch.int32, "F", 3)
+        check_pattern("corner_", a.corner_starts, a.corner_columns, a.vertices.shape[-2])
+        check_option("quantity", a.quantity, _QUANTITIES)
+        return (((*a.vertices.shape[:-2], a.faces.shape[0], 1 if a.quantity == "area" else 3), a.vertices.dtype),)
+
+    def forward(self, a: _Arguments, results: Tensors) -> None:
+        native.run(self.name, "face_geometry", *contiguous(a.vertices, a.faces), _QUANTITIES.index(a.quantity), *results)
+
+    def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        by_corner = a.vertices.new_empty((*a.vertices.shape[:-2], a.faces.numel(), 3))
+        arguments = *contiguous(a.vertices, a.faces), _QUANTITIES.index(a.quantity), gradients[0].contiguous()
+        native.run(self.name, "face_geometry_backward", *arguments, by_corner)
+        by_vertex = self.new_gradient("vertices", a.vertices)
+        return (run_product(by_corner, a.corner_starts, a.corner_columns, None, None, None, PLAIN, by_vertex),)
+
+    def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
+        return (formula(a.vertices, a.faces, a.quantity),)
+
+
+_face_geometry = _FaceGeometry()
+
+
+def face_quantity(vertices: Tensor, topology: Topology, quantity: str, purpose: str) -> Tensor:
+    check_on_topology("vertices", vertices, topology, 3)
+    check_has_faces(purpose, topology)
+    faces, corners = topology.face_vertices.columns.view(-1, 3), topology.vertex_corners
+    vertices = vertices.to(accumulation_dtype(vertices.dtype))
+    return _face_geometry(vertices, faces, corners.starts, corners.columns, quantity)[0]
+
+
+def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
+    """Unit normals (..., F, 3) of counter-clockwise faces; zero for a degenerate face."""
+    return face_quantity(vertices, topology, "normal", "face_normals")
+
+
+def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
+    """The area of each face, (..., F)."""
+    return face_quantity(vertices, topology, "area", "face_areas").squeeze(-1)
+
+
+def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
+    """Area-weighted unit normals (..., V, 3); zero at a vertex in no face."""
+    area_vectors = face_quantity(vertices, topology, "area_vector", "vertex_normals")
+    return unit_vectors(multiply(topology.vertex_faces, topology.face_vertices, area_vectors))
+
+
+def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
+    """A third of the area of the faces around each vertex, (..., V)."""
+    areas = face_quantity(vertices, topology, "area", "vertex_areas")
+    return multiply(topology.vertex_faces, topology.face_vertices, areas).squeeze(-1) / 3

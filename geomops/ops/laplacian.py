@@ -1,0 +1,156 @@
+"""Graph and cotangent Laplacians."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime import native
+from .._runtime.checks import (
+    accumulation_dtype,
+    broadcast_batches,
+    check_exact,
+    check_floating,
+    check_option,
+    check_shape,
+)
+from .._runtime.op import Op, Spec, Tensors, contiguous
+from ..prepared.sparse_matrix import entry_rows
+from ..prepared.topology import Topology, check_on_topology
+from ..reference.face_geometry import safe_inverse
+from ..reference.laplacian import formula
+from .face_geometry import face_quantity, vertex_areas
+from .sparse_product import LAPLACIAN, TRANSPOSED, check_pattern, contiguous_rows, multiply, run_product
+
+
+class Factors(NamedTuple):
+    """(Lx)ᵢ = scaleᵢ Σⱼ weightsᵢⱼ (xᵢ - xⱼ), with symmetric weights. None stands for ones."""
+
+    weights: Tensor | None  # (..., entries)
+    scale: Tensor | None  # (..., V)
+
+
+def check_matrix(x: Tensor, a: Any) -> None:
+    """For an op whose arguments hold starts, columns, weights and scale."""
+    shape, dtype = x.shape, accumulation_dtype(x.dtype)
+    check_pattern("", a.starts, a.columns, shape[-2])
+    check_exact("weights", a.weights, dtype, *shape[:-2], a.columns.shape[0])
+    check_exact("scale", a.scale, dtype, *shape[:-1])
+
+
+def factor_gradients(x: Tensor, upstream: Tensor, gains: Tensor | None, a: Any, needs: Sequence[bool]) -> Tensors:
+    """The derivatives of <upstream, Lx> by the weights and the scale."""
+    found = [t.new_empty(t.shape) if need else None for t, need in zip((a.weights, a.scale), needs, strict=True)]
+    if any(needs):
+        factors = contiguous_rows(a.weights), contiguous_rows(a.scale), gains
+        inputs = *contiguous(x, upstream, a.starts, a.columns), *factors
+        native.run_widened("sparse_product", "laplacian_weight_gradient", inputs, found)
+    return found
+
+
+class _Arguments(NamedTuple):
+    x: Tensor
+    starts: Tensor
+    columns: Tensor
+    weights: Tensor | None
+    scale: Tensor | None
+    transposed: bool
+
+
+class _Laplacian(Op[_Arguments]):
+    name = "laplacian"
+    Arguments = _Arguments
+    differentiable = batched = ("x", "weights", "scale")
+
+    def describe(self, a: _Arguments) -> Sequence[Spec]:
+        check_floating("x", a.x)
+        if a.x.dim() < 2:
+            check_shape("x", a.x, ..., "V", "C")
+        check_matrix(a.x, a)
+        return ((a.x.shape, a.x.dtype),)
+
+    def forward(self, a: _Arguments, results: Tensors) -> None:
+        run_product(*a[:5], None, TRANSPOSED if a.transposed else LAPLACIAN, results[0])
+
+    def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
+        return self(gradient, *a[1:5], not a.transposed)[0]
+
+    def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        by_x = self._run(a._replace(x=gradients[0], transposed=not a.transposed))[0] if needs[0] else None
+        inner, outer = (gradients[0], a.x) if a.transposed else (a.x, gradients[0])
+        return by_x, *factor_gradients(inner, outer, None, a, needs[1:])
+
+    def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
+        rows = entry_rows(a.starts, a.columns.shape[0])
+        if not a.transposed:
+            return (formula(a.x, rows, a.columns, a.weights, a.scale).to(a.x.dtype),)
+        scaled = a.x.to(accumulation_dtype(a.x.dtype)) if a.scale is None else a.x * a.scale.unsqueeze(-1)
+        terms = scaled[..., rows, :] if a.weights is None else scaled[..., rows, :] * a.weights.unsqueeze(-1)
+        return (torch.zeros_like(scaled).index_add(-2, rows, terms).index_add(-2, a.columns, -terms).to(a.x.dtype),)
+
+
+_laplacian = _Laplacian()
+
+
+def make_factors(topology: Topology, weights: str, normalize: str | None, vertices: Tensor | None, like: Tensor) -> Factors:
+    check_option("weights", weights, ("uniform", "cotangent"))
+    check_option("normalize", normalize, ("degree", "area", None))
+    if weights == "uniform" and normalize != "area":
+        return Factors(None, topology.inverse_degrees.like(like) if normalize else None)
+    if vertices is None:
+        raise ValueError(f"weights={weights!r} with normalize={normalize!r} needs vertices")
+    values = None
+    if weights == "cotangent":
+        halves = face_quantity(vertices, topology, "half_cotangents", "weights='cotangent'")
+        values = multiply(topology.entry_sides, topology.side_entries, halves.flatten(-2).unsqueeze(-1))
+    if normalize == "area":
+        scale = safe_inverse(vertex_areas(vertices, topology))
+    elif normalize == "degree" and values is not None:
+        scale = safe_inverse(multiply(topology.vertex_entries, topology.entry_vertices, values).squeeze(-1))
+    else:
+        scale = None
+    return Factors(None if values is None else values.squeeze(-1), scale)
+
+
+def fit_factors(x: Tensor, factors: Factors, batch: Sequence[int] = ()) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """x, the weights and the scale, on one batch shape and with the factors in x's precision."""
+    own = x.shape[:-2]
+    for factor in factors:
+        if factor is not None and factor.dim() > 1:
+            batch = broadcast_batches(vertices=factor.shape[:-1], target=batch)
+    if len(batch) > 0:
+        own = broadcast_batches(x=own, vertices=batch)  # type: ignore[assignment]
+        x = x.expand(*own, -1, -1) if x.shape[:-2] != own else x
+    dtype = accumulation_dtype(x.dtype)
+    fitted = [f if f is None or f.dtype == dtype else f.to(dtype) for f in factors]
+    weights, scale = [f if f is None or f.shape[:-1] == own else f.expand(*own, -1) for f in fitted]
+    return x, weights, scale
+
+
+def apply_factors(x: Tensor, topology: Topology, factors: Factors) -> Tensor:
+    x, weights, scale = fit_factors(x, factors)
+    return _laplacian(x, topology.neighbors.starts, topology.neighbors.columns, weights, scale, False)[0]
+
+
+def laplacian(
+    x: Tensor,
+    topology: Topology,
+    *,
+    weights: str = "uniform",
+    normalize: str | None = "degree",
+    vertices: Tensor | None = None,
+) -> Tensor:
+    """(Lx)ᵢ = (1/nᵢ) Σⱼ wᵢⱼ (xᵢ - xⱼ) over the distinct neighbours j of i; zero where there are none.
+
+    Args:
+        x: (..., V, C).
+        weights: "uniform" (w = 1) or "cotangent" (w = (cot α + cot β) / 2).
+        normalize: "degree" (n = Σⱼ wᵢⱼ), "area" (n = a third of the adjacent area) or None (n = 1).
+        vertices: (..., V, 3), the shape that gives cotangents and areas. Its batch broadcasts with x's.
+
+    Returns:
+        (..., V, C), in the dtype of x.
+    """
+    check_on_topology("x", x, topology)
+    return apply_factors(x, topology, make_factors(topology, weights, normalize, vertices, x))

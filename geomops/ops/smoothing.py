@@ -1,0 +1,40 @@
+"""Mesh smoothing by repeated Laplacian steps."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .._runtime.checks import as_count
+from ..prepared.topology import Topology
+from .laplacian import laplacian
+from .laplacian_loss import widened
+
+
+def _smooth(vertices: Tensor, topology: Topology, iterations: int, steps: Sequence[float], weights: str) -> Tensor:
+    vertices = widened("vertices", vertices, topology)
+    for _ in range(as_count("iterations", iterations)):
+        for step in steps:
+            vertices = vertices.sub(laplacian(vertices, topology, weights=weights, vertices=vertices), alpha=step)
+    return vertices
+
+
+def laplacian_smooth(
+    vertices: Tensor, topology: Topology, *, iterations: int = 1, step: float = 0.5, weights: str = "uniform"
+) -> Tensor:
+    """Repeat v ← v - step·Lv on (..., V, 3) vertices, with the degree-normalised L. The mesh shrinks."""
+    return _smooth(vertices, topology, iterations, (step,), weights)
+
+
+def taubin_smooth(
+    vertices: Tensor,
+    topology: Topology,
+    *,
+    iterations: int = 10,
+    step: float = 0.5,
+    inflate: float = 0.53,
+    weights: str = "uniform",
+) -> Tensor:
+    """Follow each smoothing step with v ← v + inflate·Lv, which undoes the shrinking (Taubin's λ and -μ)."""
+    if inflate < 0:
+        raise ValueError(f"inflate is -μ, so it must not be negative; got {inflate}")
+    return _smooth(vertices, topology, iterations, (step, -inflate), weights)

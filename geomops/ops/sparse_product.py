@@ -1,0 +1,94 @@
+"""The product of a constant sparse matrix with per-vertex features."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime import native
+from .._runtime.checks import accumulation_dtype, check_exact, check_floating, check_shape, check_type
+from .._runtime.op import Op, Spec, Tensors
+from ..prepared.sparse_matrix import Rows, SparseMatrix
+from ..reference.sparse_product import formula
+
+PLAIN, LAPLACIAN, TRANSPOSED = range(3)  # The forms of csrc/sparse/cpu.cpp.
+
+
+def contiguous_rows(tensor: Tensor | None) -> Tensor | None:
+    """Contiguous along the last axis. A batch that was only expanded stays so."""
+    return tensor if tensor is None or tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def run_product(
+    x: Tensor,
+    starts: Tensor,
+    columns: Tensor,
+    weights: Tensor | None,
+    scale: Tensor | None,
+    gains: Tensor | None,
+    form: int,
+    out: Tensor,
+) -> Tensor:
+    factors = contiguous_rows(weights), contiguous_rows(scale), gains
+    inputs = x.contiguous(), starts.contiguous(), columns.contiguous(), *factors, form
+    native.run_widened("sparse_product", "sparse_product", inputs, (out,))
+    return out
+
+
+def check_pattern(prefix: str, starts: Tensor, columns: Tensor, rows: int | str) -> None:
+    check_exact(f"{prefix}starts", starts, torch.int32, rows if isinstance(rows, str) else rows + 1)
+    check_exact(f"{prefix}columns", columns, torch.int32, "entries")
+    if starts.shape[0] == 0:
+        raise ValueError(f"{prefix}starts must have one entry more than there are rows, got none")
+
+
+class _Arguments(NamedTuple):
+    x: Tensor
+    starts: Tensor
+    columns: Tensor
+    values: Tensor | None
+    transposed_starts: Tensor
+    transposed_columns: Tensor
+    transposed_values: Tensor | None
+
+
+class _SparseProduct(Op[_Arguments]):
+    name = "sparse_product"
+    Arguments = _Arguments
+    differentiable = batched = ("x",)
+
+    def describe(self, a: _Arguments) -> Sequence[Spec]:
+        check_floating("x", a.x)
+        check_shape("x", a.x, ..., "V", "C")
+        check_pattern("", a.starts, a.columns, "rows + 1")
+        check_pattern("transposed_", a.transposed_starts, a.transposed_columns, a.x.shape[-2])
+        dtype = accumulation_dtype(a.x.dtype)
+        check_exact("values", a.values, dtype, a.columns.shape[0])
+        check_exact("transposed_values", a.transposed_values, dtype, a.transposed_columns.shape[0])
+        return (((*a.x.shape[:-2], a.starts.shape[0] - 1, a.x.shape[-1]), a.x.dtype),)
+
+    def forward(self, a: _Arguments, results: Tensors) -> None:
+        run_product(a.x, a.starts, a.columns, a.values, None, None, PLAIN, results[0])
+
+    def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
+        return self(gradient, *a[4:], *a[1:4])[0]
+
+    def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
+        return (formula(*a[:4]),)
+
+
+_sparse_product = _SparseProduct()
+
+
+def multiply(rows: Rows, columns: Rows, x: Tensor) -> Tensor:
+    """The product with a matrix given by its rows and its columns."""
+    return _sparse_product(x, *rows.arguments(x), *columns.arguments(x))[0]
+
+
+def sparse_product(x: Tensor, matrix: SparseMatrix) -> Tensor:
+    """matrix @ x, from (..., V_in, C) to (..., V_out, C)."""
+    check_type("matrix", matrix, SparseMatrix)
+    check_floating("x", x)
+    check_shape("x", x, ..., matrix.shape[1], "C")
+    return multiply(matrix.rows, matrix.columns, x)

@@ -1,0 +1,91 @@
+"""A constant sparse matrix with its transpose, as the sparse-product kernel reads it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import INDEX_LIMIT, as_tensor
+from .._runtime.native import run_cpu
+from .base import Constants, Prepared, builder
+
+
+def new_indices(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.int32, device="cpu")
+
+
+def group_positions(keys: Tensor, num_keys: int) -> tuple[Tensor, Tensor]:
+    """The positions of key k, in order, are positions[starts[k]:starts[k + 1]]. Negative keys are left out."""
+    starts, positions = new_indices(num_keys + 1), new_indices(keys.numel())
+    return starts, positions[: run_cpu("group_positions", keys.contiguous(), starts, positions)]
+
+
+def entry_rows(starts: Tensor, num_entries: int) -> Tensor:
+    """The row of each entry."""
+    entries = torch.arange(num_entries, dtype=starts.dtype, device=starts.device)
+    return torch.searchsorted(starts[1:], entries, right=True, out_int32=True)
+
+
+class Rows(Prepared):
+    """Compressed rows. Without values, every entry is 1."""
+
+    starts: Tensor
+    columns: Tensor
+    values: Constants | None
+
+    def __init__(self, starts: Tensor, columns: Tensor, values: Tensor | None = None) -> None:
+        self._set(starts=starts, columns=columns, values=None if values is None else Constants(values))
+
+    def arguments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.starts, self.columns, None if self.values is None else self.values.like(x)
+
+    def transposed(self, num_columns: int) -> "Rows":
+        starts, order = group_positions(self.columns, num_columns)
+        rows = torch.repeat_interleave(self.starts.diff(), output_size=len(self.columns))
+        return Rows(starts, rows.index_select(0, order), None if self.values is None else self.values.double[order])
+
+
+class SparseMatrix(Prepared):
+    """A (rows, columns) matrix from a torch tensor, sparse or dense, or a SciPy matrix."""
+
+    rows: Rows
+    columns: Rows
+
+    def __init__(self, matrix: Any) -> None:
+        if hasattr(matrix, "tocoo"):
+            entries = matrix.tocoo()
+            indices = torch.stack([as_tensor(entries.row), as_tensor(entries.col)])
+            self._rebuild(indices=indices, values=as_tensor(entries.data), shape=entries.shape)
+            return
+        if not isinstance(matrix, Tensor):
+            raise TypeError(f"matrix must be a torch tensor or a SciPy sparse matrix, got {type(matrix).__name__}")
+        if matrix.requires_grad:
+            raise ValueError("matrix requires a gradient, but a sparse matrix here is constant; detach it")
+        entries = matrix.to_sparse_coo().coalesce()
+        self._rebuild(indices=entries.indices(), values=entries.values(), shape=tuple(matrix.shape))
+
+    @builder
+    def _rebuild(self, indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:
+        if len(shape) != 2 or len(indices) != 2 or max(*shape, len(values)) >= INDEX_LIMIT:
+            raise ValueError(f"matrix must have two sparse dimensions, each below 2³¹, got shape {tuple(shape)}")
+        if values.is_complex() or not values.isfinite().all():
+            raise ValueError("matrix must hold finite, real values")
+        if ((indices.cpu() < 0) | (indices.cpu() >= torch.tensor(shape)[:, None])).any():
+            raise ValueError(f"matrix has an entry outside its shape {tuple(shape)}")
+        row, column = indices.to("cpu", torch.int32)
+        starts, order = group_positions(row, shape[0])
+        rows = Rows(starts, column[order], values.cpu()[order])
+        self._set(rows=rows.to(values.device), columns=rows.transposed(shape[1]).to(values.device))
+
+    def _sources(self) -> dict[str, Any]:
+        assert self.rows.values is not None
+        indices = torch.stack([entry_rows(self.rows.starts, len(self.rows.columns)), self.rows.columns])
+        return {"indices": indices, "values": self.rows.values.double, "shape": self.shape}
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows.starts) - 1, len(self.columns.starts) - 1
+
+    def to_sparse_coo(self) -> Tensor:
+        entries = self._sources()
+        return torch.sparse_coo_tensor(entries["indices"], entries["values"], self.shape, check_invariants=False).coalesce()

@@ -1,0 +1,144 @@
+"""The connectivity of a triangle mesh or graph."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import as_indices, as_tensor, check_floating, check_type
+from .._runtime.native import run_cpu
+from .base import Constants, Prepared, builder
+from .sparse_matrix import Rows, group_positions, new_indices
+
+
+def as_faces(faces: Any, num_vertices: int | None) -> tuple[Tensor, int]:
+    faces = as_tensor(faces)
+    if faces.dim() == 2 and faces.shape[1] > 3:
+        raise ValueError(f"faces must be triangles (F, 3), got {tuple(faces.shape)}; split quads and polygons first")
+    return as_indices("faces", faces, num_vertices, "F", 3)
+
+
+class Topology(Prepared):
+    """Which vertices are neighbours, built once from (F, 3) faces and used for any positions or features.
+
+    `num_vertices` defaults to the largest index plus one; give it if the last vertices are in no face.
+    """
+
+    faces: Tensor  # (F, 3) int64; empty when built from edges
+    edges: Tensor  # (E, 2) int64, distinct and sorted, with the lower index first
+    num_vertices: int
+    sizes: Sequence[int]  # The vertex count of each packed mesh.
+
+    # What the kernels read. An entry is one direction of an edge, and side 3f + k is opposite corner 3f + k.
+    neighbors: Rows
+    vertex_entries: Rows
+    entry_vertices: Rows
+    entry_sides: Rows
+    side_entries: Rows
+    vertex_corners: Rows
+    vertex_faces: Rows
+    face_vertices: Rows
+    inverse_degrees: Constants
+    # When packed: each vertex's mesh, and its weight in a mean over vertices and then over meshes.
+    vertex_meshes: Tensor | None
+    vertex_shares: Constants | None
+
+    def __init__(self, faces: Any, num_vertices: int | None = None) -> None:
+        cells, count = as_faces(faces, num_vertices)
+        self._rebuild(cells=cells, sizes=[count])
+
+    @classmethod
+    def from_edges(cls, edges: Any, num_vertices: int | None = None) -> "Topology":
+        """From (E, 2) undirected edges. Repeats and loops are ignored."""
+        cells, count = as_indices("edges", edges, num_vertices, "E", 2)
+        return cls._build(cells, [count])
+
+    @classmethod
+    def pack(cls, topologies: Iterable["Topology"]) -> "Topology":
+        """Several meshes as one, for vertices concatenated along V. Losses are then averaged per mesh."""
+        parts = list(topologies)
+        if not parts:
+            raise ValueError("topologies must hold at least one Topology")
+        for part in parts:
+            check_type("each of topologies", part, Topology)
+        graphs = [part._is_graph() for part in parts]
+        offsets = itertools.accumulate((part.num_vertices for part in parts), initial=0)
+        cells = [(part.edges if any(graphs) else part.faces) + n for part, n in zip(parts, offsets, strict=False)]
+        return cls._build(torch.cat(cells), [size for part in parts for size in part.sizes])
+
+    @classmethod
+    def _build(cls, cells: Tensor, sizes: Sequence[int]) -> "Topology":
+        topology = object.__new__(cls)
+        topology._rebuild(cells=cells, sizes=sizes)
+        return topology
+
+    def _is_graph(self) -> bool:
+        return self.faces.shape[0] == 0 and self.edges.shape[0] > 0
+
+    def _sources(self) -> dict[str, Any]:
+        return {"cells": self.edges if self._is_graph() else self.faces, "sizes": list(self.sizes)}
+
+    @builder
+    def _rebuild(self, cells: Tensor, sizes: Sequence[int]) -> None:
+        device = cells.device
+        cells, count = as_indices("faces", cells.cpu(), sum(sizes), "F", "3")
+        faces = cells if cells.shape[1] == 3 else cells.new_empty((0, 3))
+        capacity = 2 * faces.numel() or cells.numel()
+        starts, columns, side_starts, sides = map(new_indices, (count + 1, capacity, capacity + 1, capacity))
+        entries = run_cpu("mesh_adjacency", cells, starts, columns, side_starts, sides)
+        columns, side_starts, degrees = columns[:entries].clone(), side_starts[: entries + 1].clone(), starts.diff()
+        rows, counting = torch.repeat_interleave(degrees, output_size=entries), torch.arange(entries + 1, dtype=torch.int32)
+        entry_sides = Rows(side_starts, sides[: side_starts[-1]]) if len(faces) else Rows(side_starts * 0, sides[:0])
+        corner_starts, corners = group_positions(faces, count)
+        counts = torch.tensor(sizes)
+        meshes = torch.repeat_interleave(counts) if len(sizes) > 1 else None
+        self._set(
+            faces=faces.long(),
+            edges=torch.stack([rows, columns], dim=1).index_select(0, (rows < columns).nonzero()[:, 0]).long(),
+            num_vertices=count,
+            sizes=list(sizes),
+            neighbors=Rows(starts, columns),
+            vertex_entries=Rows(starts, counting[:-1]),
+            entry_vertices=Rows(counting, rows),
+            entry_sides=entry_sides,
+            side_entries=entry_sides.transposed(faces.numel()),
+            vertex_corners=Rows(corner_starts, corners),
+            vertex_faces=Rows(corner_starts, corners // 3),
+            face_vertices=Rows(torch.arange(0, faces.numel() + 1, 3, dtype=torch.int32), faces.flatten()),
+            inverse_degrees=Constants(torch.where(degrees > 0, 1 / degrees.double(), 0)),
+            vertex_meshes=meshes,
+            vertex_shares=None if meshes is None else Constants(1 / (counts[meshes].double() * len(sizes))),
+        )
+        self._set(**self.to(device).__dict__)
+
+    @property
+    def device(self) -> torch.device:
+        return self.faces.device
+
+    def __repr__(self) -> str:
+        return f"Topology({self.num_vertices} vertices, {len(self.edges)} edges, {len(self.faces)} faces)"
+
+
+def check_on_topology(name: str, x: Tensor, topology: Topology, channels: int | None = None) -> None:
+    """x must be (..., V, channels) for the topology's V, on its device."""
+    check_type("topology", topology, Topology)
+    check_floating(name, x)
+    shape = x.shape
+    if len(shape) < 2 or (channels is not None and shape[-1] != channels):
+        raise ValueError(f"{name} must have shape (..., V, {channels or 'C'}), got {tuple(shape)}")
+    if shape[-2] != topology.num_vertices:
+        count = topology.num_vertices
+        hint = "faces count from 0" if shape[-2] < count else "give Topology num_vertices if the last are in no face"
+        raise ValueError(
+            f"{name} has {shape[-2]} vertices in shape {tuple(shape)}, but the topology has {count}, "
+            f"with indices up to {count - 1} ({hint})"
+        )
+    if x.device != topology.faces.device:
+        raise ValueError(f"{name} is on {x.device}, but the topology is on {topology.device}; use topology.to(device)")
+
+
+def check_has_faces(purpose: str, topology: Topology) -> None:
+    if topology._is_graph():
+        raise ValueError(f"{purpose} needs faces, but this topology was built from edges")

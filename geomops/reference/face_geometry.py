@@ -1,0 +1,68 @@
+"""The specification of per-face and per-vertex normals and areas."""
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import accumulation_dtype
+from ..prepared.topology import Topology
+
+
+def safe_norm(vectors: Tensor) -> Tensor:
+    """The norm over the last axis, with derivatives of every order finite (zero) at zero."""
+    square = vectors.square().sum(-1)
+    return square.masked_fill(square == 0, 1).sqrt().masked_fill(square == 0, 0)
+
+
+def safe_inverse(values: Tensor) -> Tensor:
+    zero = values == 0
+    return values.masked_fill(zero, 1).reciprocal().masked_fill(zero, 0)
+
+
+def unit_vectors(vectors: Tensor) -> Tensor:
+    """Zero stays zero. Scaling first keeps the squares in range."""
+    scaled = vectors * safe_inverse(vectors.detach().abs().amax(-1, keepdim=True))
+    return scaled * safe_inverse(safe_norm(scaled)).unsqueeze(-1)
+
+
+def formula(vertices: Tensor, faces: Tensor, quantity: str) -> Tensor:
+    """(..., F, 3), or (..., F, 1) for "area"."""
+    corners = vertices.to(accumulation_dtype(vertices.dtype))[..., faces, :]
+    sides = corners.roll(1, -2) - corners.roll(-1, -2)
+    if quantity == "area_vector":
+        return torch.linalg.cross(sides[..., 1, :], sides[..., 2, :]) / 2
+    size = sides.detach().abs().flatten(-2).amax(-1, keepdim=True)
+    sides = sides * safe_inverse(size).unsqueeze(-1)
+    cross = torch.linalg.cross(sides[..., 1, :], sides[..., 2, :])
+    doubled = safe_norm(cross).unsqueeze(-1)
+    longest = sides.square().sum(-1).amax(-1, keepdim=True)
+    doubled = doubled.masked_fill(doubled <= 4 * torch.finfo(doubled.dtype).eps * longest, 0)
+    if quantity == "area":
+        return doubled * size * size / 2
+    if quantity == "normal":
+        return cross * safe_inverse(doubled)
+    return -(sides.roll(1, -2) * sides.roll(-1, -2)).sum(-1) * safe_inverse(doubled) / 2
+
+
+def _sum_around_vertices(per_face: Tensor, topology: Topology) -> Tensor:
+    total = per_face.new_zeros((*per_face.shape[:-2], topology.num_vertices, per_face.shape[-1]))
+    return total.index_add(-2, topology.faces.flatten(), per_face.repeat_interleave(3, dim=-2))
+
+
+def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
+    """`geomops.face_normals` in plain PyTorch."""
+    return formula(vertices, topology.faces, "normal")
+
+
+def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
+    """`geomops.face_areas` in plain PyTorch."""
+    return formula(vertices, topology.faces, "area")[..., 0]
+
+
+def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
+    """`geomops.vertex_normals` in plain PyTorch."""
+    return unit_vectors(_sum_around_vertices(formula(vertices, topology.faces, "area_vector"), topology))
+
+
+def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
+    """`geomops.vertex_areas` in plain PyTorch."""
+    return _sum_around_vertices(formula(vertices, topology.faces, "area"), topology)[..., 0] / 3

@@ -1,0 +1,141 @@
+"""Per-face cotangents, normals and areas. csrc/face_geometry/cpu.cpp explains the steps."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import block_range, ceil_div, exact_sqrt, launch
+
+HALF_COTANGENTS, NORMAL, AREA_VECTOR, AREA = map(tl.constexpr, range(4))
+_FACES_PER_PROGRAM = 128
+
+
+@triton.jit
+def _load(address: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    nan = float("nan")
+    return tl.load(address, mask, nan), tl.load(address + 1, mask, nan), tl.load(address + 2, mask, nan)
+
+
+@triton.jit
+def _store(address: tl.tensor, a: tl.tuple, mask: tl.tensor) -> None:
+    for axis in tl.static_range(3):
+        tl.store(address + axis, a[axis], mask=mask)
+
+
+@triton.jit
+def _scaled(a: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return a[0] * factor, a[1] * factor, a[2] * factor
+
+
+@triton.jit
+def _plus(a: tl.tuple, b: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return a[0] + b[0] * factor, a[1] + b[1] * factor, a[2] + b[2] * factor
+
+
+@triton.jit
+def _dot(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+@triton.jit
+def _cross(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
+
+
+@triton.jit
+def _select(mask: tl.tensor, a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    return tl.where(mask, a[0], b[0]), tl.where(mask, a[1], b[1]), tl.where(mask, a[2], b[2])
+
+
+@triton.jit
+def _max_abs(a: tl.tuple) -> tl.tensor:
+    return tl.maximum(tl.abs(a[0]), tl.maximum(tl.abs(a[1]), tl.abs(a[2])))
+
+
+@triton.jit
+def _corner(vertices: tl.tensor, vertex_count: tl.tensor, address: tl.tensor, live: tl.tensor) -> tl.tuple:
+    index = tl.load(address, mask=live, other=0).to(tl.int64)
+    return _load(vertices + 3 * index, live & (index >= 0) & (index < vertex_count))
+
+
+@triton.jit
+def _faces(
+    vertices: tl.tensor,
+    faces: tl.tensor,
+    upstream: tl.tensor,
+    out: tl.tensor,
+    vertex_count: tl.tensor,
+    face_count: tl.tensor,
+    total: tl.tensor,
+    QUANTITY: tl.constexpr,
+    EPSILON: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Without `upstream`, the quantity; with it, the gradient by each corner."""
+    index = block_range(tl.program_id(0), BLOCK)
+    live = index < total
+    vertices += index // face_count * vertex_count * 3
+    faces += index % face_count * 3
+    a = _corner(vertices, vertex_count, faces, live)
+    b = _corner(vertices, vertex_count, faces + 1, live)
+    c = _corner(vertices, vertex_count, faces + 2, live)
+    size = tl.maximum(_max_abs(_plus(c, b, -1)), _max_abs(_plus(a, c, -1)))
+    inverse_size = tl.where(size == 0, 0, 1 / size)
+    side = (
+        _scaled(_plus(c, b, -1), inverse_size),
+        _scaled(_plus(a, c, -1), inverse_size),
+        _scaled(_plus(b, a, -1), inverse_size),
+    )
+    square = _dot(side[0], side[0]), _dot(side[1], side[1]), _dot(side[2], side[2])
+    longest = _max_abs(square)
+    first, second = square[0] == longest, square[1] == longest
+    cross = _cross(
+        _select(first, side[1], _select(second, side[2], side[0])),
+        _select(first, side[2], _select(second, side[0], side[1])),
+    )
+    doubled_area = exact_sqrt(_dot(cross, cross)) + 0 * (square[0] + square[1])
+    doubled_area = tl.where(doubled_area <= 4 * EPSILON * longest, 0, doubled_area)
+    inverse_area = tl.where(doubled_area == 0, 0, 1 / doubled_area)
+    normal = _scaled(cross, inverse_area)
+    halves = _scaled((_dot(side[1], side[2]), _dot(side[2], side[0]), _dot(side[0], side[1])), -0.5 * inverse_area)
+
+    if upstream is None:
+        if QUANTITY == AREA:
+            tl.store(out + index, doubled_area * size * size / 2, mask=live)
+        elif QUANTITY == AREA_VECTOR:
+            _store(out + 3 * index, _scaled(cross, size * size / 2), live)
+        elif QUANTITY == NORMAL:
+            _store(out + 3 * index, normal, live)
+        else:
+            _store(out + 3 * index, halves, live)
+    else:
+        if QUANTITY == AREA:
+            by_cross = _scaled(normal, tl.load(upstream + index, mask=live, other=0) * size / 2)
+        elif QUANTITY == AREA_VECTOR:
+            by_cross = _scaled(_load(upstream + 3 * index, live), size / 2)
+        else:
+            g = _scaled(_load(upstream + 3 * index, live), inverse_size * inverse_area)
+            if QUANTITY == NORMAL:
+                by_cross = _plus(g, normal, -_dot(normal, g))
+            else:
+                by_cross = _scaled(normal, -_dot(g, halves))
+        for k in tl.static_range(3):
+            gradient = _cross(by_cross, side[k])
+            if QUANTITY == HALF_COTANGENTS:
+                gradient = _plus(gradient, side[k], (g[(k + 1) % 3] - g[(k + 2) % 3]) / 2)
+                gradient = _plus(gradient, _plus(side[(k + 1) % 3], side[(k + 2) % 3], -1), g[k] / 2)
+            _store(out + 9 * index + 3 * k, gradient, live)
+
+
+def face_geometry_backward(vertices: Tensor, faces: Tensor, quantity: int, upstream: Tensor | None, out: Tensor) -> None:
+    total = math.prod(vertices.shape[:-2]) * len(faces)
+    arguments = vertices.contiguous(), faces, upstream, out, vertices.shape[-2], len(faces), total
+    constants = {"QUANTITY": quantity, "EPSILON": torch.finfo(vertices.dtype).eps, "BLOCK": _FACES_PER_PROGRAM}
+    launch(_faces, ceil_div(total, _FACES_PER_PROGRAM), *arguments, **constants)
+
+
+def face_geometry(vertices: Tensor, faces: Tensor, quantity: int, out: Tensor) -> None:
+    face_geometry_backward(vertices, faces, quantity, None, out)
