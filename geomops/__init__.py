@@ -14,3 +14,5 @@ from .ops.sparse_product import sparse_product
 from .prepared.sparse_matrix import SparseMatrix
 from .prepared.topology import Topology
 from .shapes import icosphere
+from .ops.spiral_conv import spiral_conv, spiral_depthwise_conv
+from .prepared.spirals import Spirals, spiral_indices

@@ -24,15 +24,7 @@ from .heatmap_common import (
     offsets,
     sharpness,
 )
-
-
-@triton.jit
-def _one_minus_exp(t: tl.tensor) -> tl.tensor:
-    """1 - exp(-t) for t >= 0, without cancellation near zero."""
-    series = tl.zeros_like(t)
-    for power in tl.static_range(12 if t.dtype == tl.float64 else 6, 0, -1):
-        series = (1 - series) * t / power
-    return tl.where(t < 0.25, series, 1 - tl.exp(-t))
+from .launch import one_minus_exp
 
 
 @triton.jit
@@ -67,7 +59,7 @@ def weigh(
         excess = tl.where(excess > 0, excess, 0)
         slope = tl.where(cuts & (excess == 0), 0, slope)
         if FROM_LOGITS:
-            weight = tl.where(cuts, slope * _one_minus_exp(size[:, None] * excess), weight)
+            weight = tl.where(cuts, slope * one_minus_exp(size[:, None] * excess), weight)
         else:
             weight = excess / top[:, None]
     if DEBIAS or not FROM_LOGITS:

@@ -45,3 +45,12 @@ def exact_sqrt(x: tl.tensor) -> tl.tensor:
     else:
         root = tl.sqrt(x)
     return root
+
+
+@triton.jit
+def one_minus_exp(t: tl.tensor) -> tl.tensor:
+    """1 - exp(-t) for t >= 0, without cancellation near zero."""
+    series = tl.zeros_like(t)
+    for power in tl.static_range(12 if t.dtype == tl.float64 else 6, 0, -1):
+        series = (1 - series) * t / power
+    return tl.where(t < 0.25, series, 1 - tl.exp(-t))

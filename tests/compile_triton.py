@@ -1,6 +1,6 @@
 """Compiles, for one CUDA architecture, every kernel that the FULL_SIZE cases launch. Needs no GPU.
 
-Run as `python -m tests.compile_triton ARCH`, without TRITON_INTERPRET. Prints one JSON object per kernel.
+Run as `python -m tests.compile_triton ARCH [OP ...]`, without TRITON_INTERPRET. Prints one JSON object per kernel.
 """
 
 import json
@@ -62,6 +62,8 @@ def main():
 
     JITFunction.run = compile_only
     for op, function, shapes, dtypes in FULL_SIZE:
+        if not op.startswith(tuple(sys.argv[2:] or [""])):
+            continue
         for dtype in dtypes:
             launched.clear()
             torch.backends.cuda.matmul.fp32_precision = "tf32" if dtype == "tf32" else "ieee"

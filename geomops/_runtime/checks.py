@@ -135,3 +135,9 @@ def optional_module(name: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as error:
         package = name.split(".")[0].replace("_", "-")
         raise ImportError(f"{purpose} needs {package}. Run `pip install {package}`.") from error
+
+
+def check_finite_vertices(vertices: Tensor) -> None:
+    if vertices.numel() and not all(bound.isfinite() for bound in torch.aminmax(vertices)):
+        place = tuple((~vertices.isfinite().all(-1)).nonzero()[0].tolist())
+        raise ValueError(f"vertices must be finite, but vertex {place[-1]} is {vertices[place].tolist()}")

@@ -101,6 +101,10 @@ class Op(Generic[A]):
     def new_gradient(self, name: str, tensor: Tensor) -> Tensor:
         return tensor.new_empty(tensor.shape)
 
+    def new_gradients(self, a: A, needs: Sequence[bool]) -> Tensors:
+        wanted = zip(self.differentiable, needs, strict=True)
+        return [self.new_gradient(name, getattr(a, name)) if need else None for name, need in wanted]
+
     def __init__(self) -> None:
         self._types = self._schema_types()
         self._fields = list(self._types)
@@ -329,8 +333,7 @@ class _GradientOp(Op[Any]):
 
     def _allocate(self, a: Any) -> Tensors:
         self._check(a)
-        wanted = zip(self.outputs, a.needs, strict=True)
-        return self._filled(a, [self.primal.new_gradient(name, getattr(a, name)) if need else None for name, need in wanted])
+        return self._filled(a, self.primal.new_gradients(a, a.needs))
 
     def _run(self, a: Any) -> Tensors:
         self._check(a)

@@ -73,6 +73,3 @@ class HeatmapOp(Op[A]):
     def new_gradient(self, name: str, tensor: Tensor) -> Tensor:
         # Channels-last logits get a channels-last gradient.
         return torch.empty_like(tensor) if name == "logits" else super().new_gradient(name, tensor)
-
-    def new_gradients(self, a: Any, needs: Sequence[bool]) -> tuple[Tensor, Tensor | None]:
-        return self.new_gradient("logits", a.logits), self.new_gradient("betas", a.betas) if needs[1] else None

@@ -37,7 +37,7 @@ class _HeatmapMoments(HeatmapOp[_Arguments]):
         native.run("soft_argmax", "heatmap_moments", *self.kernel_arguments(a), *results)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        found = self.new_gradients(a, needs)
+        found = self.new_gradients(a, (True, needs[1]))
         given = contiguous(results[-1], *gradients)
         native.run("soft_argmax", "heatmap_moments_backward", *self.kernel_arguments(a), *given, *found)
         return found

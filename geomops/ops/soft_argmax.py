@@ -43,7 +43,7 @@ class _SoftArgmax(HeatmapOp[_Arguments]):
         native.run("soft_argmax", "soft_argmax", *self.kernel_arguments(a), *a[6:], *results)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        found = self.new_gradients(a, needs)
+        found = self.new_gradients(a, (True, needs[1]))
         given = results[1].contiguous(), gradients[0].contiguous()
         native.run("soft_argmax", "soft_argmax_backward", *self.kernel_arguments(a), *a[6:], *given, *found)
         return found

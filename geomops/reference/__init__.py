@@ -4,3 +4,4 @@ from .soft_argmax import soft_argmax
 from .face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
 from .laplacian import laplacian, laplacian_loss
 from .sparse_product import sparse_product
+from .spiral_conv import spiral_conv, spiral_depthwise_conv

@@ -1,0 +1,79 @@
+// The bias and activation, and their backward.
+#pragma once
+
+#include "common/exp_log.h"
+#include "common/threads.h"
+
+namespace geomops {
+
+enum class Activation { None, Relu, Elu, LeakyRelu };
+constexpr double kLeak = 0.01;
+
+// Moves finished rows from a padded tile to the output.
+template <class T>
+struct Output {
+  using V = Vec<T>;
+  T* data;
+  int64_t channels;
+  const T* bias = nullptr;
+  Activation activation = Activation::None;
+
+  void write(const T* tile, int64_t pitch, int64_t begin, int64_t end) const {
+    with_constant<0, 3>(int(activation), [&, self = *this](auto kind) {
+      for_vectors<V>(self.channels, [&](int64_t c, auto count) GEOMOPS_LAMBDA {
+        const V shift = self.bias ? load_first<V>(self.bias + c, count) : V{};
+        for (int64_t row = begin; row < end; ++row) {
+          V y = load<V>(tile + (row - begin) * pitch + c) + shift;
+          if constexpr (Activation(kind.value) == Activation::Relu) y = vmax(V{}, y);
+          if constexpr (Activation(kind.value) == Activation::Elu) y = y < 0 ? vexpm1(y) : y;
+          if constexpr (Activation(kind.value) == Activation::LeakyRelu) y = y < 0 ? y * T(kLeak) : y;
+          store_first(self.data + row * self.channels + c, y, count);
+        }
+      });
+    });
+  }
+};
+
+// Sums the workers' equally sized parts, in a fixed order, into the first.
+template <class T>
+void sum_parts(T* parts, int workers, int64_t size) {
+  constexpr int64_t kBlock = 4096;
+  parallel_for(ceil_div(size, kBlock), workers * 500, [&](int64_t block) {
+    for (int worker = 1; worker < workers; ++worker) {
+      for (int64_t i = block * kBlock, end = std::min(size, i + kBlock); i < end; ++i) parts[i] += parts[worker * size + i];
+    }
+  });
+}
+
+// The gradient before the activation, into `before` if there is one, and its sum over rows into `grad_bias`.
+template <class T>
+void undo_activation(const T* upstream, const T* out, int64_t rows, int64_t channels, Activation activation, T* before, T* grad_bias) {
+  using V = Vec<T>;
+  constexpr int64_t kBlock = 64;
+  const int64_t blocks = ceil_div(rows, kBlock), padded = round_up(channels, 16);
+  const int workers = workers_for(blocks, kBlock * (2 + channels / 4.0));
+  Buffer<double> sums(workers * padded, 0);
+  parallel_ranges(blocks, workers, [&](int64_t first, int64_t last, int worker) {
+    for (int64_t begin = first * kBlock; begin < last * kBlock; begin += kBlock) {
+      const int64_t offset = begin * channels, count = std::min(kBlock, rows - begin);
+      if (activation != Activation::None) {
+        for_vectors<V>(count * channels, [&](int64_t i, auto lanes) GEOMOPS_LAMBDA {
+          const V g = load_first<V>(upstream + offset + i, lanes), y = load_first<V>(out + offset + i, lanes);
+          const V below = activation == Activation::Relu ? V{} : g * (activation == Activation::Elu ? y + 1 : splat<V>(kLeak));
+          store_first(before + offset + i, y <= 0 ? below : g, lanes);
+        });
+      }
+      if (!grad_bias) continue;
+      const T* source = (activation == Activation::None ? upstream : before) + offset;
+      for_vectors<V>(channels, [&](int64_t c, auto lanes) GEOMOPS_LAMBDA {
+        V sum{};
+        for (int64_t row = 0; row < count; ++row) sum += load_first<V>(source + row * channels + c, lanes);
+        for (int lane = 0; lane < kLanes<V>; ++lane) sums[worker * padded + c + lane] += sum[lane];
+      });
+    }
+  });
+  sum_parts(sums.data(), workers, padded);
+  if (grad_bias) std::copy_n(sums.data(), channels, grad_bias);
+}
+
+}  // namespace geomops

@@ -1,0 +1,78 @@
+"""The fixed, ordered neighbourhoods of spiral convolution."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import INDEX_LIMIT, as_count, as_indices, as_tensor, check_finite_vertices, check_floating, check_option, check_shape
+from .._runtime.native import run_cpu
+from .base import Prepared, builder
+from .sparse_matrix import group_positions
+from .topology import as_faces
+
+MAX_SPAN = 4096
+
+
+@builder
+def spiral_indices(vertices: Any, faces: Any, length: int, *, order: str, dilation: int = 1) -> Tensor:
+    """Each vertex and the rings around it, as (V, length) int64 indices on the device of `vertices`.
+
+    Args:
+        order: "nearest" winds counter-clockwise from the closest neighbour, and pads with -1.
+            "spiralnet++" gives that project's indices, which its checkpoints need.
+        dilation: take every dilation-th entry of a spiral that many times as long.
+    """
+    vertices = as_tensor(vertices).detach()
+    check_floating("vertices", vertices)
+    check_shape("vertices", vertices, "V", 3)
+    check_option("order", order, ("nearest", "spiralnet++"))
+    length, dilation = as_count("length", length, 1), as_count("dilation", dilation, 1)
+    if length * dilation > MAX_SPAN:
+        raise ValueError(f"length × dilation must be at most {MAX_SPAN}, got {length} × {dilation}")
+    check_finite_vertices(vertices)
+    triangles = as_faces(faces, len(vertices))[0].cpu()
+    indices = torch.empty((len(vertices), length), dtype=torch.int64)
+    run_cpu("spiral_indices", vertices.cpu().double().contiguous(), triangles, dilation, order == "spiralnet++", indices)
+    return indices.to(vertices.device)
+
+
+class Spirals(Prepared):
+    """(V_out, S) vertex indices with their inverse, built once. An index of -1 reads zeros.
+
+    `num_vertices` is the input's vertex count. It defaults to V_out, or to the largest index plus one if
+    that is more.
+    """
+
+    indices: Tensor  # (V_out, S) int32
+    num_vertices: int
+    # The rows that hold vertex u in slot s are readers[starts[k]:starts[k + 1]], for k = s * V + u.
+    starts: Tensor
+    readers: Tensor
+    owners: Tensor  # The u of each reader.
+
+    def __init__(self, indices: Any, num_vertices: int | None = None) -> None:
+        self._rebuild(indices=indices, num_vertices=num_vertices)
+
+    def _sources(self) -> dict[str, Any]:
+        return {"indices": self.indices, "num_vertices": self.num_vertices}
+
+    @builder
+    def _rebuild(self, indices: Any, num_vertices: int | None) -> None:
+        indices, count = as_indices("indices", indices, num_vertices, "V", "length", lowest=-1)
+        rows, length = indices.shape
+        count = max(count, rows) if num_vertices is None else count
+        if not 0 < max(count, 1) * length < INDEX_LIMIT:
+            raise ValueError(f"indices needs a length of at least 1 and under 2³¹ slots, got {count} vertices × {length}")
+        host = indices.cpu()
+        keys = torch.where(host < 0, -1, host + torch.arange(length, dtype=torch.int32) * count)
+        starts, positions = group_positions(keys, count * length)
+        inverse = {"starts": starts, "readers": positions // length, "owners": host.view(-1).index_select(0, positions)}
+        self._set(indices=indices, num_vertices=count, **{name: x.to(indices.device) for name, x in inverse.items()})
+
+    @property
+    def length(self) -> int:
+        return self.indices.shape[1]
+
+    def __repr__(self) -> str:
+        return f"Spirals({len(self.indices)} rows of length {self.length} over {self.num_vertices} vertices)"
