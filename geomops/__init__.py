@@ -16,3 +16,7 @@ from .prepared.topology import Topology
 from .shapes import icosphere
 from .ops.spiral_conv import spiral_conv, spiral_depthwise_conv
 from .prepared.spirals import Spirals, spiral_indices
+from .ops.mesh_sdf import closest_points, mesh_sdf
+from .ops.winding_number import winding_number
+from .fields.mesh_sdf import MeshSDF
+from .files import load_mesh

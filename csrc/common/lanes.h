@@ -10,9 +10,11 @@
 #ifdef __CUDACC__
 #define GEOMOPS_INLINE __host__ __device__ __forceinline__
 #define GEOMOPS_SHARED __host__ __device__ inline
+#define GEOMOPS_UNROLL
 #else
 #define GEOMOPS_INLINE inline __attribute__((always_inline))
 #define GEOMOPS_SHARED inline
+#define GEOMOPS_UNROLL _Pragma("GCC unroll 32")
 #endif
 #define GEOMOPS_LAMBDA __attribute__((always_inline))
 

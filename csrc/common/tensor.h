@@ -12,6 +12,9 @@
 
 namespace geomops {
 
+constexpr int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
+constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
+
 struct Float16 {
   uint16_t bits;
 };

@@ -15,9 +15,6 @@
 
 namespace geomops {
 
-constexpr int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
-constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
-
 // Work of fewer cycles than this takes less time than waking the other threads.
 constexpr double kCyclesWorthThreads = 20000;
 

@@ -84,4 +84,29 @@ GEOMOPS_INLINE void store3(Lane<V> (&rows)[3][Width], int first, Vec3<V> a) {
   store(rows[0] + first, a.x), store(rows[1] + first, a.y), store(rows[2] + first, a.z);
 }
 
+// A symmetric matrix, or its lanes.
+template <class V>
+struct Symmetric {
+  Vec3<V> diagonal, off;  // xx, yy, zz and yz, zx, xy.
+
+  GEOMOPS_INLINE void add_outer(Vec3<V> a, Vec3<V> b) {
+    diagonal += {a.x * b.x, a.y * b.y, a.z * b.z};
+    off += Vec3<V>{a.y * b.z + a.z * b.y, a.z * b.x + a.x * b.z, a.x * b.y + a.y * b.x} * Lane<V>(0.5);
+  }
+  GEOMOPS_INLINE void add_square(Vec3<V> a) {
+    diagonal += {a.x * a.x, a.y * a.y, a.z * a.z};
+    off += {a.y * a.z, a.z * a.x, a.x * a.y};
+  }
+  GEOMOPS_INLINE Vec3<V> row(int i) const {
+    return i == 0 ? Vec3<V>{diagonal.x, off.z, off.y} : i == 1 ? Vec3<V>{off.z, diagonal.y, off.x} : Vec3<V>{off.y, off.x, diagonal.z};
+  }
+  GEOMOPS_INLINE Vec3<V> operator*(Vec3<V> a) const { return {dot(row(0), a), dot(row(1), a), dot(row(2), a)}; }
+  GEOMOPS_INLINE V trace() const { return diagonal.x + diagonal.y + diagonal.z; }
+};
+
+template <class V>
+GEOMOPS_INLINE Vec3<Lane<V>> reduce_sum3(Vec3<V> a) {
+  return {reduce_sum(a.x), reduce_sum(a.y), reduce_sum(a.z)};
+}
+
 }  // namespace geomops

@@ -5,3 +5,5 @@ from .face_geometry import face_areas, face_normals, vertex_areas, vertex_normal
 from .laplacian import laplacian, laplacian_loss
 from .sparse_product import sparse_product
 from .spiral_conv import spiral_conv, spiral_depthwise_conv
+from .mesh_sdf import closest_points, mesh_sdf
+from .winding_number import winding_number

@@ -1,0 +1,218 @@
+// The generalised winding number. Exactly, it is the signed crossings of one ray along +z, less a sum over
+// the boundary edges (the antipodal method, arXiv 2605.01536). With a very long boundary it is approximated
+// by the far field of the tree's boxes instead.
+#pragma once
+
+#include "mesh_sdf/tree.h"
+
+namespace geomops {
+
+template <class V>
+GEOMOPS_INLINE V vatan2(V y, V x) {
+  using T = Lane<V>;
+  const V low = vmin(vabs(x), vabs(y)), high = vmax(vmax(vabs(x), vabs(y)), splat<V>(kTiny<T>));
+  const auto steep = low > high * T(0.4142135623730951);
+  const V ratio = (steep ? low - high : low) / (steep ? low + high : high), square = -ratio * ratio;
+  V series{};
+GEOMOPS_UNROLL
+  for (int term = std::is_same_v<T, float> ? 7 : 19; term >= 0; --term) series = series * square + T(1) / T(2 * term + 1);
+  V angle = series * ratio + (steep ? splat<V>(kPi / 4) : V{});
+  angle = vabs(y) > vabs(x) ? T(kPi / 2) - angle : angle;
+  angle = x < 0 ? T(kPi) - angle : angle;
+  return y < 0 ? -angle : angle;
+}
+
+// a.x b.y - a.y b.x, with the exact sign.
+GEOMOPS_INLINE double plan_cross(Vec3<float> a, Vec3<float> b) { return double(a.x) * b.y - double(a.y) * b.x; }
+GEOMOPS_INLINE double plan_cross(Vec3<double> a, Vec3<double> b) {
+  const double product = a.y * b.x;
+  return fma(a.x, b.y, -product) - fma(a.y, b.x, -product);
+}
+
+// The side of edge ab on which the ray passes. A tie is broken as if the ray were moved by (-e, -e²) for a
+// vanishing e, so that every triangle and boundary edge sees the same ray.
+template <class T>
+GEOMOPS_INLINE int side_of_edge(double cross, Vec3<T> a, Vec3<T> b) {
+  const double decisive = cross != 0 ? cross : b.y != a.y ? double(b.y) - a.y : double(a.x) - b.x;
+  return (decisive > 0) - (decisive < 0);
+}
+
+// +1 or -1 if the ray from the origin leaves or enters through the triangle, else 0.
+template <class T>
+GEOMOPS_SHARED int crossing(Vec3<T> a, Vec3<T> b, Vec3<T> c) {
+  const double facing_a = plan_cross(b, c), facing_b = plan_cross(c, a), facing_c = plan_cross(a, b);
+  const int side = side_of_edge(facing_a, b, c);
+  if (side != side_of_edge(facing_b, c, a) || side != side_of_edge(facing_c, a, b)) return 0;
+  return (facing_a * a.z + facing_b * b.z + facing_c * c.z) * side > 0 ? side : 0;
+}
+
+// Depth first. open(node) gives the bits of the children to enter.
+template <class T, class Open, class OnLeaf>
+GEOMOPS_INLINE void walk(const Tree<T>& tree, Open open, OnLeaf on_leaf) {
+  const int depth = tree.mesh.depth();
+  unsigned pending[kMaxDepth + 1];
+  int level = depth, index = 0;
+  pending[level] = open(tree.node(level, 0)) & tree.mesh.children(level, 0);
+  while (level <= depth) {
+    if (!pending[level]) {
+      ++level, index /= kWidth;
+      continue;
+    }
+    const int child = index * kWidth + lowest_bit(pending[level]);
+    pending[level] &= pending[level] - 1;
+    if (level == 1) {
+      on_leaf(tree.leaves[child]);
+    } else {
+      --level, index = child;
+      pending[level] = open(tree.node(level, index)) & tree.mesh.children(level, index);
+    }
+  }
+}
+
+template <class V>
+GEOMOPS_SHARED int count_crossings(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point) {
+  using T = Lane<V>;
+  const Vec3<V> origin = splat3<V>(point);
+  int total = 0;
+  walk(
+      tree,
+      [&](const Node<T>& node) {
+        unsigned hits = 0;
+        for (int first = 0; first < kWidth; first += kLanes<V>) {
+          // A separating axis is one of the box's, or its cross product with the ray.
+          const Boxes<V> boxes(node, first);
+          const Vec3<V> offset = origin - boxes.center;
+          const V half[3] = {boxes.half.x, boxes.half.y, boxes.half.z}, rounding = (half[0] + half[1] + half[2]) * (8 * kEpsilon<T>);
+          V gap = splat<V>(-kInfinity<T>);
+GEOMOPS_UNROLL
+          for (int i = 0; i < 3; ++i) {
+            const Vec3<V> axis = boxes.axes[i];
+            const int j = (i + 1) % 3, k = (i + 2) % 3;
+            const V shadow = half[j] * vabs(boxes.axes[k].z) + half[k] * vabs(boxes.axes[j].z), along = dot(offset, axis);
+            gap = vmax(vmax(vabs(axis.y * offset.x - axis.x * offset.y) - shadow, (axis.z < 0 ? -along : along) - half[i]), gap);
+          }
+          hits |= bits_at_most(gap, rounding) << first;
+        }
+        return hits;
+      },
+      [&](const Leaf<T>& leaf) {
+        for (int first = 0; first < kWidth; first += kLanes<V>) {
+          // Rounding keeps the order of two products, so comparing them never gives a wrong side.
+          unsigned left = 0, right = 0;
+GEOMOPS_UNROLL
+          for (int k = 0; k < 3; ++k) {
+            const Vec3<V> a = load3<V>(leaf.corners[k], first) - origin, b = load3<V>(leaf.corners[(k + 1) % 3], first) - origin;
+            left |= bits_below(a.y * b.x, a.x * b.y), right |= bits_below(a.x * b.y, a.y * b.x);
+          }
+          for (unsigned bits = ~(left & right) & ((1u << kLanes<V>) - 1); bits; bits &= bits - 1) {
+            const int lane = first + lowest_bit(bits);
+            const int sign = crossing(load3<T>(leaf.corners[0], lane) - point, load3<T>(leaf.corners[1], lane) - point, load3<T>(leaf.corners[2], lane) - point);
+            total += leaf.orientation[lane] > 0 ? sign : leaf.orientation[lane] < 0 ? -sign : 0;
+          }
+        }
+      });
+  return total;
+}
+
+// |a| - a.z, without cancellation near the ray.
+template <class V>
+GEOMOPS_INLINE V depth_below_ray(Vec3<V> a, V length) {
+  return a.z > 0 ? (a.x * a.x + a.y * a.y) / (length + a.z) : length - a.z;
+}
+
+// An edge's angle when it, or one of its ends, lies on the ray or within rounding of it.
+template <class T>
+GEOMOPS_SHARED double tied_edge_angle(Vec3<T> from, Vec3<T> to) {
+  const double cross = plan_cross(from, to);
+  Vec3<double> a{from.x, from.y, from.z}, b{to.x, to.y, to.z};
+  const double depths = depth_below_ray(a, norm(a)) * depth_below_ray(b, norm(b));
+  if (a.x == 0 && a.y == 0 && a.z >= 0) a.x = 1;  // The direction in which the tie rule moves it.
+  if (b.x == 0 && b.y == 0 && b.z >= 0) b.x = 1;
+  return side_of_edge(cross, from, to) * vatan2(vabs(a.x * b.y - a.y * b.x), depths + a.x * b.x + a.y * b.y);
+}
+
+template <class T>
+struct Winding {
+  T value;
+  // Along a path that crosses no face and stays within `reach`, the value changes by at most `slope` per length.
+  T reach, slope;
+};
+
+template <class V>
+GEOMOPS_SHARED Winding<Lane<V>> exact_winding(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point) {
+  using T = Lane<V>;
+  const int edges = tree.mesh.edges(tree.condition->split), crossings = count_crossings<V>(tree, point);
+  if (edges == 0) return {T(crossings), kInfinity<T>, 0};
+  V angles{}, pull{}, nearest = splat<V>(kInfinity<T>);
+  double tied = 0;
+  for (int edge = 0; edge < edges; edge += kLanes<V>) {
+    const EdgeBlock<T>& block = tree.blocks[edge / kWidth];
+    const int first = edge % kWidth;
+    const Vec3<V> a = load3<V>(block.from, first) - splat3<V>(point), b = load3<V>(block.to, first) - splat3<V>(point);
+    const V to_a = norm(a), to_b = norm(b), forward = a.x * b.y, backward = a.y * b.x;
+    const V cosine = depth_below_ray(a, to_a) * depth_below_ray(b, to_b) + a.x * b.x + a.y * b.y;
+    const V angle = vatan2(vabs(forward - backward), cosine);
+    angles += forward > backward ? angle : forward < backward ? -angle : V{};
+    for (unsigned bits = bits_at_most(forward, backward) & bits_at_most(backward, forward) & bits_at_most(cosine, V{}); bits; bits &= bits - 1) {
+      const int lane = first + lowest_bit(bits);
+      tied += tied_edge_angle(load3<T>(block.from, lane) - point, load3<T>(block.to, lane) - point);
+    }
+    const V length = load<V>(block.length + first), clearance = vmax((to_a + to_b - length) * T(0.5), V{});
+    nearest = vmin(nearest, clearance);
+    pull += length / (clearance * clearance);
+  }
+  // By Biot-Savart the gradient is at most the sum of length / (4 pi clearance²); a third nearer, 9/4 of that.
+  return {T(crossings - (reduce_sum(angles) + tied) / (2 * kPi)), reduce_min(nearest) / 3, reduce_sum(pull) * T(2.25 / (4 * kPi))};
+}
+
+// Boxes farther than `separation` times their radius count as a dipole with its first moment.
+template <class V>
+GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point, Lane<V> separation) {
+  using T = Lane<V>;
+  const Vec3<V> origin = splat3<V>(point);
+  V solid_angle{};
+  walk(
+      tree,
+      [&](const Node<T>& node) {
+        unsigned near = 0;
+        for (int first = 0; first < kWidth; first += kLanes<V>) {
+          const Vec3<V> offset = load3<V>(node.center, first) - origin, half = load3<V>(node.half, first);
+          const V square = dot(offset, offset), threshold = dot(half, half) * (separation * separation), inverse = 1 / vsqrt(square);
+          const Vec3<V> toward = offset * inverse;
+          const Symmetric<V> moment{load3<V>(node.moment[0], first), load3<V>(node.moment[1], first)};
+          const V field = (dot(load3<V>(node.area, first), toward) + (moment.trace() - 3 * dot(toward, moment * toward)) * inverse) * inverse * inverse;
+          solid_angle += square <= threshold ? V{} : field;
+          near |= bits_at_most(square, threshold) << first;
+        }
+        return near;
+      },
+      [&](const Leaf<T>& leaf) {
+        for (int first = 0; first < kWidth; first += kLanes<V>) {
+          const Vec3<V> a = load3<V>(leaf.corners[0], first) - origin, b = load3<V>(leaf.corners[1], first) - origin, c = load3<V>(leaf.corners[2], first) - origin;
+          const V to_a = norm(a), to_b = norm(b), to_c = norm(c);
+          const V cosine = to_a * to_b * to_c + dot(a, b) * to_c + dot(b, c) * to_a + dot(c, a) * to_b;
+          solid_angle += 2 * load<V>(leaf.orientation + first) * vatan2(dot(a, cross(b - a, c - a)), cosine);
+        }
+      });
+  return reduce_sum(solid_angle) / T(4 * kPi);
+}
+
+// With `sign_only`, an approximate value is refined only where it could be on the wrong side of 1/2.
+template <class V>
+GEOMOPS_SHARED Winding<Lane<V>> winding_number(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point, bool sign_only) {
+  using T = Lane<V>;
+  if (tree.mesh.is_exact(tree.condition->split)) return exact_winding<V>(tree, point);
+  T value = 0;
+  for (int pass = !sign_only; pass < 2; ++pass) {
+    value = approximate_winding<V>(tree, point, pass ? 4 : 2);
+    if (vabs(vabs(value) - T(0.5)) > T(0.2)) break;
+  }
+  return {value, 0, 0};
+}
+
+template <class T>
+GEOMOPS_INLINE bool is_inside(Winding<T> winding) {
+  return vabs(winding.value) > T(0.5);
+}
+
+}  // namespace geomops

@@ -1,0 +1,121 @@
+"""What the mesh query ops share: their first seven arguments, the refit, and the scatter of gradients.
+
+They take `vertices` as (items, V, 3), and `index` says which tree each set of points meets: item × meshes
++ mesh. `geometry` is only a cache. The kernels compare it with the vertices, and refit if it is stale.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import native
+from .._runtime.checks import (
+    accumulation_dtype,
+    broadcast_batches,
+    check_exact,
+    check_floating,
+    check_integer,
+    check_shape,
+)
+from .._runtime.op import contiguous
+from ..prepared.topology import as_faces
+from ..prepared.triangle_tree import MESHES, SIZES, TriangleTree, face_orientations
+from ..reference.winding_number import first_mesh_orientation
+
+
+def check_mesh(a: Any) -> None:
+    check_exact("vertices", a.vertices, accumulation_dtype(a.vertices.dtype), "items", "V", 3)
+    check_integer("faces", a.faces)
+    check_shape("faces", a.faces, "F", 3)
+    if a.faces.shape[0] == 0 or a.vertices.shape[1] == 0:
+        raise ValueError(f"a mesh needs faces and vertices, got faces {tuple(a.faces.shape)} on {a.vertices.shape[1]} vertices")
+    check_exact("tree", a.tree, torch.int32, "N")
+    check_exact("geometry", a.geometry, torch.uint8, "items", "bytes")
+    if a.tree is not None and (len(a.sizes) != SIZES or a.sizes[MESHES] < 1 or any(not 0 <= n < 2**31 for n in a.sizes)):
+        raise ValueError(f"sizes must be the {SIZES} counts that go with tree, got {a.sizes}")
+
+
+def check_queries(a: Any) -> None:
+    check_mesh(a)
+    check_exact("points", a.points, a.vertices.dtype, ..., "P", 3)
+    check_exact("index", a.index, torch.int64, *a.points.shape[:-2])
+    if a.vertices.shape[0] == 0 and a.points.numel() > 0:
+        raise ValueError("vertices is an empty batch, but there are points to measure")
+
+
+def mesh_count(a: Any) -> int:
+    return 1 if a.tree is None else a.sizes[MESHES]
+
+
+def structure_of(a: Any) -> tuple[Any, ...]:
+    """vertices, faces, tree and sizes for a kernel. Without a tree, one is built on the first item."""
+    if a.tree is None:
+        built = TriangleTree([(a.vertices[0], a.faces)])
+        return a.vertices.contiguous(), built.faces, built.data, built.sizes
+    return *contiguous(a.vertices, a.faces.int(), a.tree), a.sizes
+
+
+def refit(structure: Sequence[Any], cached: Tensor | None = None) -> tuple[Any, ...]:
+    """The arguments that every query kernel starts with: the structure, then fitted, cached and stale."""
+    vertices = structure[0]
+    shape = len(vertices), native.run_native("mesh_geometry_bytes", *structure)
+    if cached is not None and (cached.shape != shape or not cached.is_contiguous()):
+        cached = None
+    geometry = vertices.new_empty(shape, dtype=torch.uint8), cached, vertices.new_zeros(1, dtype=torch.int32)
+    native.run_native("mesh_refit", *structure, *geometry)
+    return *structure, *geometry
+
+
+def scatter_triples(values: Tensor, rows: Tensor, like: Tensor) -> Tensor:
+    """Sums (..., 3) values into rows of a tensor shaped as `like`, repeatably in deterministic mode."""
+    total = like.new_empty(like.shape)
+    if native.on_gpu(values):
+        total.view(-1, 3).zero_().index_add_(0, rows.view(-1), values.view(-1, 3))
+    else:
+        native.run_cpu("scatter_triples", values, rows, total)
+    return total
+
+
+def item_and_mesh(a: Any) -> tuple[Tensor, Tensor]:
+    """For formulas: which vertices and which mesh each set of points meets."""
+    index = a.faces.new_zeros((), dtype=torch.int64) if a.index is None else a.index
+    return index // mesh_count(a), index % mesh_count(a)
+
+
+def orientations(a: Any) -> tuple[Tensor, Tensor]:
+    """For formulas: each face's repaired orientation, and its mesh."""
+    if a.tree is None:
+        return first_mesh_orientation(a.vertices, a.faces.long()), torch.zeros_like(a.faces[:, 0])
+    return face_orientations(a.tree, a.sizes, a.faces.shape[0])
+
+
+def as_items(vertices: Tensor) -> Tensor:
+    check_floating("vertices", vertices)
+    check_shape("vertices", vertices, ..., "V", 3)
+    vertices = vertices.to(accumulation_dtype(vertices.dtype))
+    return vertices.unsqueeze(0) if vertices.dim() == 2 else vertices.flatten(0, -3)
+
+
+def query_arguments(points: Tensor, vertices: Tensor, index: Tensor | None = None) -> tuple[Tensor, Tensor | None, Tensor]:
+    """points, index and vertices as the ops take them, with the batch shapes broadcast."""
+    items = as_items(vertices)
+    check_floating("points", points)
+    check_shape("points", points, ..., "P", 3)
+    if points.dtype != items.dtype and torch.float16 != points.dtype != torch.bfloat16:
+        raise TypeError(f"points is {points.dtype}, but vertices is {vertices.dtype}; convert one of them")
+    if vertices.dim() > 2:
+        index = torch.arange(items.shape[0], device=items.device).view(vertices.shape[:-2])
+    if index is not None:
+        batch = broadcast_batches(points=points.shape[:-2], meshes=index.shape)
+        points, index = points.expand(*batch, -1, 3), index.expand(batch)
+    return points.to(items.dtype), index, items
+
+
+def unprepared_arguments(points: Tensor, vertices: Tensor, faces: Any) -> tuple[Any, ...]:
+    """The first seven arguments for a mesh that has no tree yet."""
+    queries = query_arguments(points, vertices)
+    if not isinstance(faces, Tensor) or faces.dim() != 2 or faces.shape[1] != 3:
+        faces = as_faces(faces, vertices.shape[-2])[0]
+    return *queries, faces.to(vertices.device), None, [], None
