@@ -41,6 +41,31 @@ GEOMOPS_INLINE Vec3<V> load_triples(const Lane<V>* source, int count) {
   return {axis(FromTriples<0>{}), axis(FromTriples<1>{}), axis(FromTriples<2>{})};
 }
 
+// Lane i is the triple at addresses[i]. One load per triple and a transposition beat three loads and inserts.
+template <class V>
+GEOMOPS_INLINE Vec3<V> gather_triples(const Lane<V>* const* addresses) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<Lane<V>, float> && kLanes<V> >= 8) {
+    // Row r holds triples r, r + 4, ..., one in each 128-bit block; the blocks are then transposed as 4 x 4.
+    const auto pair = [&](int i) GEOMOPS_LAMBDA {
+      return _mm256_set_m128(load_first<Vec<float, 4>>(addresses[i + 4], 3), load_first<Vec<float, 4>>(addresses[i], 3));
+    };
+#ifdef GEOMOPS_AVX512
+    if constexpr (kLanes<V> == 16) {
+      const auto row = [&](int r) GEOMOPS_LAMBDA { return _mm512_insertf32x8(_mm512_castps256_ps512(pair(r)), pair(r + 8), 1); };
+      const V a = row(0), b = row(1), c = row(2), d = row(3), low = _mm512_unpacklo_ps(a, b), high = _mm512_unpacklo_ps(c, d);
+      return {_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xee), _mm512_shuffle_ps(_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d), 0x44)};
+    }
+#endif
+    if constexpr (kLanes<V> == 8) {
+      const V a = pair(0), b = pair(1), c = pair(2), d = pair(3), low = _mm256_unpacklo_ps(a, b), high = _mm256_unpacklo_ps(c, d);
+      return {_mm256_shuffle_ps(low, high, 0x44), _mm256_shuffle_ps(low, high, 0xee), _mm256_shuffle_ps(_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d), 0x44)};
+    }
+  }
+#endif
+  return gather3<V>([&](int lane) GEOMOPS_LAMBDA { return addresses[lane]; });
+}
+
 template <class V>
 GEOMOPS_INLINE void store_triples(Lane<V>* target, Vec3<V> a, int count) {
   constexpr int N = kLanes<V>;

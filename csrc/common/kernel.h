@@ -12,7 +12,7 @@ struct Numbers {
   static constexpr int kCapacity = 16;
   int count = 0;
   double values[kCapacity];
-  double operator[](int index) const { return values[index]; }
+  constexpr double operator[](int index) const { return values[index]; }
 };
 
 struct Argument {

@@ -102,6 +102,14 @@ GEOMOPS_INLINE double vsqrt(double x) { return sqrt(x); }
 GEOMOPS_INLINE unsigned bits_at_most(double a, double b) { return a <= b; }
 GEOMOPS_INLINE unsigned bits_below(double a, double b) { return a < b; }
 
+GEOMOPS_INLINE int count_bits(unsigned bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
 GEOMOPS_INLINE int lowest_bit(unsigned bits) {
 #ifdef __CUDA_ARCH__
   return __ffs(bits) - 1;

@@ -98,6 +98,15 @@ GEOMOPS_INLINE unsigned bits_below(V a, V b) {
 }
 #endif
 
+// Bit i is set where lane i shares a bit with `mask`.
+GEOMOPS_INLINE unsigned bits_sharing(Vec<int32_t> lanes, int32_t mask) {
+#ifdef GEOMOPS_AVX512
+  return _mm512_test_epi32_mask(__m512i(lanes), _mm512_set1_epi32(mask));
+#else
+  return bits_of((lanes & mask) != 0);
+#endif
+}
+
 template <int Distance, class V, size_t... Index>
 GEOMOPS_INLINE V swap_lanes(V value, std::index_sequence<Index...>) {
 #ifdef __clang__

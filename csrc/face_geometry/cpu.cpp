@@ -19,7 +19,9 @@ struct Face {
   GEOMOPS_INLINE Face(const Lane<V>* vertices, const int32_t* faces, int count) {
     Vec3<V> corner[3];
     unroll<3>([&](auto k) GEOMOPS_LAMBDA {
-      corner[k] = gather3<V>([&](int lane) GEOMOPS_LAMBDA { return vertices + int64_t{3} * faces[lane < count ? 3 * lane + k : k]; });
+      const Lane<V>* addresses[kLanes<V>];
+      unroll<kLanes<V>>([&](auto lane) GEOMOPS_LAMBDA { addresses[lane] = vertices + int64_t{3} * faces[lane < count ? 3 * lane + k : k]; });
+      corner[k] = gather_triples<V>(addresses);
     });
     unroll<3>([&](auto k) GEOMOPS_LAMBDA { side[k] = corner[(k + 2) % 3] - corner[(k + 1) % 3]; });
     size = vmax(max_abs(side[0]), max_abs(side[1]));

@@ -1,5 +1,6 @@
 // Mesh distance on CUDA: one thread per query.
 #include "mesh_sdf/kernels.h"
+#include "mesh_sdf/voxelize.h"
 
 namespace geomops {
 
@@ -10,7 +11,7 @@ GEOMOPS_SHARED int32_t nearest_face(const Tree<T>& tree, Vec3<T> point, double l
     T square;
     int32_t place;  // The index within its level, times 8, plus the level.
   } stack[kMaxDepth * (kWidth - 1) + 1];
-  T best = search_limit(T(limit * limit));
+  T best = initial_best<T>(limit);
   uint32_t face = UINT32_MAX;
   int size = 0;
   stack[size++] = {0, tree.mesh.depth()};

@@ -1,24 +1,11 @@
 // Fits a tree's geometry to its vertices.
 #pragma once
 
+#include "common/frames.h"
 #include "common/launch.h"
 #include "mesh_sdf/tree.h"
 
 namespace geomops {
-
-// Any unit vector at a right angle to a unit vector.
-template <class V>
-GEOMOPS_INLINE Vec3<V> perpendicular(Vec3<V> a) {
-  const Vec3<V> b = select(vabs(a.x) > vabs(a.z), Vec3<V>{-a.y, a.x, V{}}, Vec3<V>{V{}, -a.z, a.y});
-  return b * (1 / norm(b));
-}
-
-// `fallback` replaces a vector too short to have a direction. Vectors are at most of about unit length.
-template <class V>
-GEOMOPS_INLINE Vec3<V> direction_or(Vec3<V> a, Vec3<V> fallback) {
-  const V square = dot(a, a);
-  return select(square > kTiny<Lane<V>> / kEpsilon<Lane<V>>, a * (1 / vsqrt(square)), fallback);
-}
 
 template <class V>
 GEOMOPS_INLINE void fit_triangles(Leaf<Lane<V>>& leaf, int first, Vec3<V> a, Vec3<V> b, Vec3<V> c) {
@@ -72,25 +59,6 @@ GEOMOPS_SHARED void fit_leaf(const Tree<Lane<V>>& tree, const int32_t* slots, in
   fit_triangles(leaf, first, corner[0], corner[1], corner[2]);
 }
 
-// An orthonormal frame near the principal axes. Any frame is valid; a near one gives a tight box.
-template <class T>
-GEOMOPS_INLINE void principal_axes(Symmetric<T> spread, Vec3<T> (&axes)[3]) {
-  const T shrink = inverse_or_zero(spread.trace());
-  spread = {spread.diagonal * shrink, spread.off * shrink};
-  Symmetric<T> power = spread;
-  for (int squaring = 0; squaring < 3; ++squaring) {
-    const Vec3<T> x = power.row(0), y = power.row(1), z = power.row(2);
-    power = {{dot(x, x), dot(y, y), dot(z, z)}, {dot(y, z), dot(z, x), dot(x, y)}};
-  }
-  const Vec3<T> d = power.diagonal;
-  axes[0] = direction_or(select(d.x >= vmax(d.y, d.z), power.row(0), select(d.y >= d.z, power.row(1), power.row(2))), Vec3<T>{1, 0, 0});
-  const Vec3<T> p = perpendicular(axes[0]), q = cross(axes[0], p);
-  const T half_gap = (dot(p, spread * p) - dot(q, spread * q)) / 2, shear = dot(p, spread * q);
-  const T larger = vabs(half_gap) + vsqrt(half_gap * half_gap + shear * shear);
-  axes[1] = direction_or(half_gap > 0 ? p * larger + q * shear : p * shear + q * larger, p);
-  axes[2] = cross(axes[0], axes[1]);
-}
-
 // Calls on_triangles(leaf, first lane) for the triangles under a child at `level`, if it is a leaf or just
 // above them, and otherwise on_boxes(node, first lane) for its grandchildren. Either way at most 256 items.
 template <class V, class OnTriangles, class OnBoxes>
@@ -127,13 +95,13 @@ GEOMOPS_SHARED void fit_moments(const Tree<Lane<V>>& tree, int level, int index,
   store3(parent.moment[1], index % kWidth, reduce_sum3(moment.off));
 }
 
-// Fits the box of child `index` at `level`, which is stored in its parent. A missing child is infinitely far.
+// Fits the box of child `index` at `level`, which is stored in its parent. A missing child has a negative size.
 template <class V>
 GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
   using T = Lane<V>;
   Node<T>& parent = tree.node(level + 1, index / kWidth);
   const int lane = index % kWidth;
-  Vec3<T> center{}, axes[3] = {}, half{-kInfinity<T>, -kInfinity<T>, -kInfinity<T>};
+  Vec3<T> center{}, axes[3] = {}, half{-1, -1, -1};
   store3(parent.area, lane, center), store3(parent.moment[0], lane, center), store3(parent.moment[1], lane, center);
   if (index < tree.mesh.count(level)) {
     const Vec3<T> origin = load3<T>(tree.leaves[index << (4 * level)].origin, 0);

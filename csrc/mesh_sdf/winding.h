@@ -3,7 +3,7 @@
 // by the far field of the tree's boxes instead.
 #pragma once
 
-#include "mesh_sdf/tree.h"
+#include "mesh_sdf/ray.h"
 
 namespace geomops {
 
@@ -20,98 +20,6 @@ GEOMOPS_UNROLL
   angle = vabs(y) > vabs(x) ? T(kPi / 2) - angle : angle;
   angle = x < 0 ? T(kPi) - angle : angle;
   return y < 0 ? -angle : angle;
-}
-
-// a.x b.y - a.y b.x, with the exact sign.
-GEOMOPS_INLINE double plan_cross(Vec3<float> a, Vec3<float> b) { return double(a.x) * b.y - double(a.y) * b.x; }
-GEOMOPS_INLINE double plan_cross(Vec3<double> a, Vec3<double> b) {
-  const double product = a.y * b.x;
-  return fma(a.x, b.y, -product) - fma(a.y, b.x, -product);
-}
-
-// The side of edge ab on which the ray passes. A tie is broken as if the ray were moved by (-e, -e²) for a
-// vanishing e, so that every triangle and boundary edge sees the same ray.
-template <class T>
-GEOMOPS_INLINE int side_of_edge(double cross, Vec3<T> a, Vec3<T> b) {
-  const double decisive = cross != 0 ? cross : b.y != a.y ? double(b.y) - a.y : double(a.x) - b.x;
-  return (decisive > 0) - (decisive < 0);
-}
-
-// +1 or -1 if the ray from the origin leaves or enters through the triangle, else 0.
-template <class T>
-GEOMOPS_SHARED int crossing(Vec3<T> a, Vec3<T> b, Vec3<T> c) {
-  const double facing_a = plan_cross(b, c), facing_b = plan_cross(c, a), facing_c = plan_cross(a, b);
-  const int side = side_of_edge(facing_a, b, c);
-  if (side != side_of_edge(facing_b, c, a) || side != side_of_edge(facing_c, a, b)) return 0;
-  return (facing_a * a.z + facing_b * b.z + facing_c * c.z) * side > 0 ? side : 0;
-}
-
-// Depth first. open(node) gives the bits of the children to enter.
-template <class T, class Open, class OnLeaf>
-GEOMOPS_INLINE void walk(const Tree<T>& tree, Open open, OnLeaf on_leaf) {
-  const int depth = tree.mesh.depth();
-  unsigned pending[kMaxDepth + 1];
-  int level = depth, index = 0;
-  pending[level] = open(tree.node(level, 0)) & tree.mesh.children(level, 0);
-  while (level <= depth) {
-    if (!pending[level]) {
-      ++level, index /= kWidth;
-      continue;
-    }
-    const int child = index * kWidth + lowest_bit(pending[level]);
-    pending[level] &= pending[level] - 1;
-    if (level == 1) {
-      on_leaf(tree.leaves[child]);
-    } else {
-      --level, index = child;
-      pending[level] = open(tree.node(level, index)) & tree.mesh.children(level, index);
-    }
-  }
-}
-
-template <class V>
-GEOMOPS_SHARED int count_crossings(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point) {
-  using T = Lane<V>;
-  const Vec3<V> origin = splat3<V>(point);
-  int total = 0;
-  walk(
-      tree,
-      [&](const Node<T>& node) {
-        unsigned hits = 0;
-        for (int first = 0; first < kWidth; first += kLanes<V>) {
-          // A separating axis is one of the box's, or its cross product with the ray.
-          const Boxes<V> boxes(node, first);
-          const Vec3<V> offset = origin - boxes.center;
-          const V half[3] = {boxes.half.x, boxes.half.y, boxes.half.z}, rounding = (half[0] + half[1] + half[2]) * (8 * kEpsilon<T>);
-          V gap = splat<V>(-kInfinity<T>);
-GEOMOPS_UNROLL
-          for (int i = 0; i < 3; ++i) {
-            const Vec3<V> axis = boxes.axes[i];
-            const int j = (i + 1) % 3, k = (i + 2) % 3;
-            const V shadow = half[j] * vabs(boxes.axes[k].z) + half[k] * vabs(boxes.axes[j].z), along = dot(offset, axis);
-            gap = vmax(vmax(vabs(axis.y * offset.x - axis.x * offset.y) - shadow, (axis.z < 0 ? -along : along) - half[i]), gap);
-          }
-          hits |= bits_at_most(gap, rounding) << first;
-        }
-        return hits;
-      },
-      [&](const Leaf<T>& leaf) {
-        for (int first = 0; first < kWidth; first += kLanes<V>) {
-          // Rounding keeps the order of two products, so comparing them never gives a wrong side.
-          unsigned left = 0, right = 0;
-GEOMOPS_UNROLL
-          for (int k = 0; k < 3; ++k) {
-            const Vec3<V> a = load3<V>(leaf.corners[k], first) - origin, b = load3<V>(leaf.corners[(k + 1) % 3], first) - origin;
-            left |= bits_below(a.y * b.x, a.x * b.y), right |= bits_below(a.x * b.y, a.y * b.x);
-          }
-          for (unsigned bits = ~(left & right) & ((1u << kLanes<V>) - 1); bits; bits &= bits - 1) {
-            const int lane = first + lowest_bit(bits);
-            const int sign = crossing(load3<T>(leaf.corners[0], lane) - point, load3<T>(leaf.corners[1], lane) - point, load3<T>(leaf.corners[2], lane) - point);
-            total += leaf.orientation[lane] > 0 ? sign : leaf.orientation[lane] < 0 ? -sign : 0;
-          }
-        }
-      });
-  return total;
 }
 
 // |a| - a.z, without cancellation near the ray.
@@ -139,9 +47,9 @@ struct Winding {
 };
 
 template <class V>
-GEOMOPS_SHARED Winding<Lane<V>> exact_winding(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point) {
+GEOMOPS_SHARED Winding<Lane<V>> exact_winding(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point, int crossings) {
   using T = Lane<V>;
-  const int edges = tree.mesh.edges(tree.condition->split), crossings = count_crossings<V>(tree, point);
+  const int edges = tree.mesh.edges(tree.condition->split);
   if (edges == 0) return {T(crossings), kInfinity<T>, 0};
   V angles{}, pull{}, nearest = splat<V>(kInfinity<T>);
   double tied = 0;
@@ -181,7 +89,7 @@ GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<
           const Vec3<V> toward = offset * inverse;
           const Symmetric<V> moment{load3<V>(node.moment[0], first), load3<V>(node.moment[1], first)};
           const V field = (dot(load3<V>(node.area, first), toward) + (moment.trace() - 3 * dot(toward, moment * toward)) * inverse) * inverse * inverse;
-          solid_angle += square <= threshold ? V{} : field;
+          solid_angle += (half.x < 0 ? threshold : square) <= threshold ? V{} : field;
           near |= bits_at_most(square, threshold) << first;
         }
         return near;
@@ -201,7 +109,7 @@ GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<
 template <class V>
 GEOMOPS_SHARED Winding<Lane<V>> winding_number(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point, bool sign_only) {
   using T = Lane<V>;
-  if (tree.mesh.is_exact(tree.condition->split)) return exact_winding<V>(tree, point);
+  if (tree.mesh.is_exact(tree.condition->split)) return exact_winding<V>(tree, point, count_crossings<V>(tree, point));
   T value = 0;
   for (int pass = !sign_only; pass < 2; ++pass) {
     value = approximate_winding<V>(tree, point, pass ? 4 : 2);
