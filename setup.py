@@ -49,7 +49,10 @@ def find_nvcc() -> str | None:
 def cuda_targets() -> list[str]:
     binaries = os.environ.get("GEOMOPS_CUDA_ARCHS", "80 90").split()
     # The driver compiles the PTX for any card that has no binary.
-    return [*(f"-gencode=arch=compute_{a},code=sm_{a}" for a in binaries), "-gencode=arch=compute_75,code=compute_75"]
+    return [
+        *(f"-gencode=arch=compute_{a},code=sm_{a}" for a in binaries),
+        "-gencode=arch=compute_75,code=compute_75",
+    ]
 
 
 NVCC = find_nvcc()

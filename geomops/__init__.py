@@ -1,22 +1,77 @@
-from .ops.soft_argmax import soft_argmax
-from .ops.heatmap_moments import heatmap_moments
-from .ops.heatmap_divergence import heatmap_divergence
-from .prepared.grid import Grid
-from . import reference
+"""Fast, differentiable geometry ops for PyTorch."""
+
+from . import nn, reference
+from .fields.mesh_sdf import MeshSDF
+from .fields.sampling import sample_grid
+from .fields.voxelize import voxelize
+from .files import load_mesh, load_sdf, save_mesh, save_sdf
+from .models.hierarchy import MeshHierarchy, mesh_hierarchy
 from .ops.face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
+from .ops.heatmap_divergence import heatmap_divergence
+from .ops.heatmap_moments import heatmap_moments
 from .ops.laplacian import laplacian
 from .ops.laplacian_loss import laplacian_loss
 from .ops.laplacian_matrix import LaplacianMatrix
 from .ops.mesh_losses import edge_length_loss, normal_consistency_loss
-from .ops.sample_surface import sample_surface
-from .ops.smoothing import laplacian_smooth, taubin_smooth
-from .ops.sparse_product import sparse_product
-from .prepared.sparse_matrix import SparseMatrix
-from .prepared.topology import Topology
-from .shapes import icosphere
-from .ops.spiral_conv import spiral_conv, spiral_depthwise_conv
-from .prepared.spirals import Spirals, spiral_indices
 from .ops.mesh_sdf import closest_points, mesh_sdf
+from .ops.sample_surface import SurfaceSamples, sample_surface
+from .ops.smoothing import laplacian_smooth, taubin_smooth
+from .ops.soft_argmax import soft_argmax
+from .ops.sparse_product import sparse_product
+from .ops.spiral_conv import spiral_conv, spiral_depthwise_conv
 from .ops.winding_number import winding_number
-from .fields.mesh_sdf import MeshSDF
-from .files import load_mesh
+from .plot import plot_field, plot_mesh
+from .prepared.grid import Grid
+from .prepared.sparse_matrix import SparseMatrix
+from .prepared.spirals import Spirals, spiral_indices
+from .prepared.topology import Topology
+from .reference.heatmap_moments import HeatmapMoments
+from .reference.mesh_sdf import Closest
+from .shapes import icosphere
+
+__version__ = "0.1.0"
+__all__ = [
+    "Closest",
+    "Grid",
+    "HeatmapMoments",
+    "LaplacianMatrix",
+    "MeshHierarchy",
+    "MeshSDF",
+    "SparseMatrix",
+    "Spirals",
+    "SurfaceSamples",
+    "Topology",
+    "closest_points",
+    "edge_length_loss",
+    "face_areas",
+    "face_normals",
+    "heatmap_divergence",
+    "heatmap_moments",
+    "icosphere",
+    "laplacian",
+    "laplacian_loss",
+    "laplacian_smooth",
+    "load_mesh",
+    "load_sdf",
+    "mesh_hierarchy",
+    "mesh_sdf",
+    "nn",
+    "normal_consistency_loss",
+    "plot_field",
+    "plot_mesh",
+    "reference",
+    "sample_grid",
+    "sample_surface",
+    "save_mesh",
+    "save_sdf",
+    "soft_argmax",
+    "sparse_product",
+    "spiral_conv",
+    "spiral_depthwise_conv",
+    "spiral_indices",
+    "taubin_smooth",
+    "vertex_areas",
+    "vertex_normals",
+    "voxelize",
+    "winding_number",
+]

@@ -100,7 +100,9 @@ def _faces(
     doubled_area = tl.where(doubled_area <= 4 * EPSILON * longest, 0, doubled_area)
     inverse_area = tl.where(doubled_area == 0, 0, 1 / doubled_area)
     normal = _scaled(cross, inverse_area)
-    halves = _scaled((_dot(side[1], side[2]), _dot(side[2], side[0]), _dot(side[0], side[1])), -0.5 * inverse_area)
+    halves = _scaled(
+        (_dot(side[1], side[2]), _dot(side[2], side[0]), _dot(side[0], side[1])), -0.5 * inverse_area
+    )
 
     if upstream is None:
         if QUANTITY == AREA:
@@ -130,10 +132,16 @@ def _faces(
             _store(out + 9 * index + 3 * k, gradient, live)
 
 
-def face_geometry_backward(vertices: Tensor, faces: Tensor, quantity: int, upstream: Tensor | None, out: Tensor) -> None:
+def face_geometry_backward(
+    vertices: Tensor, faces: Tensor, quantity: int, upstream: Tensor | None, out: Tensor
+) -> None:
     total = math.prod(vertices.shape[:-2]) * len(faces)
     arguments = vertices.contiguous(), faces, upstream, out, vertices.shape[-2], len(faces), total
-    constants = {"QUANTITY": quantity, "EPSILON": torch.finfo(vertices.dtype).eps, "BLOCK": _FACES_PER_PROGRAM}
+    constants = {
+        "QUANTITY": quantity,
+        "EPSILON": torch.finfo(vertices.dtype).eps,
+        "BLOCK": _FACES_PER_PROGRAM,
+    }
     launch(_faces, ceil_div(total, _FACES_PER_PROGRAM), *arguments, **constants)
 
 

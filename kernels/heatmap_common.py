@@ -54,11 +54,13 @@ class Blocks:
     def new(self, *fields: int) -> Tensor:
         return self.logits.new_empty((self.maps, self.count, *fields), dtype=torch.float64)
 
-    def launch(self, kernel: Any, betas: Tensor | None, beta: float, *arguments: Any, **constants: Any) -> None:
+    def launch(
+        self, kernel: Any, betas: Tensor | None, beta: float, *arguments: Any, **constants: Any
+    ) -> None:
         launch(
             kernel,
             ceil_div(self.maps, self.rows) * self.count,
-            *self.view(self.logits),  # type: ignore[arg-type]
+            *self.view(self.logits),
             self.maps,
             None if betas is None else betas.contiguous(),
             beta,
@@ -119,7 +121,12 @@ def coordinate(entry: tl.tensor, AXIS: tl.constexpr, WIDTH: tl.constexpr, HEIGHT
 
 @triton.jit
 def offsets(
-    strides: tl.tuple, row: tl.tensor, entry: tl.tensor, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, ENTRIES: tl.constexpr
+    strides: tl.tuple,
+    row: tl.tensor,
+    entry: tl.tensor,
+    WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    ENTRIES: tl.constexpr,
 ) -> tl.tensor:
     if strides is None:
         result = row[:, None] * ENTRIES + entry
@@ -131,9 +138,11 @@ def offsets(
 
 
 @triton.jit
-def sharpness(betas: tl.tensor, beta: tl.tensor, row: tl.tensor, live: tl.tensor, REAL: tl.constexpr) -> tl.tuple:
+def sharpness(
+    betas: tl.tensor, beta: tl.tensor, row: tl.tensor, live: tl.tensor, REAL: tl.constexpr
+) -> tl.tuple:
     """Each map's beta, and its size kept off zero and infinity so that masks stay masks."""
-    if betas is None:  # noqa: SIM108
+    if betas is None:
         value = tl.full(row.shape, beta, tl.float64).to(REAL)
     else:
         value = tl.load(betas + row, mask=live, other=1)

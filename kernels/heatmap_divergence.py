@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -128,7 +127,9 @@ def _compare(
         log_q = exponent - norm
         q = tl.where(mask, tl.exp(log_q), 0)
     else:
-        q = tl.load(target + offsets(target_strides, row, entry, WIDTH, HEIGHT, ENTRIES), mask=mask, other=0).to(REAL)
+        q = tl.load(
+            target + offsets(target_strides, row, entry, WIDTH, HEIGHT, ENTRIES), mask=mask, other=0
+        ).to(REAL)
         q = tl.where(mask, tl.where(norm == 0, 1 / tl.full((), ENTRIES, REAL), q / norm), 0)
         log_q = tl.log(q)
 
@@ -161,12 +162,16 @@ def _compare(
             tl.store(grad_target + offsets(None, row, entry, WIDTH, HEIGHT, ENTRIES), by_target, mask=mask)
         if parts is not None:
             part = parts + slot * (2 + AXES)
-            tl.store(part, tl.sum(gradient * finite_part(shifted), axis=1) * tl.where(signed < 0, -1, 1), mask=live)
+            tl.store(
+                part, tl.sum(gradient * finite_part(shifted), axis=1) * tl.where(signed < 0, -1, 1), mask=live
+            )
             if target is None:
                 by_log_q = scale * (q_by_q - q * expected_q)
                 tl.store(part + 1, tl.sum(by_log_q * exponent * (-2 / sigma), axis=1), mask=live)
                 for i in tl.static_range(AXES):
-                    away = coordinate(entry, i, WIDTH, HEIGHT).to(REAL) - _column(gaussian, NEAREST + i, live, REAL)
+                    away = coordinate(entry, i, WIDTH, HEIGHT).to(REAL) - _column(
+                        gaussian, NEAREST + i, live, REAL
+                    )
                     tl.store(part + 2 + i, tl.sum(by_log_q * away / (sigma * sigma), axis=1), mask=live)
 
 
@@ -178,8 +183,15 @@ def _gaussians(
     gaussians = centers.new_empty((blocks.maps, GAUSSIAN.value), dtype=torch.float64)
     depth, height, width = blocks.sizes
     arguments = centers.contiguous(), sigmas.contiguous(), gaussians, *padded_affine(affine)
-    sizes = {"WIDTH": width, "HEIGHT": height, "DEPTH": depth, "BLOCK": power_of_two(max(blocks.sizes), 32, 256)}
-    launch(_place_gaussians, blocks.maps, *arguments, AXES=blocks.ndim, REVERSED=reverse, num_warps=1, **sizes)
+    sizes = {
+        "WIDTH": width,
+        "HEIGHT": height,
+        "DEPTH": depth,
+        "BLOCK": power_of_two(max(blocks.sizes), 32, 256),
+    }
+    launch(
+        _place_gaussians, blocks.maps, *arguments, AXES=blocks.ndim, REVERSED=reverse, num_warps=1, **sizes
+    )
     return gaussians
 
 
@@ -208,7 +220,9 @@ def heatmap_divergence(
     elif target is not None:
         axes = tuple(range(-ndim, 0))
         total = target.sum(axes, dtype=divergence.dtype)
-        saved[:, TARGET_NORM.value] = total.masked_fill((target.amin(axes) < 0) | total.isinf(), math.nan).reshape(-1)
+        saved[:, TARGET_NORM.value] = total.masked_fill(
+            (target.amin(axes) < 0) | total.isinf(), math.nan
+        ).reshape(-1)
     parts = blocks.new(3)
     arguments = gaussians, *blocks.view(target), statistics, parts, None, None, None, None
     blocks.launch(_compare, betas, beta, *arguments, AXES=ndim, KIND=kind)
@@ -236,7 +250,13 @@ def heatmap_divergence_backward(
 ) -> None:
     blocks = Blocks(logits, ndim, heavy=True)
     parts = None if grad_small is None else blocks.new(2 + ndim).zero_()
-    given = _gaussians(blocks, affine, reverse, centers, sigmas), *blocks.view(target), statistics, parts, upstream
+    given = (
+        _gaussians(blocks, affine, reverse, centers, sigmas),
+        *blocks.view(target),
+        statistics,
+        parts,
+        upstream,
+    )
     with blocks.output(grad_logits) as gradient:
         blocks.launch(_compare, betas, beta, *given, *gradient, grad_target, AXES=ndim, KIND=kind)
     if grad_small is not None and parts is not None:

@@ -68,7 +68,10 @@ def weigh(
         inside = tl.full(h.shape, 1, tl.int1)
         peak = first.to(entry.dtype)[:, None]
         for i in tl.static_range(3):
-            inside &= tl.abs(coordinate(entry, i, WIDTH, HEIGHT) - coordinate(peak, i, WIDTH, HEIGHT)) <= WINDOW // 2
+            inside &= (
+                tl.abs(coordinate(entry, i, WIDTH, HEIGHT) - coordinate(peak, i, WIDTH, HEIGHT))
+                <= WINDOW // 2
+            )
         weight = tl.where(inside | empty[:, None], weight, 0)
         slope = tl.where(inside, slope, 0)
     return weight, tl.where(frozen[:, None], 0, slope), frozen
@@ -148,7 +151,9 @@ def _moments(
         survey = surveys + row * RECORD
         top, first = field(survey, TOP, live).to(REAL), field(survey, FIRST, live)
         gap = ((field(survey, TOP, live) - field(survey, MEAN, live)) / 2).to(REAL)
-    weight, slope, _ = weigh(h, entry, signed, size, top, gap, first, WIDTH, HEIGHT, FROM_LOGITS, DEBIAS, WINDOW)
+    weight, slope, _ = weigh(
+        h, entry, signed, size, top, gap, first, WIDTH, HEIGHT, FROM_LOGITS, DEBIAS, WINDOW
+    )
     weight = tl.where(mask, weight, 0)
     total = tl.sum(weight, axis=1)
     inverse = 1 / tl.where(total == 0, 1, total)

@@ -9,12 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 
-def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, programs: int, /, *arguments: Any, **constants: Any) -> None:
     """Run on the first tensor's device. The grid has one axis: only that one goes past 65,535."""
     if programs == 0:
         return
+    first = arguments[0]
     with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-        kernel[(programs,)](first, *arguments, **{"enable_fp_fusion": True, **constants})
+        kernel[(programs,)](*arguments, **{"enable_fp_fusion": True, **constants})
 
 
 def ceil_div(count: int, step: int) -> int:

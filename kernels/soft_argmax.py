@@ -70,7 +70,9 @@ def _finish(
     top, total = field(record, TOP, live), field(record, TOTAL, live)
     frozen = tl.abs(top) == INFINITY
     for unused in tl.static_range(MEAN + AXES, FIELDS):
-        if unused < FIRST or (unused > FIRST and (covariance is None or unused >= SPREAD + AXES * (AXES + 1) // 2)):
+        if unused < FIRST or (
+            unused > FIRST and (covariance is None or unused >= SPREAD + AXES * (AXES + 1) // 2)
+        ):
             tl.store(saved + unused, 0.0, mask=live)
     if surveys is not None:
         survey = surveys + row * RECORD
@@ -95,7 +97,11 @@ def _finish(
         tl.store(saved + MEAN + i, along, mask=live)
         tl.store(mean + slot_i, along * scale + pick(i, offset0, offset1, offset2), mask=live)
         if DEBIAS:
-            tl.store(saved + PULL + i, field(record, ABOVE + 1 + i, live) - field(record, ABOVE, live) * along, mask=live)
+            tl.store(
+                saved + PULL + i,
+                field(record, ABOVE + 1 + i, live) - field(record, ABOVE, live) * along,
+                mask=live,
+            )
         if covariance is not None:
             for j in tl.static_range(AXES):
                 pair = SPREAD + (i * (i + 1) // 2 + j if i >= j else j * (j + 1) // 2 + i)
@@ -145,7 +151,9 @@ def _backward(
     first, gap = top, top
     if FIELDS > FIRST:
         first, gap = field(saved, FIRST, live), field(saved, GAP, live).to(REAL)
-    _, slope, frozen = weigh(h, entry, signed, size, top, gap, first, WIDTH, HEIGHT, FROM_LOGITS, DEBIAS, WINDOW)
+    _, slope, frozen = weigh(
+        h, entry, signed, size, top, gap, first, WIDTH, HEIGHT, FROM_LOGITS, DEBIAS, WINDOW
+    )
 
     polynomial, at_first = tl.zeros_like(h), tl.zeros_like(top)
     if grad_peak is not None:
@@ -166,7 +174,10 @@ def _backward(
             for j in tl.static_range(AXES):
                 factor = field(grad_covariance, slot_i * AXES + (AXES - 1 - j if REVERSED else j), live)
                 factor *= scale * pick(j, scale0, scale1, scale2).to(REAL)
-                away_j = coordinate(entry, j, WIDTH, HEIGHT).to(REAL) - field(saved, MEAN + j, live).to(REAL)[:, None]
+                away_j = (
+                    coordinate(entry, j, WIDTH, HEIGHT).to(REAL)
+                    - field(saved, MEAN + j, live).to(REAL)[:, None]
+                )
                 pair = SPREAD + (i * (i + 1) // 2 + j if i >= j else j * (j + 1) // 2 + i)
                 polynomial += factor[:, None] * (away_i * away_j - field(saved, pair, live).to(REAL)[:, None])
     gradient = slope * polynomial * inverse[:, None]
@@ -203,7 +214,9 @@ def _finish_maps(
     arguments = surveys, blocks.maps, None if betas is None else betas.contiguous(), beta, *results
     sizes = {"FIELDS": results[0].shape[-1], "ROWS": _MAPS_PER_PROGRAM, "REAL": real_type(blocks.logits)}
     programs = ceil_div(blocks.maps, _MAPS_PER_PROGRAM)
-    launch(_finish, programs, records, *arguments, *padded_affine(affine), AXES=blocks.ndim, **sizes, **constants)
+    launch(
+        _finish, programs, records, *arguments, *padded_affine(affine), AXES=blocks.ndim, **sizes, **constants
+    )
 
 
 def _pull_back(
@@ -214,12 +227,15 @@ def _pull_back(
     given: Sequence[Any],
     grad_logits: Tensor,
     grad_betas: Tensor | None,
+    /,
     **constants: Any,
 ) -> None:
     parts = None if grad_betas is None else blocks.new()
     with blocks.output(grad_logits) as gradient:
         arguments = *given, *gradient, parts, *padded_affine(affine)[::2]
-        blocks.launch(_backward, betas, beta, *arguments, AXES=blocks.ndim, FIELDS=given[0].shape[-1], **constants)
+        blocks.launch(
+            _backward, betas, beta, *arguments, AXES=blocks.ndim, FIELDS=given[0].shape[-1], **constants
+        )
     if grad_betas is not None and parts is not None:
         grad_betas.copy_(torch.sum(parts, 1).view(grad_betas.shape))
 
@@ -266,7 +282,13 @@ def soft_argmax_backward(
 
 
 def heatmap_moments(
-    logits: Tensor, betas: Tensor | None, beta: float, ndim: int, affine: Sequence[float], reverse: bool, *results: Tensor
+    logits: Tensor,
+    betas: Tensor | None,
+    beta: float,
+    ndim: int,
+    affine: Sequence[float],
+    reverse: bool,
+    *results: Tensor,
 ) -> None:
     blocks = Blocks(logits, ndim, heavy=True)
     records = moments_of_maps(blocks, betas, beta, None, AXES=ndim, SECOND=True)
@@ -274,7 +296,15 @@ def heatmap_moments(
 
 
 def heatmap_moments_backward(
-    logits: Tensor, betas: Tensor | None, beta: float, ndim: int, affine: Sequence[float], reverse: bool, *tensors: Any
+    logits: Tensor,
+    betas: Tensor | None,
+    beta: float,
+    ndim: int,
+    affine: Sequence[float],
+    reverse: bool,
+    *tensors: Any,
 ) -> None:
     """`tensors` are the statistics, the four upstream gradients, and the two gradients to fill."""
-    _pull_back(Blocks(logits, ndim, heavy=True), betas, beta, affine, tensors[:5], *tensors[5:], REVERSED=reverse)
+    _pull_back(
+        Blocks(logits, ndim, heavy=True), betas, beta, affine, tensors[:5], *tensors[5:], REVERSED=reverse
+    )

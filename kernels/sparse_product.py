@@ -34,7 +34,9 @@ def _row_range(starts: tl.tensor, row: tl.tensor, rows: tl.tensor, entries: tl.t
 
 
 @triton.jit
-def _per_item(values: tl.tensor, stride: tl.tensor, item: tl.tensor, items: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _per_item(
+    values: tl.tensor, stride: tl.tensor, item: tl.tensor, items: tl.tensor, index: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
     """Weights or scales; a stride of None means that all items share them."""
     if stride is None:
         loaded = tl.load(values + index, mask=mask, other=0)
@@ -161,9 +163,13 @@ def _weight_gradient(
             place = (item * rows + row) * CHANNELS + channel
             other = tl.load(x + (item * rows + column) * CHANNELS + channel, mask=mask, other=0).to(REAL)
             difference = tl.load(x + place, mask=mask, other=0).to(REAL) - other
-            product += tl.sum(tl.load(upstream + place, mask=mask, other=0).to(REAL) * difference, 2, keep_dims=True)
+            product += tl.sum(
+                tl.load(upstream + place, mask=mask, other=0).to(REAL) * difference, 2, keep_dims=True
+            )
         if grad_weights is not None:
-            tl.store(grad_weights + item * entries + first + step, product * factor, mask=active & (item < items))
+            tl.store(
+                grad_weights + item * entries + first + step, product * factor, mask=active & (item < items)
+            )
         if weights is not None:
             product *= _per_item(weights, weight_stride, item, items, first + step, active)
         by_scale += product
@@ -179,7 +185,9 @@ def _rows_and_stride(values: Tensor | None, items: int) -> tuple[Tensor | None, 
 
 
 class _Plan:
-    def __init__(self, x: Tensor, starts: Tensor, columns: Tensor, weights: Any, scale: Any, gains: Any) -> None:
+    def __init__(
+        self, x: Tensor, starts: Tensor, columns: Tensor, weights: Any, scale: Any, gains: Any
+    ) -> None:
         self.items, rows, channels = math.prod(x.shape[:-2]), len(starts) - 1, x.shape[-1]
         width = power_of_two(channels, 1, 64)
         group = power_of_two(self.items, 1, 4 if width <= 8 else 1)
@@ -188,7 +196,13 @@ class _Plan:
         self.blocks = ceil_div(self.items, group) * self.row_blocks
         factors = *_rows_and_stride(weights, self.items), *_rows_and_stride(scale, self.items), gains
         self.arguments = x, starts, columns, *factors, self.items, rows, len(columns), x.shape[-2]
-        self.constants = {"CHANNELS": channels, "ITEMS": group, "ROWS": height, "WIDTH": width, "REAL": real_type(x)}
+        self.constants = {
+            "CHANNELS": channels,
+            "ITEMS": group,
+            "ROWS": height,
+            "WIDTH": width,
+            "REAL": real_type(x),
+        }
         # Without fusion, the loss of a mesh against itself is exactly zero.
         self.constants |= {"enable_fp_fusion": False, "num_warps": 8}
 
@@ -239,4 +253,6 @@ def laplacian_weight_gradient(
     grad_scale: Tensor | None,
 ) -> None:
     plan = _Plan(x, starts, columns, weights, scale, gains)
-    launch(_weight_gradient, plan.blocks, *plan.arguments, upstream, grad_weights, grad_scale, **plan.constants)
+    launch(
+        _weight_gradient, plan.blocks, *plan.arguments, upstream, grad_weights, grad_scale, **plan.constants
+    )

@@ -17,7 +17,12 @@ _PROGRAMS_WANTED = 1024  # Enough to fill the largest cards several times.
 
 @triton.jit
 def _gather(
-    x: tl.tensor, base: tl.tensor, index: tl.tensor, sources: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr
+    x: tl.tensor,
+    base: tl.tensor,
+    index: tl.tensor,
+    sources: tl.tensor,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
 ) -> tl.tensor:
     """Rows `index` of the items that start at row `base`; zeros for an index out of range."""
     mask = ((index >= 0) & (index < sources))[:, None] & (channel < CHANNELS)[None, :]
@@ -77,7 +82,9 @@ def _convolve(
             factor = tl.load(weight + column * SLOTS + slot, mask=column < RESULT, other=0)
             total += gathered.to(REAL) * factor.to(REAL)[None, :]
         else:
-            block = tl.load(weight + place, mask=(channel < GATHERED)[:, None] & (column < RESULT)[None, :], other=0)
+            block = tl.load(
+                weight + place, mask=(channel < GATHERED)[:, None] & (column < RESULT)[None, :], other=0
+            )
             total = tl.dot(gathered, block, total, input_precision=PRECISION, out_dtype=REAL)
     if bias is not None:
         total += tl.load(bias + column, mask=column < RESULT, other=0).to(REAL)[None, :]
@@ -88,7 +95,9 @@ def _convolve(
     elif ACTIVATION == LEAKY_RELU:
         total = tl.where(total < 0, total * tl.full((), LEAK, REAL), total)
     total = tl.where(broken[:, None], float("nan"), total)
-    tl.store(out + row[:, None] * RESULT + column[None, :], total, mask=live[:, None] & (column < RESULT)[None, :])
+    tl.store(
+        out + row[:, None] * RESULT + column[None, :], total, mask=live[:, None] & (column < RESULT)[None, :]
+    )
 
 
 @triton.jit
@@ -146,7 +155,9 @@ def _constants(x: Tensor, slots: int, result: int, depthwise: bool) -> dict[str,
         "RESULT": result,
         "ROWS": 64 if narrow_type or tf32 else 32,
         "DEPTH": power_of_two(x.shape[-1], 16, 64 if narrow_type else 32 if tf32 else 16),
-        "WIDTH": power_of_two(result, 16, 32 if x.dtype == torch.float64 else 128 if narrow_type and not depthwise else 64),
+        "WIDTH": power_of_two(
+            result, 16, 32 if x.dtype == torch.float64 else 128 if narrow_type and not depthwise else 64
+        ),
         "REAL": real_type(x),
         "PRECISION": "tf32" if tf32 else "ieee",
         "DEPTHWISE": depthwise,
@@ -154,14 +165,36 @@ def _constants(x: Tensor, slots: int, result: int, depthwise: bool) -> dict[str,
     }
 
 
-def _launch_convolve(x: Tensor, lists: Tensor, starts: Any, weight: Tensor, bias: Any, out: Tensor, **constants: Any) -> None:
+def _launch_convolve(
+    x: Tensor, lists: Tensor, starts: Any, weight: Tensor, bias: Any, out: Tensor, **constants: Any
+) -> None:
     total = math.prod(out.shape[:-1])
     programs = ceil_div(total, constants["ROWS"]) * ceil_div(out.shape[-1], constants["WIDTH"])
-    launch(_convolve, programs, x, lists, starts, lists.numel(), weight, bias, out, total, out.shape[-2], x.shape[-2], **constants)
+    launch(
+        _convolve,
+        programs,
+        x,
+        lists,
+        starts,
+        lists.numel(),
+        weight,
+        bias,
+        out,
+        total,
+        out.shape[-2],
+        x.shape[-2],
+        **constants,
+    )
 
 
 def spiral_conv(
-    x: Tensor, spirals: Tensor, weight: Tensor, bias: Tensor | None, activation: int, depthwise: bool, out: Tensor
+    x: Tensor,
+    spirals: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: int,
+    depthwise: bool,
+    out: Tensor,
 ) -> None:
     constants = _constants(x, spirals.shape[1], out.shape[-1], depthwise)
     _launch_convolve(x, spirals, None, weight, bias, out, ACTIVATION=activation, **constants)
@@ -199,8 +232,24 @@ def spiral_conv_backward(
         _launch_convolve(gradient, readers, starts, weight, None, grad_x, ACTIVATION=0, **constants)
     if grad_weight is not None:
         constants = _constants(x, slots, channels, depthwise)
-        blocks = slots * ceil_div(channels, constants["WIDTH"]) * (1 if depthwise else ceil_div(x.shape[-1], constants["DEPTH"]))
+        blocks = (
+            slots
+            * ceil_div(channels, constants["WIDTH"])
+            * (1 if depthwise else ceil_div(x.shape[-1], constants["DEPTH"]))
+        )
         splits = min(ceil_div(total, 4 * constants["ROWS"]), ceil_div(_PROGRAMS_WANTED, blocks))
         parts = x.new_empty((splits, *weight.shape), dtype=torch.promote_types(x.dtype, torch.float32))
-        launch(_weight_gradient, splits * blocks, x, spirals, gradient, parts, splits, total, rows, x.shape[-2], **constants)
+        launch(
+            _weight_gradient,
+            splits * blocks,
+            x,
+            spirals,
+            gradient,
+            parts,
+            splits,
+            total,
+            rows,
+            x.shape[-2],
+            **constants,
+        )
         grad_weight.copy_(parts.sum(0))

@@ -68,9 +68,22 @@ def main():
             launched.clear()
             torch.backends.cuda.matmul.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
             with native.rehearse_gpu():
-                with_gradients(function, [torch.rand(shape).to(torch.float32 if dtype == "tf32" else dtype) for shape in shapes])
+                with_gradients(
+                    function,
+                    [torch.rand(shape).to(torch.float32 if dtype == "tf32" else dtype) for shape in shapes],
+                )
             for name, compiled in launched.values():
-                print(json.dumps({"op": op, "shapes": shapes, "dtype": str(dtype), "kernel": name, **describe(compiled)}))
+                print(
+                    json.dumps(
+                        {
+                            "op": op,
+                            "shapes": shapes,
+                            "dtype": str(dtype),
+                            "kernel": name,
+                            **describe(compiled),
+                        }
+                    )
+                )
 
 
 if __name__ == "__main__":

@@ -29,8 +29,16 @@ def bowl():
 
 def joined(*meshes):
     offsets = itertools.accumulate((len(vertices) for vertices, _ in meshes), initial=0)
-    return torch.cat([v for v, _ in meshes]), torch.cat([f + n for (_, f), n in zip(meshes, offsets, strict=False)])
+    return torch.cat([v for v, _ in meshes]), torch.cat(
+        [f + n for (_, f), n in zip(meshes, offsets, strict=False)]
+    )
 
 
 def unwelded(vertices, faces):
     return vertices[faces].flatten(0, 1), torch.arange(faces.numel()).view(-1, 3)
+
+
+def box_distance(points):
+    """The signed distance to `cube()`."""
+    beyond = (points - 0.5).abs() - 0.5
+    return beyond.relu().norm(dim=-1) + beyond.amax(-1).clamp_max(0)

@@ -52,14 +52,19 @@ def dispatched_calls(case, device):
 def scalar(function):
     def total(*inputs):
         # The square makes second derivatives non-zero for a linear op too.
-        return sum((y.square() * torch.arange(y.numel()).view(y.shape).cos().to(y)).sum() for y in floating(function(*inputs)))
+        return sum(
+            (y.square() * torch.arange(y.numel()).view(y.shape).cos().to(y)).sum()
+            for y in floating(function(*inputs))
+        )
 
     return total
 
 
 def test_every_op_has_a_main_case():
     differentiable = {name for name, op in op_helper.Op.registry.items() if op.differentiable}
-    assert {name.removesuffix("_backward") for name in differentiable} == {case.op for case in CASES if case.main}
+    assert {name.removesuffix("_backward") for name in differentiable} == {
+        case.op for case in CASES if case.main
+    }
 
 
 @pytest.mark.small
@@ -99,7 +104,9 @@ def test_batch_shapes(case, device_backend, batch):
 
 
 LAYOUTS = {
-    "reversed": lambda x: x.permute(tuple(range(x.dim()))[::-1]).contiguous().permute(tuple(range(x.dim()))[::-1]),
+    "reversed": lambda x: (
+        x.permute(tuple(range(x.dim()))[::-1]).contiguous().permute(tuple(range(x.dim()))[::-1])
+    ),
     "gaps": lambda x: torch.stack([x * math.nan, x], dim=-1)[..., 1],
     "expanded": lambda x: x[:1].expand(x.shape),
     "negated": lambda x: torch.complex(x, -x).conj().imag,
@@ -121,10 +128,21 @@ def test_each_gradient_alone_from_a_broadcast_upstream(case, device_backend):
     inputs = case.make(device=device_backend.device)
     for wanted in range(len(inputs)):
         found = []
-        for function, device in (case.function(device_backend.device), device_backend.device), (case.reference(), "cpu"):
+        for function, device in (
+            (case.function(device_backend.device), device_backend.device),
+            (case.reference(), "cpu"),
+        ):
             leaves = [x.to(device).detach().requires_grad_(i == wanted) for i, x in enumerate(inputs)]
             sums = [y.sum() for y in floating(function(*leaves))]
-            found.append(torch.cat([torch.autograd.grad(y, leaves[wanted], retain_graph=True)[0].flatten() for y in sums if y.requires_grad]))
+            found.append(
+                torch.cat(
+                    [
+                        torch.autograd.grad(y, leaves[wanted], retain_graph=True)[0].flatten()
+                        for y in sums
+                        if y.requires_grad
+                    ]
+                )
+            )
         # Some sums are constant, so the error is measured against at least 1.
         assert (found[0].cpu() - found[1]).norm() <= EXACT * max(found[1].norm(), 1)
 
@@ -134,15 +152,21 @@ def test_gradcheck(case, device_backend):
     inputs = [x.requires_grad_() for x in case.make(device=device_backend.device)]
     function = case.function(device_backend.device)
     options = {"fast_mode": True, "nondet_tol": 1e-12 if device_backend.device == "cuda" else 0}
-    assert torch.autograd.gradcheck(lambda *x: floating(function(*x)), inputs, check_forward_ad=True, **options)
-    assert torch.autograd.gradgradcheck(lambda *x: floating(function(*x)), inputs, check_fwd_over_rev=True, **options)
+    assert torch.autograd.gradcheck(
+        lambda *x: floating(function(*x)), inputs, check_forward_ad=True, **options
+    )
+    assert torch.autograd.gradgradcheck(
+        lambda *x: floating(function(*x)), inputs, check_fwd_over_rev=True, **options
+    )
 
 
 def along(function, inputs):
     """The function of two numbers that move the inputs along fixed random directions."""
     first = upstream(inputs)
     second = [direction.roll(1) if direction.dim() else -direction for direction in first]
-    return lambda t: function(*[x + t[0] * u + t[1] * v for x, u, v in zip(inputs, first, second, strict=True)])
+    return lambda t: function(
+        *[x + t[0] * u + t[1] * v for x, u, v in zip(inputs, first, second, strict=True)]
+    )
 
 
 TRANSFORMS = {
@@ -214,7 +238,9 @@ def test_compile_of_grad(case):
     torch.compiler.reset()
     inputs, function = case.make(), case.function()
     gradient = func.grad(lambda *x: sum(y.square().sum() for y in floating(function(*x))))
-    assert_close(torch.compile(gradient, fullgraph=True, backend="aot_eager")(*inputs), gradient(*inputs), EXACT)
+    assert_close(
+        torch.compile(gradient, fullgraph=True, backend="aot_eager")(*inputs), gradient(*inputs), EXACT
+    )
 
 
 @main_cases
@@ -230,7 +256,9 @@ def test_export(case, strict, tmp_path):
     assert f"geomops.{case.op}" in str(program.graph)
     torch.export.save(program, tmp_path / "program.pt2")
     inputs = case.make()
-    assert_close(torch.export.load(tmp_path / "program.pt2").module()(*inputs), floating(function(*inputs)), EXACT)
+    assert_close(
+        torch.export.load(tmp_path / "program.pt2").module()(*inputs), floating(function(*inputs)), EXACT
+    )
 
 
 @every_case
@@ -253,14 +281,23 @@ def test_checkpointing_and_changing_the_output_in_place(case):
     function, inputs = case.function(), case.make()
 
     def doubled(*x):
-        return [y.mul_(2) for y in floating(torch.utils.checkpoint.checkpoint(function, *x, use_reentrant=False))]
+        return [
+            y.mul_(2) for y in floating(torch.utils.checkpoint.checkpoint(function, *x, use_reentrant=False))
+        ]
 
-    assert_close(with_gradients(doubled, inputs), with_gradients(lambda *x: [2 * y for y in floating(function(*x))], inputs), EXACT)
+    assert_close(
+        with_gradients(doubled, inputs),
+        with_gradients(lambda *x: [2 * y for y in floating(function(*x))], inputs),
+        EXACT,
+    )
 
 
 @every_case
 def test_many_items_on_threads_repeat_their_bits(case, fast_backend, threads):
-    function, inputs = case.function(fast_backend.device), case.make((301,), torch.float32, fast_backend.device)
+    function, inputs = (
+        case.function(fast_backend.device),
+        case.make((301,), torch.float32, fast_backend.device),
+    )
     torch.use_deterministic_algorithms(True)
     try:
         first, second = with_gradients(function, inputs), with_gradients(function, inputs)
@@ -276,7 +313,9 @@ def test_scaled_input_gives_the_scaled_answer(case, backend, scale):
     function, inputs = case.function(backend.device), case.make(dtype=torch.float32, device=backend.device)
 
     def in_other_units(*values):
-        outputs = floating(function(*[x * scale**power for x, power in zip(values, case.units[0], strict=True)]))
+        outputs = floating(
+            function(*[x * scale**power for x, power in zip(values, case.units[0], strict=True)])
+        )
         return [y / scale**power for y, power in zip(outputs, case.units[1], strict=True)]
 
     assert_close(with_gradients(in_other_units, inputs), with_gradients(function, inputs))
@@ -300,7 +339,11 @@ def test_wrong_tensors_are_named_through_torch_ops(case):
             x = arguments[i]
             if not isinstance(x, torch.Tensor):
                 continue
-            wrong = [x.to(torch.complex64), x.new_zeros(()) if x.dim() else x[None], *([x.to("meta")] if i else [])]
+            wrong = [
+                x.to(torch.complex64),
+                x.new_zeros(()) if x.dim() else x[None],
+                *([x.to("meta")] if i else []),
+            ]
             for value in wrong:
                 with pytest.raises((TypeError, ValueError), match=parameter.name):
                     op(*arguments[:i], value, *arguments[i + 1 :])
@@ -314,7 +357,11 @@ def test_corrupt_tensors_never_crash(case, device_backend):
         for i, x in enumerate(arguments):
             if not isinstance(x, torch.Tensor) or x.numel() == 0:
                 continue
-            extremes = (math.inf, math.nan) if x.is_floating_point() else (torch.iinfo(x.dtype).max, torch.iinfo(x.dtype).min)
+            extremes = (
+                (math.inf, math.nan)
+                if x.is_floating_point()
+                else (torch.iinfo(x.dtype).max, torch.iinfo(x.dtype).min)
+            )
             spoiled = [x.masked_fill(torch.rand(x.shape, device=x.device) < 0.4, value) for value in extremes]
             for value in *spoiled, *(x.narrow(axis, 0, x.shape[axis] - 1) for axis in range(x.dim())[-2:]):
                 with contextlib.suppress(ValueError):

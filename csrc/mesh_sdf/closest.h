@@ -65,17 +65,52 @@ GEOMOPS_INLINE Projection<double> project(const Positions<T>& positions, int32_t
   return project(read3<double>(positions.corner(face, 0)) - query, read3<double>(positions.corner(face, 1)) - query, read3<double>(positions.corner(face, 2)) - query);
 }
 
-// Where the closest point is on a side or corner, rounding picked one of the faces there. This moves to one
-// that is closer still, or else to the lowest, so that the face and weights are the same on every back end.
 template <class T>
-GEOMOPS_SHARED void settle_tie(const Tree<T>& tree, Vec3<T> point, int32_t& face, Projection<double>& closest) {
-  const int corners = closest.corners;
-  if (corners < 1 || corners > kRivals) return;
-  const int32_t rival = uint32_t(tree.rivals[int64_t{kRivals} * vmin<uint32_t>(face, tree.positions.last_face) + corners - 1]) + tree.mesh.first_face;
-  if (rival == face) return;
-  const Projection<double> other = project(tree.positions, rival, point);
-  const double rounding = 16 * kEpsilon<double> * vmax(closest.reach, other.reach);
-  if (other.distance < closest.distance + (rival < face ? rounding : -rounding)) face = rival, closest = other;
+GEOMOPS_INLINE int32_t rival_of(const Tree<T>& tree, int32_t face, int corners) {
+  return uint32_t(tree.rivals[int64_t{kRivals} * vmin<uint32_t>(face, tree.positions.last_face) + corners - 1]) + tree.mesh.first_face;
+}
+
+// A face around corner k that slopes towards the query, or -1.
+template <class T>
+GEOMOPS_SHARED int32_t face_sloping_towards(const Tree<T>& tree, int32_t start, int k, Vec3<double> residual) {
+  constexpr int kMostSteps = 64;
+  const Vec3<T> hub = read3<T>(tree.positions.corner(start, k));
+  for (int way = 1; way <= 2; ++way) {
+    int32_t previous = start, face = rival_of(tree, start, 1 << k | 1 << (k + way) % 3);
+    for (int step = 0; face != previous && step < kMostSteps; ++step) {
+      if (face == start) return -1;
+      int at = 0;
+      for (int j = 0; j < 3; ++j) {
+        const Vec3<T> spoke = read3<T>(tree.positions.corner(face, j)) - hub;
+        if (dot(residual, Vec3<double>{spoke.x, spoke.y, spoke.z}) > 0) return face;
+        at = max_abs(spoke) == 0 ? j : at;
+      }
+      const int32_t one = rival_of(tree, face, 1 << at | 1 << (at + 1) % 3), other = rival_of(tree, face, 1 << at | 1 << (at + 2) % 3);
+      const int32_t next = one == previous ? other : one;
+      previous = face, face = next;
+    }
+  }
+  return -1;
+}
+
+// Distance changes only to second order near its minimum, so the search can end on a neighbour of the nearest
+// face. This walks on to that face, and gives a shared side or corner to the lowest face there.
+template <class T>
+GEOMOPS_SHARED void settle(const Tree<T>& tree, Vec3<T> point, int32_t& face, Projection<double>& closest) {
+  const auto moves_to = [&](int32_t rival) {
+    if (rival < 0 || rival == face) return false;
+    const Projection<double> other = project(tree.positions, rival, point);
+    const double rounding = 16 * kEpsilon<double> * vmax(closest.reach, other.reach);
+    const bool closer = other.distance < closest.distance - rounding;
+    if (closer || (rival < face && other.distance <= closest.distance + rounding)) face = rival, closest = other;
+    return closer;
+  };
+  for (int step = 0; step < 16; ++step) {
+    const int corners = closest.corners;
+    if (corners < 1 || corners > kRivals) return;
+    if (count_bits(corners) == 1 && moves_to(face_sloping_towards(tree, face, lowest_bit(corners), closest.residual))) continue;
+    if (closest.corners != corners || !moves_to(rival_of(tree, face, corners))) return;
+  }
 }
 
 template <class T, class V>
@@ -100,6 +135,7 @@ GEOMOPS_SHARED bool normal_points_inside(const Tree<Lane<V>>& tree, int32_t face
 struct QueryOptions {
   bool is_signed;
   double inside, outside;  // max_distance
+  bool settles = false;  // Whether the face matters, and not only the distance to it.
 
   GEOMOPS_INLINE double limit(bool negative) const { return negative ? inside : outside; }
   GEOMOPS_INLINE double first_limit() const { return is_signed ? vmin(inside, outside) : outside; }
@@ -149,7 +185,7 @@ struct Results {
   // `is_negative` is the winding number's verdict.
   template <class V>
   GEOMOPS_INLINE void write(int64_t i, const Tree<T>& tree, Vec3<T> query, int32_t found, Projection<double> closest, bool is_negative, const QueryOptions& options) const {
-    if (weights) settle_tie(tree, query, found, closest);
+    if (options.settles) settle(tree, query, found, closest);
     const int choice = choose_state<V>(tree, found, closest, options.is_signed, is_negative);
     const bool negative = choice & kNegative;
     const double size = vmin(closest.distance, options.limit(negative));

@@ -58,7 +58,7 @@ std::vector<int32_t> morton_order(const T* points, int count, const Bounds<T>& b
 
 template <class T>
 void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes, const Tensor& fitted, const Tensor& cached,
-              const Tensor& stale, bool is_signed, double inside, double outside, const Tensor& points, const Tensor& index, const Tensor& /* order */,
+              const Tensor& stale, bool is_signed, double inside, double outside, bool settles, const Tensor& points, const Tensor& index, const Tensor& /* order */,
               const Tensor& distance, const Tensor& weights, const Tensor& point, const Tensor& gradient, const Tensor& face, const Tensor& state) {
   const Forest<T> forest = Forest<T>(vertices, faces, tree, sizes).with_geometry(fitted, cached, stale);
   const Queries<T> queries(points, index, forest.trees());
@@ -73,7 +73,7 @@ void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, c
     const int count = std::min(run, queries.per_set - offset);
     Bounds<T> bounds;
     for (int i = 0; i < count; i += 1 + count / 1024 * 2) bounds.add(queries.point(begin + i));
-    solver.start(tree, {is_signed, inside, outside}, results, is_dense(tree, bounds, count));
+    solver.start(tree, {is_signed, inside, outside, settles}, results, is_dense(tree, bounds, count));
     for (int32_t i : morton_order(queries.points + 3 * begin, count, bounds)) solver.add(queries.point(begin + i), begin + i);
   });
 }

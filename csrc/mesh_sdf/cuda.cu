@@ -54,12 +54,12 @@ GEOMOPS_SHARED void answer(const Forest<T>& forest, int64_t which, Vec3<T> point
 // `order`, if given, puts nearby queries in the same warp.
 template <class T>
 void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes, const Tensor& fitted, const Tensor& cached,
-              const Tensor& stale, bool is_signed, double inside, double outside, const Tensor& points, const Tensor& index, const Tensor& order,
+              const Tensor& stale, bool is_signed, double inside, double outside, bool settles, const Tensor& points, const Tensor& index, const Tensor& order,
               const Tensor& distance, const Tensor& weights, const Tensor& point, const Tensor& gradient, const Tensor& face, const Tensor& state) {
   const Forest<T> forest = Forest<T>(vertices, faces, tree, sizes).with_geometry(fitted, cached, stale);
   const Queries<T> queries(points, index, forest.trees());
   const Results<T> results{distance.data<T>(), weights.data<T>(), point.data<T>(), gradient.data<T>(), face.data<int64_t>(), state.data<uint8_t>()};
-  const QueryOptions options{is_signed, inside, outside};
+  const QueryOptions options{is_signed, inside, outside, settles};
   const int64_t* sorted = order.data<int64_t>();
   launch(queries.count(), 0, GEOMOPS_BODY(int64_t thread) {
     const int64_t i = sorted ? sorted[thread] : thread;

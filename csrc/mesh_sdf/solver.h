@@ -116,7 +116,7 @@ class Solver {
       const double sign = 1 - 2 * negative;
       if (distance_[q] > limits[negative]) {
         results.write_clamped(places_[q], point, sign * limits[negative], negative);
-      } else if (results.weights || distance_[q] == 0) {
+      } else if (results.weights || distance_[q] == 0 || (options.settles && corners_[q] != int{kInterior})) {
         results.template write<Vec<T>>(places_[q], tree_, point, face(q), project(tree_.positions, face(q), point), negative, options);
       } else {
         results.write_choice(places_[q], sign * distance_[q], face(q), state_off_surface(corners_[q], above_[q], negative));

@@ -52,7 +52,9 @@ void voxelize_surface(const Tensor& vertices, const Tensor& faces, const Numbers
       if (first[axis] > last[axis]) return;
     }
     const CellTest test{{read3<double>(at[0]), read3<double>(at[1]), read3<double>(at[2])}, read3<double>(half)};
-    const Vec3<double> normal = cross(test.corner[1] - test.corner[0], test.corner[2] - test.corner[0]);
+    const Vec3<double> ab = test.corner[1] - test.corner[0], ac = test.corner[2] - test.corner[0];
+    // A segment's cross product is rounding noise. Its sides alone decide then.
+    const Vec3<double> normal = cross(ab, ac) * double(max_abs(cross(ab, ac)) > 1e-9 * max_abs(ab) * max_abs(ac));
     const int w = vabs(normal.x) == max_abs(normal) ? 0 : vabs(normal.y) == max_abs(normal) ? 1 : 2, u = (w + 1) % 3, v = (w + 2) % 3;
     const int64_t across = last[v] - first[v] + 1;
     for (int64_t column = task % kShares; column < (last[u] - first[u] + 1) * across; column += kShares) {

@@ -2,6 +2,7 @@
 
 import importlib
 import operator
+import os
 from collections.abc import Collection, Sequence
 from types import ModuleType
 from typing import Any
@@ -127,6 +128,18 @@ def expand_to(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     if extra < 0 or any(size != 1 and size != shape[extra + i] for i, size in enumerate(tensor.shape)):
         raise ValueError(f"{name} must broadcast to {tuple(shape)}, got {tuple(tensor.shape)}")
     return tensor.expand(shape)
+
+
+def check_memory(what: str, size: float, device: torch.device) -> None:
+    """Refuse at once what could never fit, rather than be killed on the way."""
+    if size < 2**28:
+        return
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    else:
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > 0.9 * total:
+        raise MemoryError(f"{what} needs {size / 1e9:,.1f} GB, but {device} has {total / 1e9:,.1f} GB in all")
 
 
 def optional_module(name: str, purpose: str) -> ModuleType:

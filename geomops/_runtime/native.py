@@ -81,9 +81,9 @@ def run_cuda(kernel: str, first: Tensor, *arguments: Any) -> int:
         return function(1, first.device.index, torch.cuda.current_stream().cuda_stream, first, *arguments)
 
 
-def run_native(kernel: str, first: Tensor, *arguments: Any) -> int:
+def run_native(kernel: str, *arguments: Any) -> int:
     """Run a kernel that the CPU and CUDA modules both have."""
-    return (run_cuda if on_gpu(first) else run_cpu)(kernel, first, *arguments)
+    return (run_cuda if on_gpu(arguments[0]) else run_cpu)(kernel, *arguments)
 
 
 @functools.cache
@@ -97,16 +97,21 @@ def run_widened(family: str, kernel: str, inputs: Sequence[Any], outputs: Sequen
     """`run`, for a CPU kernel that does not read or write the 16-bit types itself."""
     if inputs[0].dtype not in _NARROW or on_gpu(inputs[0]):
         return run(family, kernel, *inputs, *outputs)
-    wide = [y if y is None or y.dtype not in _NARROW else torch.empty_like(y, dtype=torch.float32) for y in outputs]
-    run_cpu(kernel, *[x.float() if isinstance(x, Tensor) and x.dtype in _NARROW else x for x in inputs], *wide)
+    wide = [
+        y if y is None or y.dtype not in _NARROW else torch.empty_like(y, dtype=torch.float32)
+        for y in outputs
+    ]
+    run_cpu(
+        kernel, *[x.float() if isinstance(x, Tensor) and x.dtype in _NARROW else x for x in inputs], *wide
+    )
     for output, result in zip(outputs, wide, strict=True):
         if output is not None and result is not None:
             output.copy_(result)
 
 
-def run(family: str, kernel: str, first: Tensor, *arguments: Any) -> None:
+def run(family: str, kernel: str, *arguments: Any) -> None:
     """Run a CPU kernel, or the Triton launcher of the same name and arguments in kernels/<family>.py."""
-    if on_gpu(first):
-        getattr(_triton_kernels(family), kernel)(first, *arguments)
+    if on_gpu(arguments[0]):
+        getattr(_triton_kernels(family), kernel)(*arguments)
     else:
-        run_cpu(kernel, first, *arguments)
+        run_cpu(kernel, *arguments)

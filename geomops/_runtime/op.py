@@ -37,7 +37,9 @@ def pullback(function: Callable[..., Tensors], inputs: Tensors, cotangents: Tens
     given = tuple(cotangent for cotangent in cotangents if cotangent is not None)
 
     def used(*values: Tensor) -> tuple[Tensor, ...]:
-        return tuple(y for y, cotangent in zip(function(*values), cotangents, strict=True) if cotangent is not None)
+        return tuple(
+            y for y, cotangent in zip(function(*values), cotangents, strict=True) if cotangent is not None
+        )
 
     if private.transforms_active():
         return torch.func.vjp(used, *inputs)[1](given)
@@ -49,7 +51,9 @@ def pullback(function: Callable[..., Tensors], inputs: Tensors, cotangents: Tens
         if not pairs:
             return [torch.zeros_like(x) for x in inputs]
         outputs, weights = zip(*pairs, strict=True)
-        return torch.autograd.grad(outputs, inputs, weights, create_graph=differentiable, materialize_grads=True)
+        return torch.autograd.grad(
+            outputs, inputs, weights, create_graph=differentiable, materialize_grads=True
+        )
 
 
 class Op(Generic[A]):
@@ -178,7 +182,9 @@ class Op(Generic[A]):
         return False
 
     def _refuse_derivative(self, index: int) -> None:
-        raise NotImplementedError(f"geomops::{self.name} has no derivative by {self._fields[index]}; detach it")
+        raise NotImplementedError(
+            f"geomops::{self.name} has no derivative by {self._fields[index]}; detach it"
+        )
 
     def _autograd_kernel(self, keys: Any, *arguments: Any) -> Any:
         duals = [i for i in self._tensors if arguments[i] is not None and private.has_tangent(arguments[i])]
@@ -245,11 +251,15 @@ class Op(Generic[A]):
             answer[i + 1] = gradient if need else None
         return tuple(answer)
 
-    def formula_gradients(self, a: Any, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+    def formula_gradients(
+        self, a: Any, results: Tensors, gradients: Tensors, needs: Sequence[bool]
+    ) -> Tensors:
         names = [name for name, need in zip(self.differentiable, needs, strict=True) if need]
 
         def outputs(*values: Tensor) -> Tensors:
-            return self.formula(a._replace(**dict(zip(names, values, strict=True))), results[len(self.outputs) :])
+            return self.formula(
+                a._replace(**dict(zip(names, values, strict=True))), results[len(self.outputs) :]
+            )
 
         with private.without_autocast():
             found = iter(pullback(outputs, [getattr(a, name) for name in names], gradients))
@@ -272,7 +282,9 @@ class Op(Generic[A]):
             # An empty batch still needs the shapes of one item.
             items = {i: values[i] if size else values[i].new_zeros((1, *values[i].shape[1:])) for i in mapped}
             calls = [
-                self._as_tuple(self.overload(*[items[i][n] if i in items else x for i, x in enumerate(values)]))
+                self._as_tuple(
+                    self.overload(*[items[i][n] if i in items else x for i, x in enumerate(values)])
+                )
                 for n in range(max(size, 1))
             ]
             results = [torch.stack(parts)[:size] for parts in zip(*calls, strict=True)]
@@ -293,7 +305,11 @@ class _GradientOp(Op[Any]):
         self._gradients = [f"grad_{name}" for name in primal.outputs]
         self.Arguments = namedtuple(self.name, list(self._schema_types()))  # type: ignore[misc]
         self.outputs = primal.differentiable
-        self.differentiable = (*primal.differentiable, *self._results[: len(primal.outputs)], *self._gradients)
+        self.differentiable = (
+            *primal.differentiable,
+            *self._results[: len(primal.outputs)],
+            *self._gradients,
+        )
         self.batched = (*primal.batched, *self._results, *self._gradients)
         super().__init__()
 

@@ -11,7 +11,7 @@ from .._runtime import op as op_helper
 from .._runtime import torch_private as private
 from .._runtime.checks import as_tensor, check_finite_vertices, check_integer, check_shape, check_tensor
 from ..ops import mesh_common as common
-from ..ops.mesh_sdf import distance_op, find_closest, lattice_op
+from ..ops.mesh_sdf import find_closest, find_distance, lattice_op
 from ..ops.winding_number import winding_op
 from ..prepared.base import PICKLE_VERSION, builder, check_version
 from ..prepared.triangle_tree import FIRST_FACE, TriangleTree, mesh_records
@@ -27,7 +27,9 @@ class MeshSDF:
     changes in place are followed. `signed` and `max_distance` are as in `mesh_sdf`; a call may override them.
     """
 
-    def __init__(self, vertices: Any, faces: Any, *, signed: bool = True, max_distance: MaxDistance = None) -> None:
+    def __init__(
+        self, vertices: Any, faces: Any, *, signed: bool = True, max_distance: MaxDistance = None
+    ) -> None:
         vertices = as_tensor(vertices)
         items = common.as_items(vertices.detach())
         if len(items) == 0:
@@ -36,7 +38,9 @@ class MeshSDF:
         self._start([vertices], TriangleTree([(items[0], faces)]), False, signed, max_distance)
 
     @classmethod
-    def pack(cls, meshes: Iterable[tuple[Any, Any]], *, signed: bool = True, max_distance: MaxDistance = None) -> "MeshSDF":
+    def pack(
+        cls, meshes: Iterable[tuple[Any, Any]], *, signed: bool = True, max_distance: MaxDistance = None
+    ) -> "MeshSDF":
         """Different meshes, each ((V, 3) vertices, faces). A query's `mesh_index` says which one it meets."""
         parts = [(as_tensor(vertices), faces) for vertices, faces in meshes]
         if not parts:
@@ -47,7 +51,9 @@ class MeshSDF:
         sdf._start([vertices for vertices, _ in parts], tree, True, signed, max_distance)
         return sdf
 
-    def _start(self, parts: list[Tensor], tree: TriangleTree, packed: bool, signed: bool, max_distance: MaxDistance) -> None:
+    def _start(
+        self, parts: list[Tensor], tree: TriangleTree, packed: bool, signed: bool, max_distance: MaxDistance
+    ) -> None:
         distance_limits(max_distance, signed)
         self.signed, self.max_distance = signed, max_distance
         self._parts, self._tree, self._packed = parts, tree, packed
@@ -88,7 +94,9 @@ class MeshSDF:
         if torch.compiler.is_compiling() or not private.is_plain_eager(self._parts):
             return
         signature = [(private.version_of(part), part.dtype, part.device) for part in self._parts]
-        if signature != self._fitted_to and not (self._parts[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if signature != self._fitted_to and not (
+            self._parts[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        ):
             self._fit()
             self._fitted_to = signature
 
@@ -117,16 +125,28 @@ class MeshSDF:
 
     def _options(self, signed: bool | None, max_distance: MaxDistance) -> tuple[bool, float, float]:
         signed = bool(self.signed if signed is None else signed)
-        return signed, *distance_limits(self.max_distance if max_distance is _AS_BUILT else max_distance, signed)
+        return signed, *distance_limits(
+            self.max_distance if max_distance is _AS_BUILT else max_distance, signed
+        )
 
     def __call__(
-        self, points: Tensor, *, mesh_index: Any = None, signed: bool | None = None, max_distance: MaxDistance = _AS_BUILT
+        self,
+        points: Tensor,
+        *,
+        mesh_index: Any = None,
+        signed: bool | None = None,
+        max_distance: MaxDistance = _AS_BUILT,
     ) -> Tensor:
         """For a pack, `mesh_index` has the batch shape of the points, or broadcasts with it."""
-        return distance_op(*self._arguments(points, mesh_index), *self._options(signed, max_distance))[0]
+        return find_distance(*self._arguments(points, mesh_index), *self._options(signed, max_distance))
 
     def closest(
-        self, points: Tensor, *, mesh_index: Any = None, signed: bool | None = None, max_distance: MaxDistance = _AS_BUILT
+        self,
+        points: Tensor,
+        *,
+        mesh_index: Any = None,
+        signed: bool | None = None,
+        max_distance: MaxDistance = _AS_BUILT,
     ) -> Closest:
         """The distance, face, barycentric weights, closest point and unit gradient. A pack's faces count per mesh."""
         arguments = self._arguments(points, mesh_index)
@@ -146,7 +166,9 @@ class MeshSDF:
         for name, axis in zip("xyz", (x, y, z), strict=True):
             check_tensor(name, axis)
         vertices, shape = self.vertices, (*self.batch_shape, x.shape[0], y.shape[0], z.shape[0])
-        if vertices.device.type in op_helper.KERNEL_DEVICES and not any(map(private.may_be_differentiated, (vertices, x, y, z))):
+        if vertices.device.type in op_helper.KERNEL_DEVICES and not any(
+            map(private.may_be_differentiated, (vertices, x, y, z))
+        ):
             mesh = common.as_items(vertices), *self._mesh_arguments()
             return lattice_op(x, y, z, *mesh, *self._options(None, _AS_BUILT))[0].view(shape)
         every_mesh = torch.arange(shape[0], device=vertices.device) if self._packed else None
@@ -168,7 +190,12 @@ class MeshSDF:
 
     # Copies are detached. A Parameter is copied as one, so a copied module's field follows its own parameter.
     def __deepcopy__(self, memo: dict[int, Any]) -> "MeshSDF":
-        return self._with([copy.deepcopy(x, memo) if isinstance(x, torch.nn.Parameter) else x.detach().clone() for x in self._parts])
+        return self._with(
+            [
+                copy.deepcopy(x, memo) if isinstance(x, torch.nn.Parameter) else x.detach().clone()
+                for x in self._parts
+            ]
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         parts = [x if isinstance(x, torch.nn.Parameter) else x.detach() for x in self._parts]
@@ -187,4 +214,6 @@ def _check_alike(parts: Sequence[Tensor], counts: Sequence[int | str]) -> None:
     for i, (part, count) in enumerate(zip(parts, counts, strict=True)):
         check_shape(f"the vertices of mesh {i}", part, count, 3)
         if (part.dtype, part.device) != (parts[0].dtype, parts[0].device):
-            raise ValueError(f"mesh {i} is {part.dtype} on {part.device}, but mesh 0 is {parts[0].dtype} on {parts[0].device}")
+            raise ValueError(
+                f"mesh {i} is {part.dtype} on {part.device}, but mesh 0 is {parts[0].dtype} on {parts[0].device}"
+            )

@@ -1,0 +1,16 @@
+"""Modules over the ops."""
+
+from .base import PreparedModule
+from .mesh_autoencoder import MeshAutoencoder
+from .mesh_pool import MeshPool
+from .soft_argmax import SoftArgmax
+from .spiral_conv import SeparableSpiralConv, SpiralConv
+
+__all__ = [
+    "MeshAutoencoder",
+    "MeshPool",
+    "PreparedModule",
+    "SeparableSpiralConv",
+    "SoftArgmax",
+    "SpiralConv",
+]

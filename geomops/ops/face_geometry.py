@@ -34,17 +34,27 @@ class _FaceGeometry(Op[_Arguments]):
         check_exact("faces", a.faces, torch.int32, "F", 3)
         check_pattern("corner_", a.corner_starts, a.corner_columns, a.vertices.shape[-2])
         check_option("quantity", a.quantity, _QUANTITIES)
-        return (((*a.vertices.shape[:-2], a.faces.shape[0], 1 if a.quantity == "area" else 3), a.vertices.dtype),)
+        return (
+            ((*a.vertices.shape[:-2], a.faces.shape[0], 1 if a.quantity == "area" else 3), a.vertices.dtype),
+        )
 
     def forward(self, a: _Arguments, results: Tensors) -> None:
-        native.run(self.name, "face_geometry", *contiguous(a.vertices, a.faces), _QUANTITIES.index(a.quantity), *results)
+        native.run(
+            self.name,
+            "face_geometry",
+            *contiguous(a.vertices, a.faces),
+            _QUANTITIES.index(a.quantity),
+            *results,
+        )
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         by_corner = a.vertices.new_empty((*a.vertices.shape[:-2], a.faces.numel(), 3))
         arguments = *contiguous(a.vertices, a.faces), _QUANTITIES.index(a.quantity), gradients[0].contiguous()
         native.run(self.name, "face_geometry_backward", *arguments, by_corner)
         by_vertex = self.new_gradient("vertices", a.vertices)
-        return (run_product(by_corner, a.corner_starts, a.corner_columns, None, None, None, PLAIN, by_vertex),)
+        return (
+            run_product(by_corner, a.corner_starts, a.corner_columns, None, None, None, PLAIN, by_vertex),
+        )
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
         return (formula(a.vertices, a.faces, a.quantity),)

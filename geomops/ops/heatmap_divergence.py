@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from .._runtime import native
-from .._runtime.checks import accumulation_dtype, check_exact, check_floating, check_option, check_shape, expand_to
+from .._runtime.checks import (
+    accumulation_dtype,
+    check_exact,
+    check_floating,
+    check_option,
+    check_shape,
+    expand_to,
+)
 from .._runtime.op import Spec, Tensors, contiguous
 from ..prepared.grid import Grid
 from ..reference.heatmap_divergence import formula
@@ -45,7 +52,12 @@ class _HeatmapDivergence(HeatmapOp[_Arguments]):
         check_exact("centers", a.centers, dtype, *batch, a.ndim)
         check_exact("sigma", a.sigma, dtype, *batch)
         if a.target is not None:
-            check_exact("target", a.target, a.target.dtype if _computed_in(a.target, dtype) else dtype, *a.logits.shape)
+            check_exact(
+                "target",
+                a.target,
+                a.target.dtype if _computed_in(a.target, dtype) else dtype,
+                *a.logits.shape,
+            )
         return (batch, dtype), ((*batch, _RECORD), torch.float64)
 
     def kernel_arguments(self, a: _Arguments) -> tuple[Any, ...]:
@@ -106,7 +118,9 @@ def heatmap_divergence(
             raise TypeError(_EITHER)
         common = common_arguments(logits, ndim, beta, "pixel")
         dtype = accumulation_dtype(logits.dtype)
-        target = expand_to("target", target if _computed_in(target, dtype) else target.to(dtype), logits.shape)
+        target = expand_to(
+            "target", target if _computed_in(target, dtype) else target.to(dtype), logits.shape
+        )
         return _heatmap_divergence(*common, None, None, target, kind)[0]
     if centers is None or sigma is None or coords is None:
         raise TypeError(_EITHER)
@@ -114,7 +128,9 @@ def heatmap_divergence(
     check_shape("centers", centers, ..., "ndim" if ndim is None else ndim)
     ndim = int(centers.shape[-1])
     if not 1 <= ndim <= 3:
-        raise ValueError(f"centers must have 1, 2 or 3 coordinates on its last axis, got {tuple(centers.shape)}")
+        raise ValueError(
+            f"centers must have 1, 2 or 3 coordinates on its last axis, got {tuple(centers.shape)}"
+        )
     common = common_arguments(logits, ndim, beta, coords)
     if not isinstance(sigma, Tensor):
         if not 0 < sigma < math.inf:

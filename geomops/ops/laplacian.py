@@ -39,9 +39,13 @@ def check_matrix(x: Tensor, a: Any) -> None:
     check_exact("scale", a.scale, dtype, *shape[:-1])
 
 
-def factor_gradients(x: Tensor, upstream: Tensor, gains: Tensor | None, a: Any, needs: Sequence[bool]) -> Tensors:
+def factor_gradients(
+    x: Tensor, upstream: Tensor, gains: Tensor | None, a: Any, needs: Sequence[bool]
+) -> Tensors:
     """The derivatives of <upstream, Lx> by the weights and the scale."""
-    found = [t.new_empty(t.shape) if need else None for t, need in zip((a.weights, a.scale), needs, strict=True)]
+    found = [
+        t.new_empty(t.shape) if need else None for t, need in zip((a.weights, a.scale), needs, strict=True)
+    ]
     if any(needs):
         factors = contiguous_rows(a.weights), contiguous_rows(a.scale), gains
         inputs = *contiguous(x, upstream, a.starts, a.columns), *factors
@@ -87,13 +91,20 @@ class _Laplacian(Op[_Arguments]):
             return (formula(a.x, rows, a.columns, a.weights, a.scale).to(a.x.dtype),)
         scaled = a.x.to(accumulation_dtype(a.x.dtype)) if a.scale is None else a.x * a.scale.unsqueeze(-1)
         terms = scaled[..., rows, :] if a.weights is None else scaled[..., rows, :] * a.weights.unsqueeze(-1)
-        return (torch.zeros_like(scaled).index_add(-2, rows, terms).index_add(-2, a.columns, -terms).to(a.x.dtype),)
+        return (
+            torch.zeros_like(scaled)
+            .index_add(-2, rows, terms)
+            .index_add(-2, a.columns, -terms)
+            .to(a.x.dtype),
+        )
 
 
 _laplacian = _Laplacian()
 
 
-def make_factors(topology: Topology, weights: str, normalize: str | None, vertices: Tensor | None, like: Tensor) -> Factors:
+def make_factors(
+    topology: Topology, weights: str, normalize: str | None, vertices: Tensor | None, like: Tensor
+) -> Factors:
     check_option("weights", weights, ("uniform", "cotangent"))
     check_option("normalize", normalize, ("degree", "area", None))
     if weights == "uniform" and normalize != "area":
@@ -113,7 +124,9 @@ def make_factors(topology: Topology, weights: str, normalize: str | None, vertic
     return Factors(None if values is None else values.squeeze(-1), scale)
 
 
-def fit_factors(x: Tensor, factors: Factors, batch: Sequence[int] = ()) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def fit_factors(
+    x: Tensor, factors: Factors, batch: Sequence[int] = ()
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """x, the weights and the scale, on one batch shape and with the factors in x's precision."""
     own = x.shape[:-2]
     for factor in factors:

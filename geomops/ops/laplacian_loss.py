@@ -66,7 +66,9 @@ def widened(name: str, vertices: Tensor, topology: Topology) -> Tensor:
     return vertices.to(accumulation_dtype(vertices.dtype))
 
 
-def loss_of_factors(vertices: Tensor, topology: Topology, factors: Factors, offset: Tensor | None, squared: bool) -> Tensor:
+def loss_of_factors(
+    vertices: Tensor, topology: Topology, factors: Factors, offset: Tensor | None, squared: bool
+) -> Tensor:
     vertices, weights, scale = fit_factors(vertices, factors, () if offset is None else offset.shape[:-2])
     offset = None if offset is None else offset.to(vertices.dtype).expand(vertices.shape)
     shares = None if topology.vertex_shares is None else topology.vertex_shares.like(vertices)

@@ -49,7 +49,10 @@ class LaplacianMatrix(Prepared):
         """The (..., V, V) matrix, with its diagonal. The default dtype is that of `vertices`, or torch's."""
         count, neighbors = self.topology.num_vertices, self.topology.neighbors
         dtype = dtype or (torch.get_default_dtype() if self.weights is None else self.weights.dtype)
-        rows, diagonal = entry_rows(neighbors.starts, len(neighbors.columns)).long(), torch.arange(count).to(self.topology.device)
+        rows, diagonal = (
+            entry_rows(neighbors.starts, len(neighbors.columns)).long(),
+            torch.arange(count).to(self.topology.device),
+        )
         values = torch.ones_like(rows, dtype=dtype) if self.weights is None else self.weights.to(dtype)
         if self.scale is not None:
             values = values * self.scale.to(dtype)[..., rows]
@@ -59,4 +62,6 @@ class LaplacianMatrix(Prepared):
         order = (torch.cat([rows, diagonal]) * count + columns).argsort()
         starts = neighbors.starts + torch.arange(count + 1, device=rows.device)
         pattern = [indices.expand(*batch, -1).contiguous() for indices in (starts, columns[order])]
-        return torch.sparse_csr_tensor(pattern[0], pattern[1], values[..., order], (*batch, count, count), check_invariants=False)
+        return torch.sparse_csr_tensor(
+            pattern[0], pattern[1], values[..., order], (*batch, count, count), check_invariants=False
+        )

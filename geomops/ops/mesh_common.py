@@ -5,7 +5,7 @@ They take `vertices` as (items, V, 3), and `index` says which tree each set of p
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,21 +19,29 @@ from .._runtime.checks import (
     check_integer,
     check_shape,
 )
-from .._runtime.op import contiguous
+from .._runtime.op import Op, Spec, Tensors, contiguous
 from ..prepared.topology import as_faces
 from ..prepared.triangle_tree import MESHES, SIZES, TriangleTree, face_orientations
 from ..reference.winding_number import first_mesh_orientation
 
 
-def check_mesh(a: Any) -> None:
+def _check_vertices_and_faces(a: Any) -> None:
     check_exact("vertices", a.vertices, accumulation_dtype(a.vertices.dtype), "items", "V", 3)
     check_integer("faces", a.faces)
     check_shape("faces", a.faces, "F", 3)
     if a.faces.shape[0] == 0 or a.vertices.shape[1] == 0:
-        raise ValueError(f"a mesh needs faces and vertices, got faces {tuple(a.faces.shape)} on {a.vertices.shape[1]} vertices")
+        raise ValueError(
+            f"a mesh needs faces and vertices, got faces {tuple(a.faces.shape)} on {a.vertices.shape[1]} vertices"
+        )
+
+
+def check_mesh(a: Any) -> None:
+    _check_vertices_and_faces(a)
     check_exact("tree", a.tree, torch.int32, "N")
     check_exact("geometry", a.geometry, torch.uint8, "items", "bytes")
-    if a.tree is not None and (len(a.sizes) != SIZES or a.sizes[MESHES] < 1 or any(not 0 <= n < 2**31 for n in a.sizes)):
+    if a.tree is not None and (
+        len(a.sizes) != SIZES or a.sizes[MESHES] < 1 or any(not 0 <= n < 2**31 for n in a.sizes)
+    ):
         raise ValueError(f"sizes must be the {SIZES} counts that go with tree, got {a.sizes}")
 
 
@@ -84,10 +92,38 @@ def item_and_mesh(a: Any) -> tuple[Tensor, Tensor]:
     return index // mesh_count(a), index % mesh_count(a)
 
 
+class _MeshArguments(NamedTuple):
+    vertices: Tensor
+    faces: Tensor
+
+
+class _FaceOrientation(Op[_MeshArguments]):
+    """The repair of a mesh that has no tree. As an op, it can stand in a traced formula."""
+
+    name = "face_orientation"
+    Arguments = _MeshArguments
+
+    def describe(self, a: _MeshArguments) -> Sequence[Spec]:
+        _check_vertices_and_faces(a)
+        return (((a.faces.shape[0],), torch.int64),)
+
+    def forward(self, a: _MeshArguments, results: Tensors) -> None:
+        results[0].fill_(1)
+        if len(a.vertices) > 0:
+            tree = TriangleTree([(a.vertices[0], a.faces)])
+            results[0].copy_(face_orientations(tree.data, tree.sizes, len(a.faces))[0])
+
+    def formula(self, a: _MeshArguments, notes: Tensors) -> Tensors:
+        return (first_mesh_orientation(a.vertices, a.faces.long()),)
+
+
+_face_orientation = _FaceOrientation()
+
+
 def orientations(a: Any) -> tuple[Tensor, Tensor]:
     """For formulas: each face's repaired orientation, and its mesh."""
     if a.tree is None:
-        return first_mesh_orientation(a.vertices, a.faces.long()), torch.zeros_like(a.faces[:, 0])
+        return _face_orientation(a.vertices.detach(), a.faces)[0], torch.zeros_like(a.faces[:, 0])
     return face_orientations(a.tree, a.sizes, a.faces.shape[0])
 
 
@@ -98,7 +134,9 @@ def as_items(vertices: Tensor) -> Tensor:
     return vertices.unsqueeze(0) if vertices.dim() == 2 else vertices.flatten(0, -3)
 
 
-def query_arguments(points: Tensor, vertices: Tensor, index: Tensor | None = None) -> tuple[Tensor, Tensor | None, Tensor]:
+def query_arguments(
+    points: Tensor, vertices: Tensor, index: Tensor | None = None
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """points, index and vertices as the ops take them, with the batch shapes broadcast."""
     items = as_items(vertices)
     check_floating("points", points)

@@ -40,7 +40,9 @@ def normal_consistency_loss(vertices: Tensor, topology: Topology) -> Tensor:
     normals = face_quantity(vertices, topology, "normal", "normal_consistency_loss")
     # Signed by the direction in which each face runs along an edge, the normals of a flat pair cancel.
     # So the sum over an edge's pairs of 1 + mᵃ·mᵇ follows from the sum of its m, without listing pairs.
-    directions = (topology.faces.roll(1, 1) - topology.faces.roll(-1, 1)).sign().unsqueeze(-1).to(normals.dtype)
+    directions = (
+        (topology.faces.roll(1, 1) - topology.faces.roll(-1, 1)).sign().unsqueeze(-1).to(normals.dtype)
+    )
     signed = (normals.unsqueeze(-2) * directions).flatten(-3, -2)
     present = (signed.detach() != 0).any(-1, keepdim=True).to(normals.dtype)
     sums = multiply(topology.entry_sides, topology.side_entries, torch.cat([signed, present], dim=-1))

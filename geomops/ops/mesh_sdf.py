@@ -9,6 +9,7 @@ from torch import Tensor
 from .._runtime import native
 from .._runtime.checks import check_exact
 from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.torch_private import may_be_differentiated
 from ..reference.mesh_sdf import Closest, MaxDistance, choose, distance_limits, formula
 from . import mesh_common as common
 
@@ -26,6 +27,7 @@ class _Arguments(NamedTuple):
     signed: bool
     inside: float
     outside: float
+    settles: bool  # Look for the nearest face itself, not only for the distance to it.
 
 
 def _coherent_order(points: Tensor, index: Tensor | None) -> Tensor | None:
@@ -61,20 +63,29 @@ class _MeshSDF(Op[_Arguments]):
             return
         mesh, queries = common.refit(common.structure_of(a), a.geometry), contiguous(a.points, a.index)
         outputs = *self._padded(results[:-2]), *results[-2:]
-        native.run_native("mesh_sdf", *mesh, a.signed, a.inside, a.outside, *queries, _coherent_order(*queries), *outputs)
+        native.run_native(
+            "mesh_sdf", *mesh, *a[7:], *queries, _coherent_order(*queries), *outputs
+        )
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         by_points = self.new_gradient("points", a.points) if needs[0] else None
-        corners = (a.points.new_empty((*a.points.shape, 3)), a.points.new_empty(a.points.shape, dtype=torch.int64)) if needs[1] else (None, None)
+        by_corners = a.points.new_empty((*a.points.shape, 3)) if needs[1] else None
+        rows = a.points.new_empty(a.points.shape, dtype=torch.int64) if needs[1] else None
         given = contiguous(a.points, a.index, *results[-2:], *self._padded(gradients))
         mesh = *contiguous(a.vertices, a.faces.int()), common.mesh_count(a)
-        native.run_native("mesh_sdf_backward", *mesh, *given, by_points, *corners)
-        return by_points, common.scatter_triples(*corners, a.vertices) if needs[1] else None  # type: ignore[arg-type]
+        native.run_native("mesh_sdf_backward", *mesh, *given, by_points, by_corners, rows)
+        if by_corners is None or rows is None:
+            return by_points, None
+        return by_points, common.scatter_triples(by_corners, rows, a.vertices)
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
         face, state = notes
-        rows = a.faces[face.clamp_min(0)] + (common.item_and_mesh(a)[0] * a.vertices.shape[1])[..., None, None]
-        return formula(a.points, a.vertices.flatten(0, 1)[rows], state, a.inside, a.outside)[: len(self.outputs)]
+        rows = (
+            a.faces[face.clamp_min(0)] + (common.item_and_mesh(a)[0] * a.vertices.shape[1])[..., None, None]
+        )
+        return formula(a.points, a.vertices.flatten(0, 1)[rows], state, a.inside, a.outside)[
+            : len(self.outputs)
+        ]
 
     def reference_notes(self, a: _Arguments) -> Tensors:
         item, mesh = (x.expand(a.points.shape[:-2]) for x in common.item_and_mesh(a))
@@ -84,7 +95,9 @@ class _MeshSDF(Op[_Arguments]):
         for which in mesh.unique():
             sets, own = mesh == which, (face_meshes == which).nonzero()[:, 0]
             corners = a.vertices[item[sets]][:, a.faces[own]]
-            found, state[sets] = choose(a.points[sets], corners, orientation[own], a.signed, a.inside, a.outside)
+            found, state[sets] = choose(
+                a.points[sets], corners, orientation[own], a.signed, a.inside, a.outside
+            )
             face[sets] = torch.where(found < 0, -1, own[found])
         return face, state
 
@@ -125,14 +138,21 @@ class _MeshSDFLattice(Op[_LatticeArguments]):
     def forward(self, a: _LatticeArguments, results: Tensors) -> None:
         if len(a.vertices) > 0:
             mesh = common.refit(common.structure_of(a), a.geometry)
-            native.run_native("mesh_sdf_lattice", *mesh, a.signed, a.inside, a.outside, *contiguous(*a[:3]), *results)
+            native.run_native(
+                "mesh_sdf_lattice", *mesh, a.signed, a.inside, a.outside, *contiguous(*a[:3]), *results
+            )
 
 
-distance_op, _closest_op, lattice_op = _MeshSDF(), _MeshClosest(), _MeshSDFLattice()
+_distance_op, _closest_op, lattice_op = _MeshSDF(), _MeshClosest(), _MeshSDFLattice()
+
+
+def find_distance(*arguments: Any) -> Tensor:
+    points, _, vertices = arguments[:3]
+    return _distance_op(*arguments, may_be_differentiated(points) or may_be_differentiated(vertices))[0]
 
 
 def find_closest(*arguments: Any) -> Closest:
-    distance, barycentric, point, gradient, face, _ = _closest_op(*arguments)
+    distance, barycentric, point, gradient, face, _ = _closest_op(*arguments, True)
     return Closest(distance, face, barycentric, point, gradient)
 
 
@@ -153,7 +173,7 @@ def mesh_sdf(
         (..., P), in at least float32.
     """
     limits = distance_limits(max_distance, signed)
-    return distance_op(*common.unprepared_arguments(points, vertices, faces), bool(signed), *limits)[0]
+    return find_distance(*common.unprepared_arguments(points, vertices, faces), bool(signed), *limits)
 
 
 def closest_points(

@@ -33,7 +33,9 @@ def sample_surface(
         totals = areas.sum(-1, keepdim=True, dtype=wide)
     else:
         totals = areas.new_zeros((*batch, meshes), dtype=wide).index_add(-1, face_meshes, areas.to(wide))
-    if areas.shape[-1] == 0 or (totals.is_cpu and not torch.compiler.is_compiling() and not (totals > 0).all()):
+    if areas.shape[-1] == 0 or (
+        totals.is_cpu and not torch.compiler.is_compiling() and not (totals > 0).all()
+    ):
         raise ValueError("vertices must give every mesh a finite, positive area to sample")
     # Mesh m owns the stretch from m to m + 1.
     cumulative = (areas / (totals if face_meshes is None else totals[..., face_meshes])).cumsum(-1)
@@ -46,4 +48,6 @@ def sample_surface(
     points = (corners.unflatten(-2, (meshes * count, 3)) * barycentric.unsqueeze(-1)).sum(-2)
     if face_meshes is None:
         return SurfaceSamples(points, face, barycentric)
-    return SurfaceSamples(*(part.unflatten(len(batch), (meshes, count)) for part in (points, face, barycentric)))
+    return SurfaceSamples(
+        *(part.unflatten(len(batch), (meshes, count)) for part in (points, face, barycentric))
+    )

@@ -10,11 +10,15 @@ from .laplacian import laplacian
 from .laplacian_loss import widened
 
 
-def _smooth(vertices: Tensor, topology: Topology, iterations: int, steps: Sequence[float], weights: str) -> Tensor:
+def _smooth(
+    vertices: Tensor, topology: Topology, iterations: int, steps: Sequence[float], weights: str
+) -> Tensor:
     vertices = widened("vertices", vertices, topology)
     for _ in range(as_count("iterations", iterations)):
         for step in steps:
-            vertices = vertices.sub(laplacian(vertices, topology, weights=weights, vertices=vertices), alpha=step)
+            vertices = vertices.sub(
+                laplacian(vertices, topology, weights=weights, vertices=vertices), alpha=step
+            )
     return vertices
 
 

@@ -59,7 +59,12 @@ class _SpiralConv(Op[_Arguments]):
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         found = self.new_gradients(a, needs)
-        inputs = *contiguous(a.x, *a[3:7], a.weight), a.activation, a.depthwise, *contiguous(*results, *gradients)
+        inputs = (
+            *contiguous(a.x, *a[3:7], a.weight),
+            a.activation,
+            a.depthwise,
+            *contiguous(*results, *gradients),
+        )
         native.run_widened(self.name, "spiral_conv_backward", inputs, found)
         return found
 
@@ -78,7 +83,9 @@ def _convolve(
     for name, tensor in ("x", x), ("weight", weight), ("bias", weight if bias is None else bias):
         check_floating(name, tensor)
     if x.dim() < 2 or x.shape[-2] != spirals.num_vertices:
-        raise ValueError(f"x must have shape (..., {spirals.num_vertices}, C) for these spirals, got {tuple(x.shape)}")
+        raise ValueError(
+            f"x must have shape (..., {spirals.num_vertices}, C) for these spirals, got {tuple(x.shape)}"
+        )
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)

@@ -50,7 +50,13 @@ class _WindingNumber(Op[_Arguments]):
         runs = max(min(_TASKS_WANTED // max(sets * edges, 1), a.points.numel() // (3 * 64 * sets)), 1)
         shape = (sets, runs, edges * needs[1], 2)
         ends = a.points.new_empty((*shape, 3)), a.points.new_empty(shape, dtype=torch.int64)
-        native.run_native("winding_numbers_backward", *structure, *contiguous(a.points, a.index, *gradients), by_points, *ends)
+        native.run_native(
+            "winding_numbers_backward",
+            *structure,
+            *contiguous(a.points, a.index, *gradients),
+            by_points,
+            *ends,
+        )
         return by_points, common.scatter_triples(*ends, a.vertices) if needs[1] else None
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:

@@ -71,6 +71,10 @@ class Prepared:
         check_version(type(self).__name__, sources.pop("version"), PICKLE_VERSION)
         self._rebuild(**sources)
 
+    @property
+    def device(self) -> torch.device:
+        return next(x.device for x in self.__dict__.values() if isinstance(x, Tensor | Prepared))
+
     @builder
     def to(self: P, device: torch.device | str | int) -> P:
         """The same object on another device."""

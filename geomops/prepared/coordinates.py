@@ -15,7 +15,9 @@ def flatten_coords(coords: str | Grid, sizes: Sequence[int]) -> tuple[str, list[
         return coords, []
     if tuple(sizes) != coords.shape:
         raise ValueError(f"coords is a Grid of shape {coords.shape}, but the maps have shape {tuple(sizes)}")
-    return "grid", [x for axis in range(coords.ndim)[::-1] for x in (coords.spacing[axis], coords.lower[axis])]
+    return "grid", [
+        x for axis in range(coords.ndim)[::-1] for x in (coords.spacing[axis], coords.lower[axis])
+    ]
 
 
 def axis_affine(coords: str, grid: Sequence[float], sizes: Sequence[int]) -> list[float]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_count
+from .._runtime.checks import as_count, check_floating
 
 
 def _per_axis(name: str, value: Any) -> list[Any]:
@@ -30,12 +30,16 @@ class Grid:
     shape: tuple[int, ...]
     device: torch.device | None
 
-    def __init__(self, lower: Any, upper: Any, shape: Any, *, device: torch.device | str | None = None) -> None:
+    def __init__(
+        self, lower: Any, upper: Any, shape: Any, *, device: torch.device | str | None = None
+    ) -> None:
         given = [_per_axis("lower", lower), _per_axis("upper", upper), _per_axis("shape", shape)]
         lengths = [len(entries) for entries in given]
         ndim = max(lengths)
         if not 1 <= ndim <= 3 or any(length not in (1, ndim) for length in lengths):
-            raise ValueError(f"lower, upper and shape must have 1 to 3 entries, and equally many; got {lengths}")
+            raise ValueError(
+                f"lower, upper and shape must have 1 to 3 entries, and equally many; got {lengths}"
+            )
         lows, highs, counts = [entries * (ndim // len(entries)) for entries in given]
         object.__setattr__(self, "lower", tuple(float(x) for x in lows))
         object.__setattr__(self, "upper", tuple(float(x) for x in highs))
@@ -48,6 +52,16 @@ class Grid:
                     f"got lower {self.lower} and upper {self.upper} for shape {self.shape}"
                 )
 
+    @classmethod
+    def around(cls, points: Tensor, resolution: int, *, padding: float = 0.05) -> "Grid":
+        """A cube of `resolution` nodes per axis around (..., ndim) points, padded by a share of their size."""
+        check_floating("points", points)
+        if points.numel() == 0 or points.dim() < 2:
+            raise ValueError(f"points must have a non-empty shape (..., P, ndim), got {tuple(points.shape)}")
+        low, high = (bound.cpu().double() for bound in points.detach().flatten(0, -2).aminmax(dim=0))
+        half = (high - low).max() * (0.5 + padding)
+        return cls((low + high) / 2 - half, (low + high) / 2 + half, resolution, device=points.device)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -55,13 +69,17 @@ class Grid:
     @property
     def spacing(self) -> tuple[float, ...]:
         """The distance between neighbouring nodes; 0 on an axis of one node."""
-        return tuple((b - a) / max(n - 1, 1) for a, b, n in zip(self.lower, self.upper, self.shape, strict=True))
+        return tuple(
+            (b - a) / max(n - 1, 1) for a, b, n in zip(self.lower, self.upper, self.shape, strict=True)
+        )
 
     def to(self, device: torch.device | str) -> "Grid":
         """The same grid, whose points are made on `device`."""
         return Grid(self.lower, self.upper, self.shape, device=device)
 
-    def axes(self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> list[Tensor]:
+    def axes(
+        self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+    ) -> list[Tensor]:
         """The node coordinates along each axis, rounded once from float64."""
         device = torch.device(device or self.device or "cpu")
         exact_on = "cpu" if device.type == "mps" else device  # MPS has no float64.

@@ -42,7 +42,9 @@ class Rows(Prepared):
     def transposed(self, num_columns: int) -> "Rows":
         starts, order = group_positions(self.columns, num_columns)
         rows = torch.repeat_interleave(self.starts.diff(), output_size=len(self.columns))
-        return Rows(starts, rows.index_select(0, order), None if self.values is None else self.values.double[order])
+        return Rows(
+            starts, rows.index_select(0, order), None if self.values is None else self.values.double[order]
+        )
 
 
 class SparseMatrix(Prepared):
@@ -58,7 +60,9 @@ class SparseMatrix(Prepared):
             self._rebuild(indices=indices, values=as_tensor(entries.data), shape=entries.shape)
             return
         if not isinstance(matrix, Tensor):
-            raise TypeError(f"matrix must be a torch tensor or a SciPy sparse matrix, got {type(matrix).__name__}")
+            raise TypeError(
+                f"matrix must be a torch tensor or a SciPy sparse matrix, got {type(matrix).__name__}"
+            )
         if matrix.requires_grad:
             raise ValueError("matrix requires a gradient, but a sparse matrix here is constant; detach it")
         entries = matrix.to_sparse_coo().coalesce()
@@ -67,7 +71,9 @@ class SparseMatrix(Prepared):
     @builder
     def _rebuild(self, indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:
         if len(shape) != 2 or len(indices) != 2 or max(*shape, len(values)) >= INDEX_LIMIT:
-            raise ValueError(f"matrix must have two sparse dimensions, each below 2³¹, got shape {tuple(shape)}")
+            raise ValueError(
+                f"matrix must have two sparse dimensions, each below 2³¹, got shape {tuple(shape)}"
+            )
         if values.is_complex() or not values.isfinite().all():
             raise ValueError("matrix must hold finite, real values")
         if ((indices.cpu() < 0) | (indices.cpu() >= torch.tensor(shape)[:, None])).any():
@@ -88,4 +94,6 @@ class SparseMatrix(Prepared):
 
     def to_sparse_coo(self) -> Tensor:
         entries = self._sources()
-        return torch.sparse_coo_tensor(entries["indices"], entries["values"], self.shape, check_invariants=False).coalesce()
+        return torch.sparse_coo_tensor(
+            entries["indices"], entries["values"], self.shape, check_invariants=False
+        ).coalesce()

@@ -5,7 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import INDEX_LIMIT, as_count, as_indices, as_tensor, check_finite_vertices, check_floating, check_option, check_shape
+from .._runtime.checks import (
+    INDEX_LIMIT,
+    as_count,
+    as_indices,
+    as_tensor,
+    check_finite_vertices,
+    check_floating,
+    check_option,
+    check_shape,
+)
 from .._runtime.native import run_cpu
 from .base import Prepared, builder
 from .sparse_matrix import group_positions
@@ -33,7 +42,14 @@ def spiral_indices(vertices: Any, faces: Any, length: int, *, order: str, dilati
     check_finite_vertices(vertices)
     triangles = as_faces(faces, len(vertices))[0].cpu()
     indices = torch.empty((len(vertices), length), dtype=torch.int64)
-    run_cpu("spiral_indices", vertices.cpu().double().contiguous(), triangles, dilation, order == "spiralnet++", indices)
+    run_cpu(
+        "spiral_indices",
+        vertices.cpu().double().contiguous(),
+        triangles,
+        dilation,
+        order == "spiralnet++",
+        indices,
+    )
     return indices.to(vertices.device)
 
 
@@ -63,12 +79,20 @@ class Spirals(Prepared):
         rows, length = indices.shape
         count = max(count, rows) if num_vertices is None else count
         if not 0 < max(count, 1) * length < INDEX_LIMIT:
-            raise ValueError(f"indices needs a length of at least 1 and under 2³¹ slots, got {count} vertices × {length}")
+            raise ValueError(
+                f"indices needs a length of at least 1 and under 2³¹ slots, got {count} vertices × {length}"
+            )
         host = indices.cpu()
         keys = torch.where(host < 0, -1, host + torch.arange(length, dtype=torch.int32) * count)
         starts, positions = group_positions(keys, count * length)
-        inverse = {"starts": starts, "readers": positions // length, "owners": host.view(-1).index_select(0, positions)}
-        self._set(indices=indices, num_vertices=count, **{name: x.to(indices.device) for name, x in inverse.items()})
+        inverse = {
+            "starts": starts,
+            "readers": positions // length,
+            "owners": host.view(-1).index_select(0, positions),
+        }
+        self._set(
+            indices=indices, num_vertices=count, **{name: x.to(indices.device) for name, x in inverse.items()}
+        )
 
     @property
     def length(self) -> int:

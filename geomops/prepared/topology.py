@@ -16,7 +16,9 @@ from .sparse_matrix import Rows, group_positions, new_indices
 def as_faces(faces: Any, num_vertices: int | None) -> tuple[Tensor, int]:
     faces = as_tensor(faces)
     if faces.dim() == 2 and faces.shape[1] > 3:
-        raise ValueError(f"faces must be triangles (F, 3), got {tuple(faces.shape)}; split quads and polygons first")
+        raise ValueError(
+            f"faces must be triangles (F, 3), got {tuple(faces.shape)}; split quads and polygons first"
+        )
     return as_indices("faces", faces, num_vertices, "F", 3)
 
 
@@ -65,7 +67,9 @@ class Topology(Prepared):
             check_type("each of topologies", part, Topology)
         graphs = [part._is_graph() for part in parts]
         offsets = itertools.accumulate((part.num_vertices for part in parts), initial=0)
-        cells = [(part.edges if any(graphs) else part.faces) + n for part, n in zip(parts, offsets, strict=False)]
+        cells = [
+            (part.edges if any(graphs) else part.faces) + n for part, n in zip(parts, offsets, strict=False)
+        ]
         return cls._build(torch.cat(cells), [size for part in parts for size in part.sizes])
 
     @classmethod
@@ -88,15 +92,26 @@ class Topology(Prepared):
         capacity = 2 * faces.numel() or cells.numel()
         starts, columns, side_starts, sides = map(new_indices, (count + 1, capacity, capacity + 1, capacity))
         entries = run_cpu("mesh_adjacency", cells, starts, columns, side_starts, sides)
-        columns, side_starts, degrees = columns[:entries].clone(), side_starts[: entries + 1].clone(), starts.diff()
-        rows, counting = torch.repeat_interleave(degrees, output_size=entries), torch.arange(entries + 1, dtype=torch.int32)
-        entry_sides = Rows(side_starts, sides[: side_starts[-1]]) if len(faces) else Rows(side_starts * 0, sides[:0])
+        columns, side_starts, degrees = (
+            columns[:entries].clone(),
+            side_starts[: entries + 1].clone(),
+            starts.diff(),
+        )
+        rows, counting = (
+            torch.repeat_interleave(degrees, output_size=entries),
+            torch.arange(entries + 1, dtype=torch.int32),
+        )
+        entry_sides = (
+            Rows(side_starts, sides[: side_starts[-1]]) if len(faces) else Rows(side_starts * 0, sides[:0])
+        )
         corner_starts, corners = group_positions(faces, count)
         counts = torch.tensor(sizes)
         meshes = torch.repeat_interleave(counts) if len(sizes) > 1 else None
         self._set(
             faces=faces.long(),
-            edges=torch.stack([rows, columns], dim=1).index_select(0, (rows < columns).nonzero()[:, 0]).long(),
+            edges=torch.stack([rows, columns], dim=1)
+            .index_select(0, (rows < columns).nonzero()[:, 0])
+            .long(),
             num_vertices=count,
             sizes=list(sizes),
             neighbors=Rows(starts, columns),
@@ -113,10 +128,6 @@ class Topology(Prepared):
         )
         self._set(**self.to(device).__dict__)
 
-    @property
-    def device(self) -> torch.device:
-        return self.faces.device
-
     def __repr__(self) -> str:
         return f"Topology({self.num_vertices} vertices, {len(self.edges)} edges, {len(self.faces)} faces)"
 
@@ -130,13 +141,19 @@ def check_on_topology(name: str, x: Tensor, topology: Topology, channels: int | 
         raise ValueError(f"{name} must have shape (..., V, {channels or 'C'}), got {tuple(shape)}")
     if shape[-2] != topology.num_vertices:
         count = topology.num_vertices
-        hint = "faces count from 0" if shape[-2] < count else "give Topology num_vertices if the last are in no face"
+        hint = (
+            "faces count from 0"
+            if shape[-2] < count
+            else "give Topology num_vertices if the last are in no face"
+        )
         raise ValueError(
             f"{name} has {shape[-2]} vertices in shape {tuple(shape)}, but the topology has {count}, "
             f"with indices up to {count - 1} ({hint})"
         )
     if x.device != topology.faces.device:
-        raise ValueError(f"{name} is on {x.device}, but the topology is on {topology.device}; use topology.to(device)")
+        raise ValueError(
+            f"{name} is on {x.device}, but the topology is on {topology.device}; use topology.to(device)"
+        )
 
 
 def check_has_faces(purpose: str, topology: Topology) -> None:

@@ -36,24 +36,41 @@ class TriangleTree(Prepared):
 
     def _sources(self) -> dict[str, Any]:
         offsets = itertools.accumulate(self.vertex_counts, initial=0)
-        faces = [part - offset for part, offset in zip(self.faces.split(self.face_counts), offsets, strict=False)]
+        faces = [
+            part - offset for part, offset in zip(self.faces.split(self.face_counts), offsets, strict=False)
+        ]
         return {"meshes": list(zip(self.rest.split(self.vertex_counts), faces, strict=True))}
 
     @builder
     def _rebuild(self, meshes: Sequence[tuple[Tensor, Any]]) -> None:
         records, all_slots, all_pairs, all_rivals, all_faces = [], [], [], [], []
-        vertex_total, totals, depth = 0, torch.zeros(5, dtype=torch.int64), 0  # Faces, leaves, nodes, blocks, pairs.
+        vertex_total, totals, depth = (
+            0,
+            torch.zeros(5, dtype=torch.int64),
+            0,
+        )  # Faces, leaves, nodes, blocks, pairs.
         for vertices, given in meshes:
             check_finite_vertices(vertices.detach())
             faces = as_faces(given, len(vertices))[0].cpu()
             if len(faces) == 0:
                 raise ValueError("faces is empty: a mesh needs at least one face to measure a distance to")
             if totals[0] + len(faces) > MAX_FACES or vertex_total + len(vertices) > INDEX_LIMIT:
-                raise ValueError(f"the meshes have over {MAX_FACES:,} faces or 2³¹ vertices, which is the limit")
+                raise ValueError(
+                    f"the meshes have over {MAX_FACES:,} faces or 2³¹ vertices, which is the limit"
+                )
             record, slots = new_indices(RECORD), new_indices(-(-len(faces) // LEAF_SIZE) * LEAF_SIZE)
             pairs, counts = new_indices(18 * len(faces)), torch.empty(5, dtype=torch.int64)
             all_rivals.append(new_indices(6 * len(faces)))
-            run_cpu("build_triangle_tree", vertices.detach().cpu().double().contiguous(), faces, record, slots, pairs, all_rivals[-1], counts)
+            run_cpu(
+                "build_triangle_tree",
+                vertices.detach().cpu().double().contiguous(),
+                faces,
+                record,
+                slots,
+                pairs,
+                all_rivals[-1],
+                counts,
+            )
             record[FIRST_FACE : FIRST_PAIR + 1] = totals
             records.append(record)
             all_slots.append(slots)
@@ -66,7 +83,12 @@ class TriangleTree(Prepared):
         self._set(
             faces=torch.cat(all_faces).to(device),
             data=torch.cat([*records, *all_slots, *all_pairs, *all_rivals]).to(device),
-            sizes=[len(meshes), *totals[1:].tolist(), depth, max(int(record[OPEN_EDGES]) for record in records)],
+            sizes=[
+                len(meshes),
+                *totals[1:].tolist(),
+                depth,
+                max(int(record[OPEN_EDGES]) for record in records),
+            ],
             rest=torch.cat([vertices.detach() for vertices, _ in meshes]),
             vertex_counts=[len(vertices) for vertices, _ in meshes],
             face_counts=[len(faces) for faces in all_faces],

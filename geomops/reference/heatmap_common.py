@@ -16,7 +16,9 @@ class Softmax:
     def __init__(self, logits: Tensor, ndim: int, beta: float | Tensor) -> None:
         self.sizes = logits.shape[-ndim:]
         values = logits.flatten(-ndim).to(accumulation_dtype(logits.dtype))
-        beta = (beta.to(values.dtype) if isinstance(beta, Tensor) else values.new_full((), beta)).unsqueeze(-1)
+        beta = (beta.to(values.dtype) if isinstance(beta, Tensor) else values.new_full((), beta)).unsqueeze(
+            -1
+        )
         sign = torch.where(beta < 0, -1, 1)
         self.size = beta * sign
         self.values = torch.where(values == -math.inf, values, values * sign)

@@ -11,13 +11,17 @@ from ..prepared.grid import Grid
 from .heatmap_common import Softmax
 
 
-def _gaussian_exponents(maps: Softmax, centers: Tensor, sigma: Tensor, coords: str, grid: Sequence[float]) -> Tensor:
+def _gaussian_exponents(
+    maps: Softmax, centers: Tensor, sigma: Tensor, coords: str, grid: Sequence[float]
+) -> Tensor:
     affine = axis_affine(coords, grid, maps.sizes)
     centers = centers.to(maps.values.dtype)
     exponents = torch.zeros_like(maps.values)
     for axis, index in enumerate(maps.indices().unbind(-1)):
         scale, offset = affine[2 * axis], affine[2 * axis + 1]
-        pixel = (centers[..., -1 - axis if coords == "grid" else axis, None] - offset) * (1 / scale if scale else 0)
+        pixel = (centers[..., -1 - axis if coords == "grid" else axis, None] - offset) * (
+            1 / scale if scale else 0
+        )
         # -(index - pixel)², less a constant that would swamp the differences for a far centre.
         nearest = pixel.detach().round().clamp(0, maps.sizes[-1 - axis] - 1)
         exponents = exponents + (index - nearest) * (2 * (pixel - nearest) - (index - nearest))
@@ -79,4 +83,6 @@ def heatmap_divergence(
     ndim = centers.shape[-1]
     width = sigma if isinstance(sigma, Tensor) else centers.new_full((), sigma, dtype=torch.float64)
     width = width.to(torch.promote_types(logits.dtype, torch.float32))
-    return formula(logits, ndim, beta, *flatten_coords(coords, logits.shape[-ndim:]), centers, width, None, kind)
+    return formula(
+        logits, ndim, beta, *flatten_coords(coords, logits.shape[-ndim:]), centers, width, None, kind
+    )

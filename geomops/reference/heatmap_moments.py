@@ -18,7 +18,9 @@ class HeatmapMoments(NamedTuple):
     logsumexp: Tensor  # (...), of beta * logits
 
 
-def formula(logits: Tensor, ndim: int, beta: float | Tensor, coords: str, grid: Sequence[float]) -> HeatmapMoments:
+def formula(
+    logits: Tensor, ndim: int, beta: float | Tensor, coords: str, grid: Sequence[float]
+) -> HeatmapMoments:
     maps = Softmax(logits, ndim, beta)
     weights = maps.exponents.exp()
     total = weights.sum(-1, keepdim=True)
@@ -28,7 +30,9 @@ def formula(logits: Tensor, ndim: int, beta: float | Tensor, coords: str, grid: 
     away = positions - mean.unsqueeze(-2)
     covariance = expectation(probabilities, (away.unsqueeze(-1) * away.unsqueeze(-2)).flatten(-2))
     top = torch.where(maps.saturated, maps.top.detach(), maps.size * maps.top.masked_fill(maps.saturated, 0))
-    return HeatmapMoments(mean, covariance.unflatten(-1, (ndim, ndim)), 1 / total[..., 0], (top + total.log())[..., 0])
+    return HeatmapMoments(
+        mean, covariance.unflatten(-1, (ndim, ndim)), 1 / total[..., 0], (top + total.log())[..., 0]
+    )
 
 
 def heatmap_moments(

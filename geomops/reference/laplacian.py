@@ -23,7 +23,9 @@ def residual_sizes(residuals: Tensor, squared: bool) -> Tensor:
     return residuals.square().sum(-1) if squared else safe_norm(residuals)
 
 
-def _apply(x: Tensor, topology: Topology, weights: str, normalize: str | None, vertices: Tensor | None) -> Tensor:
+def _apply(
+    x: Tensor, topology: Topology, weights: str, normalize: str | None, vertices: Tensor | None
+) -> Tensor:
     if weights == "uniform":
         pairs = topology.edges
         values = torch.ones(pairs.shape[0], dtype=accumulation_dtype(x.dtype), device=x.device)
@@ -71,5 +73,7 @@ def laplacian_loss(
         return _apply(mesh, topology, weights, normalize, mesh.detach() if detach_weights else mesh)
 
     sizes = residual_sizes(of(vertices) if target is None else of(vertices) - of(target), squared)
-    per_mesh = torch.stack([part.sum(-1) / max(part.shape[-1], 1) for part in sizes.split(list(topology.sizes), -1)])
+    per_mesh = torch.stack(
+        [part.sum(-1) / max(part.shape[-1], 1) for part in sizes.split(list(topology.sizes), -1)]
+    )
     return per_mesh.sum() / max(per_mesh.numel(), 1)

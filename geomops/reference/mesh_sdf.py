@@ -32,7 +32,9 @@ def distance_limits(max_distance: MaxDistance, signed: bool) -> tuple[float, flo
     is_pair = isinstance(max_distance, tuple | list)
     limits = list(max_distance) if isinstance(max_distance, tuple | list) else [max_distance] * 2
     if len(limits) != 2 or (is_pair and not signed):
-        raise ValueError(f"max_distance must be a number, or (inside, outside) if signed; got {max_distance!r}")
+        raise ValueError(
+            f"max_distance must be a number, or (inside, outside) if signed; got {max_distance!r}"
+        )
     inside, outside = (math.inf if limit is None else float(limit) for limit in limits)
     if not (inside >= 0 and outside >= 0):
         raise ValueError(f"max_distance must not be negative, got {max_distance!r}")
@@ -53,7 +55,9 @@ def _candidates(offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     normal = torch.linalg.cross(sides[..., 1, :], sides[..., 2, :])
     solid = _dot(normal, normal) > torch.finfo(offsets.dtype).eps * squares.amax(-1).square()
     normal = normal * solid.unsqueeze(-1)
-    in_plane = _dot(torch.linalg.cross(starts, sides), normal.unsqueeze(-2)) * safe_inverse(_dot(normal, normal)).unsqueeze(-1)
+    in_plane = _dot(torch.linalg.cross(starts, sides), normal.unsqueeze(-2)) * safe_inverse(
+        _dot(normal, normal)
+    ).unsqueeze(-1)
     return in_plane, -_dot(starts, sides) * safe_inverse(squares), unit_vectors(normal)
 
 
@@ -68,7 +72,9 @@ def _used_corners(state: Tensor) -> Tensor:
     return torch.stack([state & 1, state & 2, state & 4], dim=-1) != 0
 
 
-def formula(points: Tensor, corners: Tensor, state: Tensor, inside: float, outside: float) -> tuple[Tensor, ...]:
+def formula(
+    points: Tensor, corners: Tensor, state: Tensor, inside: float, outside: float
+) -> tuple[Tensor, ...]:
     """The distance, weights, closest point and gradient, given each point's (..., 3, 3) face and its state."""
     offsets = corners - points.unsqueeze(-2)
     in_plane, along, normal = _candidates(offsets)
@@ -95,12 +101,16 @@ def _nearest(points: Tensor, corners: Tensor) -> tuple[Tensor, Tensor]:
     interior = (in_plane >= -8 * torch.finfo(points.dtype).eps).all(-1) & (normal != 0).any(-1)
     distance = torch.where(interior, _dot(normal, offsets[..., 0, :]).abs(), distance)
     rounding = 8 * torch.finfo(points.dtype).eps * offsets.abs().flatten(-2).amax(-1)
-    face = (distance <= distance.amin(-1, keepdim=True) + rounding).byte().argmax(-1, keepdim=True)  # The lowest.
+    face = (
+        (distance <= distance.amin(-1, keepdim=True) + rounding).byte().argmax(-1, keepdim=True)
+    )  # The lowest.
     return face[..., 0], bits.masked_fill(interior, INTERIOR).gather(-1, face)[..., 0]
 
 
 def _select(corners: Tensor, face: Tensor) -> Tensor:
-    return corners.expand(*face.shape[:-1], -1, 3, 3).take_along_dim(face.clamp_min(0)[..., None, None], dim=-3)
+    return corners.expand(*face.shape[:-1], -1, 3, 3).take_along_dim(
+        face.clamp_min(0)[..., None, None], dim=-3
+    )
 
 
 def choose(
@@ -109,7 +119,9 @@ def choose(
     """The face and state of (..., P, 3) points, whose batch shape covers that of the (..., F, 3, 3) corners."""
     step = max(_PAIRS_AT_ONCE // max(points.shape[:-2].numel() * corners.shape[-3], 1), 1)
     if points.shape[-2] > step:
-        parts = [choose(part, corners, orientation, signed, inside, outside) for part in points.split(step, -2)]
+        parts = [
+            choose(part, corners, orientation, signed, inside, outside) for part in points.split(step, -2)
+        ]
         return torch.cat([face for face, _ in parts], -1), torch.cat([state for _, state in parts], -1)
     points, corners = points.detach(), corners.detach()
     face, bits = _nearest(points, corners)
@@ -123,7 +135,9 @@ def choose(
         # On the surface, what matters is whether the normal points inside, judged just off the face's centre.
         center = chosen.mean(-2)
         size = 2 * center.abs().amax(-1) + 32 * (chosen - center.unsqueeze(-2)).abs().flatten(-2).amax(-1)
-        probes = torch.where(on_surface.unsqueeze(-1), center + normal * (epsilon * size).unsqueeze(-1), points)
+        probes = torch.where(
+            on_surface.unsqueeze(-1), center + normal * (epsilon * size).unsqueeze(-1), points
+        )
         is_inside = winding.formula(probes, corners, orientation).abs() > 0.5
         negative = torch.where(on_surface, torch.where(is_inside, above > 0, above < 0), is_inside)
         against = torch.where(on_surface, is_inside, against != negative)

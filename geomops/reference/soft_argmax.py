@@ -37,7 +37,9 @@ def formula(
     if window:
         reach = (indices - indices[maps.first]).abs().amax(-1)
         weights = weights * ((reach <= window // 2) | empty)
-    return expectation(weights / weights.sum(-1, keepdim=True), to_coordinates(indices, coords, grid, maps.sizes))
+    return expectation(
+        weights / weights.sum(-1, keepdim=True), to_coordinates(indices, coords, grid, maps.sizes)
+    )
 
 
 def soft_argmax(
@@ -51,4 +53,6 @@ def soft_argmax(
     from_logits: bool = True,
 ) -> Tensor:
     """`geomops.soft_argmax` in plain PyTorch."""
-    return formula(logits, ndim, beta, *flatten_coords(coords, logits.shape[-ndim:]), from_logits, debias, window or 0)
+    return formula(
+        logits, ndim, beta, *flatten_coords(coords, logits.shape[-ndim:]), from_logits, debias, window or 0
+    )

@@ -14,14 +14,21 @@ def repaired_orientation(vertices: Tensor, faces: Tensor) -> Tensor:
     """1 or -1 per face: weld equal vertices, spread orientation across two-face edges, keep each patch's majority."""
     welded = (vertices + 0).unique(dim=0, return_inverse=True)[1][faces]
     proper = (welded != welded.roll(1, 1)).all(1).nonzero()[:, 0]
-    starts, ends, owners = welded[proper].flatten(), welded[proper].roll(-1, 1).flatten(), proper.repeat_interleave(3)
+    starts, ends, owners = (
+        welded[proper].flatten(),
+        welded[proper].roll(-1, 1).flatten(),
+        proper.repeat_interleave(3),
+    )
     edges, order = (starts.minimum(ends) * len(vertices) + starts.maximum(ends)).sort(stable=True)
     counts = edges.unique_consecutive(return_counts=True)[1]
     first, second = order[(counts == 2).repeat_interleave(counts)].view(-1, 2).unbind(1)
     agree = torch.where(starts[first] == starts[second], -1, 1).repeat(2)
     source, target = owners[torch.cat([first, second])], owners[torch.cat([second, first])]
     # Each face takes the lowest face of its patch as its label, with its orientation relative to that face.
-    patch, orientation = torch.arange(len(faces), device=faces.device), torch.ones_like(faces[:, 0], dtype=torch.int64)
+    patch, orientation = (
+        torch.arange(len(faces), device=faces.device),
+        torch.ones_like(faces[:, 0], dtype=torch.int64),
+    )
     while True:
         offers = 2 * patch[source] + (orientation[source] * agree < 0)
         best = (2 * patch).scatter_reduce(0, target, offers, "amin")
@@ -54,4 +61,6 @@ def first_mesh_orientation(vertices: Tensor, faces: Tensor) -> Tensor:
 def winding_number(points: Tensor, vertices: Tensor, faces: Tensor) -> Tensor:
     """`geomops.winding_number` in plain PyTorch."""
     vertices = vertices.to(accumulation_dtype(vertices.dtype))
-    return formula(points.to(vertices.dtype), vertices[..., faces, :], first_mesh_orientation(vertices, faces))
+    return formula(
+        points.to(vertices.dtype), vertices[..., faces, :], first_mesh_orientation(vertices, faces)
+    )

@@ -47,7 +47,9 @@ def target(kind):
     def call(api, _, logits, target):
         return api.heatmap_divergence(logits, target=target, ndim=2, kind=kind)
 
-    return Case("heatmap_divergence", f"{kind}-target", lambda b: [normal(*b, 3, 7), uniform(0.1, 2, *b, 3, 7)], call)
+    return Case(
+        "heatmap_divergence", f"{kind}-target", lambda b: [normal(*b, 3, 7), uniform(0.1, 2, *b, 3, 7)], call
+    )
 
 
 def weights(batch):

@@ -52,7 +52,9 @@ def loss(variant, meshes, prepare=topology, rest=VERTICES, main=False, **options
         "laplacian_loss",
         variant,
         lambda batch: [shapes(batch, rest) for _ in range(meshes)],
-        lambda api, mesh, v, target=None: api.laplacian_loss(v, mesh, target=target, detach_weights=False, **options),
+        lambda api, mesh, v, target=None: api.laplacian_loss(
+            v, mesh, target=target, detach_weights=False, **options
+        ),
         prepare,
         kernels=("laplacian_loss", "sparse_product"),
         units=((1,) * meshes, (2 if options.get("squared") else 1,)),
@@ -105,7 +107,9 @@ FULL_SIZE = [
     ("laplacian_loss", lambda v: geomops.laplacian_loss(v, SPHERE), [_MESHES], (torch.float32,)),
     (
         "laplacian_loss",
-        lambda v, t: geomops.laplacian_loss(v, SPHERE, target=t, weights="cotangent", normalize="area", detach_weights=False),
+        lambda v, t: geomops.laplacian_loss(
+            v, SPHERE, target=t, weights="cotangent", normalize="area", detach_weights=False
+        ),
         [_MESHES, _MESHES],
         (torch.float32,),
     ),

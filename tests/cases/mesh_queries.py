@@ -10,7 +10,10 @@ WINDING = "winding_numbers", "winding_numbers_backward"
 
 
 def inputs(shared):
-    return lambda batch: [0.7 * normal(*batch, 10, 3), VERTICES + 0.04 * normal(*(() if shared else batch), *VERTICES.shape)]
+    return lambda batch: [
+        0.7 * normal(*batch, 10, 3),
+        VERTICES + 0.04 * normal(*(() if shared else batch), *VERTICES.shape),
+    ]
 
 
 def query(op, function, variant, powers, shared=False, main=False, **options):

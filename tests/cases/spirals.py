@@ -20,8 +20,14 @@ def convolution(channels, out_channels, activation, rows=VERTICES, main=False):
     return Case(
         "spiral_conv",
         f"{channels}-{out_channels or 'depthwise'}-{activation}",
-        lambda batch: [normal(*batch, VERTICES, channels), normal(*shape) / shape[1] ** 0.5, normal(shape[0])],
-        lambda api, lists, *tensors: getattr(api, name)(tensors[0], lists, *tensors[1:], activation=activation),
+        lambda batch: [
+            normal(*batch, VERTICES, channels),
+            normal(*shape) / shape[1] ** 0.5,
+            normal(shape[0]),
+        ],
+        lambda api, lists, *tensors: getattr(api, name)(
+            tensors[0], lists, *tensors[1:], activation=activation
+        ),
         lambda: spirals(rows),
         batched=1,
         main=main,
@@ -42,7 +48,12 @@ def full_size(channels, out_channels, *dtypes):
     function = geomops.spiral_depthwise_conv if out_channels is None else geomops.spiral_conv
     weight = (channels, 9) if out_channels is None else (out_channels, 9 * channels)
     shapes = [(4, SPHERE.num_vertices, channels), weight, weight[:1]]
-    return function.__name__, lambda x, *parameters: function(x, SPHERE, *parameters, activation="elu"), shapes, dtypes
+    return (
+        function.__name__,
+        lambda x, *parameters: function(x, SPHERE, *parameters, activation="elu"),
+        shapes,
+        dtypes,
+    )
 
 
 FULL_SIZE = [

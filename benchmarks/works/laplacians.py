@@ -1,0 +1,133 @@
+import functools
+
+import torch
+
+import geomops
+
+from ..setting import shape_name
+from ..work import BOTH, FORWARD, OURS, Problem, Work, nbytes
+
+# Batch, vertices, channels, and the targets of the forward and of both passes.
+PRODUCTS = [(32, 3000, 3, 4, 6), (1, 160_000, 3, 2, 10), (16, 10_000, 64, 3, 8), (1, 468, 3, 1, 1.5)]
+TORCH_PEERS = "torch CSR", "torch COO", "torch CSR, block-diagonal", "torch COO, block-diagonal"
+
+
+def as_csr(matrix):
+    """With 32-bit indices, which MKL and cuSPARSE take without converting."""
+    matrix = matrix.to_sparse_csr()
+    indices = matrix.crow_indices().int(), matrix.col_indices().int()
+    return torch.sparse_csr_tensor(*indices, matrix.values(), matrix.shape, check_invariants=False)
+
+
+def block_diagonal(matrix, batch):
+    size = matrix.shape[0]
+    indices = torch.cat([matrix.indices() + i * size for i in range(batch)], dim=1)
+    return torch.sparse_coo_tensor(indices, matrix.values().repeat(batch), (batch * size,) * 2, check_invariants=False).coalesce()
+
+
+def product_peers(topology, batch):
+    """The matrix is prebuilt. A batch becomes either more columns or a block-diagonal matrix."""
+    coo = geomops.LaplacianMatrix(topology).to_sparse_csr().to_sparse_coo().coalesce()
+
+    def over_columns(matrix):
+        if batch == 1:
+            return lambda x: matrix @ x
+        return lambda x: (matrix @ x.transpose(0, 1).flatten(1)).view(x.shape[1], batch, -1).transpose(0, 1)
+
+    def over_blocks(matrix):
+        return lambda x: (matrix @ x.flatten(0, 1)).view(x.shape)
+
+    def scipy():
+        from scipy.sparse import csr_array
+
+        matrix = csr_array((coo.values().numpy(), coo.indices().int().numpy()), shape=coo.shape)
+        if batch == 1:
+            return lambda x: matrix @ x.numpy()
+        return lambda x: (matrix @ x.transpose(0, 1).flatten(1).numpy()).reshape(x.shape[1], batch, -1).swapaxes(0, 1)
+
+    return {
+        "torch CSR": lambda: over_columns(as_csr(coo)),
+        "torch COO": lambda: over_columns(coo),
+        "torch CSR, block-diagonal": lambda: over_blocks(as_csr(block_diagonal(coo, batch))),
+        "torch COO, block-diagonal": lambda: over_blocks(block_diagonal(coo, batch)),
+        "SciPy": scipy,
+    }
+
+
+def product(setting, batch, count, channels):
+    mesh = setting.mesh_of(count)
+    topology = geomops.Topology(mesh.faces.to(setting.device))
+    x = setting.normal(batch, len(mesh.vertices), channels).squeeze(0)
+    prepare = {OURS: lambda: lambda x: geomops.laplacian(x, topology), **product_peers(topology, batch)}
+    return Problem([x], prepare, ((2 * nbytes(x) + nbytes(topology.neighbors.columns), 0),) * 2)
+
+
+def rebuilt_cotangent_loss(faces):
+    """The usual way: a packed sparse matrix from each step's vertices, with areas from the edge lengths."""
+
+    def loss(vertices):
+        batch, count = vertices.shape[:2]
+        packed, points = (faces + count * torch.arange(batch).to(faces)[:, None, None]).flatten(0, 1), vertices.flatten(0, 1)
+        with torch.no_grad():
+            a, b, c = points[packed].unbind(1)
+            squares = torch.stack([(b - c).square().sum(1), (c - a).square().sum(1), (a - b).square().sum(1)], dim=1)
+            cotangents = (squares.sum(1, keepdim=True) - 2 * squares) / torch.linalg.cross(b - a, c - a).norm(dim=1, keepdim=True)
+            pairs = torch.stack([packed.roll(1, 1).flatten(), packed.roll(-1, 1).flatten()])
+            pairs, weights = torch.cat([pairs, pairs.flip(0)], dim=1), cotangents.flatten().repeat(2)
+            matrix = torch.sparse_coo_tensor(pairs, weights, (len(points),) * 2, check_invariants=False)
+            degrees = weights.new_zeros(len(points)).index_add(0, pairs[0], weights)
+        return (matrix @ points / degrees[:, None] - points).norm(dim=1).mean()
+
+    return loss
+
+
+def loss(setting, weights):
+    mesh, batch = setting.mesh_of(13_000), setting.size(32, 2)
+    topology = geomops.Topology(mesh.faces.to(setting.device))
+    edge = (mesh.vertices[mesh.faces[:, 0]] - mesh.vertices[mesh.faces[:, 1]]).norm(dim=1).median()
+    vertices = mesh.vertices.to(setting.device) + 0.1 * edge * setting.normal(batch, *mesh.vertices.shape)
+
+    def mean_norm(prepare):
+        multiply = prepare()
+        return lambda v: multiply(v).norm(dim=-1).mean()
+
+    prepare = {name: functools.partial(mean_norm, peer) for name, peer in product_peers(topology, batch).items()}
+    prepare["torch COO, rebuilt"] = lambda: rebuilt_cotangent_loss(topology.faces)
+    prepare[OURS] = lambda: lambda v: geomops.laplacian_loss(v, topology, weights=weights)
+    # The peers subtract two nearly equal vectors, which costs their gradients digits.
+    return Problem([vertices], prepare, ((nbytes(vertices), 0), (2 * nbytes(vertices), 0)), tolerance=1e-2)
+
+
+def normals(setting):
+    mesh = setting.mesh_of(13_000)
+    topology = geomops.Topology(mesh.faces.to(setting.device))
+    vertices = mesh.vertices.to(setting.device) * (1 + 0.01 * setting.normal(setting.size(32, 2), 1, 3))
+
+    def eager(v):
+        a, b, c = (v.index_select(1, corner) for corner in topology.faces.T)
+        cross, total = torch.linalg.cross(b - a, c - a), torch.zeros_like(v)
+        for corner in topology.faces.T:
+            total = total.index_add(1, corner, cross)
+        return total / total.norm(dim=-1, keepdim=True)
+
+    prepare = {OURS: lambda: lambda v: geomops.vertex_normals(v, topology), "eager": lambda: eager}
+    return Problem([vertices], prepare, ((2 * nbytes(vertices), 0), (3 * nbytes(vertices), 0)), tolerance=1e-3)
+
+
+def works(setting):
+    for batch, count, channels, forward, both in PRODUCTS[: setting.size(None, 2)]:
+        yield Work(
+            "laplacian",
+            shape_name(batch, count, channels),
+            TORCH_PEERS[: 4 if batch > 1 else 2] + (("SciPy",) if count > 1000 else ()),
+            {FORWARD: forward, BOTH: both},
+            functools.partial(product, setting, batch, count, channels),
+            setting.mesh_near(count).name,
+            forward_only=("SciPy",),
+            cpu_only=("SciPy",),
+            small=count < 1000,
+        )
+    name = setting.mesh_near(13_000).name
+    yield Work("laplacian_loss", "uniform, 32 × 13,000", TORCH_PEERS, {BOTH: 10}, lambda: loss(setting, "uniform"), name)
+    yield Work("laplacian_loss", "cotangent, 32 × 13,000", ("torch COO, rebuilt",), {BOTH: 30}, lambda: loss(setting, "cotangent"), name)
+    yield Work("vertex_normals", "32 × 13,000", ("eager",), {FORWARD: 2, BOTH: 2}, lambda: normals(setting), name)

@@ -1,0 +1,169 @@
+import functools
+import os
+
+import numpy as np
+import torch
+
+import geomops
+
+from ..work import FORWARD, OURS, Problem, Work
+
+CPU_PEERS = "Open3D", "FCPW", "libigl"
+
+
+def open3d_scene(vertices, faces):
+    from open3d.t.geometry import RaycastingScene
+
+    threads = torch.get_num_threads()
+    scene = RaycastingScene(nthreads=threads)
+    scene.add_triangles(vertices.numpy(), faces)
+    return lambda points: scene.compute_signed_distance(points.numpy(), nthreads=threads).numpy()
+
+
+def open3d(mesh):
+    return open3d_scene(mesh.vertices, mesh.faces.numpy().astype(np.uint32))
+
+
+def fcpw(mesh, count):
+    import fcpw
+
+    scene = fcpw.scene_3D()
+    scene.set_object_count(1)
+    scene.set_object_vertices(mesh.vertices.numpy(), 0)
+    scene.set_object_triangles(mesh.faces.int().numpy(), 0)
+    scene.build(fcpw.aggregate_type.bvh_surface_area, True)
+    radii = np.full(count, np.inf, dtype=np.float32)
+
+    def distances(points):
+        found = fcpw.interaction_3D_list()
+        scene.find_closest_points(points.numpy(), radii, found)
+        return found  # Unpacked only for the check, outside the timing.
+
+    return distances
+
+
+def libigl(mesh):
+    """Its tree and its fast-winding-number hierarchy are prebuilt."""
+    os.environ["IGL_NUM_THREADS"] = str(torch.get_num_threads())
+    import igl
+
+    vertices, faces = mesh.vertices.double().numpy(), mesh.faces.numpy()
+    tree, winding = igl.AABB(), igl.FastWindingNumberBVH()
+    tree.init(vertices, faces)
+    winding.init(vertices, faces)
+
+    def distances(points):
+        points = points.double().numpy()
+        return np.sqrt(tree.squared_distance(vertices, faces, points)[0]) * np.where(np.abs(winding.winding_number(points)) > 0.5, -1, 1)
+
+    return distances
+
+
+def warp(mesh, count):
+    import warp as wp
+
+    wp.init()
+    shape = wp.Mesh(wp.from_torch(mesh.vertices.cuda(), dtype=wp.vec3), wp.from_torch(mesh.faces.int().flatten().cuda()))
+
+    @wp.kernel
+    def query(mesh: wp.uint64, points: wp.array(dtype=wp.vec3), distances: wp.array(dtype=float)):
+        i = wp.tid()
+        found = wp.mesh_query_point(mesh, points[i], 1.0e9)
+        distances[i] = found.sign * wp.length(points[i] - wp.mesh_eval_position(mesh, found.face, found.u, found.v))
+
+    def distances(points):
+        result = points.new_empty(count)
+        arguments = [shape.id, wp.from_torch(points, dtype=wp.vec3), wp.from_torch(result)]
+        wp.launch(query, count, arguments, stream=wp.stream_from_torch(torch.cuda.current_stream()))
+        return result
+
+    return distances
+
+
+def distance_error(theirs, ours):
+    """The error in size, or a hundredth of the share of signs that differ: the peers' signs are not exact."""
+    theirs = theirs if hasattr(theirs, "shape") else [interaction.d for interaction in theirs]
+    theirs, ours = torch.as_tensor(theirs).cpu().flatten().float(), ours.detach().cpu().flatten()
+    return max(float((theirs.abs() - ours.abs()).norm() / ours.norm()), float((theirs * ours < 0).float().mean()) / 100)
+
+
+def query_points(mesh, kind, side):
+    grid = geomops.Grid.around(mesh.vertices, side, padding=0)
+    size, count = grid.upper[0] - grid.lower[0], side**3
+    if kind == "lattice":
+        return grid.points().view(-1, 3)
+    if kind == "near the surface":
+        offsets = torch.nn.functional.normalize(torch.randn(count, 3)) * torch.rand(count, 1) * 0.01 * size
+        return geomops.sample_surface(mesh.vertices, geomops.Topology(mesh.faces, len(mesh.vertices)), count).points + offsets
+    return torch.tensor(grid.lower) + size * torch.rand(count, 3)
+
+
+def queries(setting, mesh, kind, side, signed=True, as_grid=False):
+    side = setting.size(side, 6)
+    points = query_points(mesh, kind, side).to(setting.device)
+    sdf, grid = geomops.MeshSDF(mesh.vertices.to(setting.device), mesh.faces, signed=signed), geomops.Grid.around(mesh.vertices, side, padding=0)
+    prepare = {
+        OURS: lambda: (lambda _: geomops.sample_grid(sdf, grid.to(setting.device))) if as_grid else sdf,
+        "Open3D": lambda: open3d(mesh),
+        "FCPW": lambda: fcpw(mesh, len(points)),
+        "libigl": lambda: libigl(mesh),
+        "Warp": lambda: warp(mesh, len(points)),
+    }
+    return Problem([points], prepare, error=distance_error, tolerance=1e-3)
+
+
+def build(setting, mesh):
+    """One query forces the build of Open3D, which is lazy."""
+    point, faces = mesh.vertices[:1] + 1, mesh.faces.numpy().astype(np.uint32)
+    prepare = {OURS: lambda: lambda v: geomops.MeshSDF(v, mesh.faces)(point), "Open3D": lambda: lambda v: open3d_scene(v, faces)(point)}
+    return Problem([mesh.vertices], prepare, error=distance_error)
+
+
+def poses(setting, mesh):
+    """Ours refits and runs a backward. Open3D rebuilds per pose, and has only a forward."""
+    batch, count = setting.size((32, 4096), (2, 50))
+    unit = (mesh.vertices - mesh.vertices.mean(0)) / mesh.vertices.std()
+    vertices = unit + 0.3 * torch.sin(unit @ (0.5 * torch.randn(batch, 3, 3)) + torch.randn(batch, 1, 3))
+    low, high = vertices.aminmax(dim=1, keepdim=True)
+    points, faces = low + (high - low) * torch.rand(batch, count, 3), mesh.faces.numpy().astype(np.uint32)
+    sdf = geomops.MeshSDF(unit.to(setting.device), mesh.faces)
+
+    def ours(p, v):
+        leaves = p.detach().requires_grad_(), v.detach().requires_grad_()
+        distances = sdf.update(leaves[1])(leaves[0])
+        torch.autograd.grad(distances, leaves, distances.detach())
+        return distances
+
+    def theirs(p, v):
+        return np.stack([open3d_scene(pose, faces)(own) for own, pose in zip(p, v, strict=True)])
+
+    def with_open3d():
+        import open3d  # noqa: F401
+
+        return theirs
+
+    return Problem([points.to(setting.device), vertices.to(setting.device)], {OURS: lambda: ours, "Open3D": with_open3d}, error=distance_error, tolerance=1e-3)
+
+
+def works(setting):
+    def work(mesh, name, peer, target, setup, *arguments, **options):
+        peers = (peer, "Warp") if setting.device == "cuda" and peer == "Open3D" and setup is queries else (peer,)
+        prepare = functools.partial(setup, setting, mesh, *arguments, **options)
+        return Work("MeshSDF", name, peers, {FORWARD: target}, prepare, mesh.name, cpu_only=CPU_PEERS)
+
+    meshes = [mesh for mesh in setting.meshes if len(mesh.faces) >= 5000] or setting.meshes
+    closed = [mesh for mesh in meshes if geomops.MeshSDF(mesh.vertices, mesh.faces).is_closed]
+    side = 64 if setting.device == "cpu" else 256
+    for kind in "lattice", "uniform", "near the surface":
+        for mesh in closed:
+            yield work(mesh, f"{side}³ points, {kind}, signed", "Open3D", 6 if "near" in kind else 15, queries, kind, side)
+        for mesh in closed:
+            yield work(mesh, f"{side}³ points, {kind}, unsigned", "FCPW", 6, queries, kind, side, signed=False)
+        for mesh in (mesh for mesh in meshes if not any(mesh is other for other in closed)):
+            yield work(mesh, f"{side}³ points, {kind}, open mesh", "libigl", 10, queries, kind, side)
+    for mesh in closed:
+        yield work(mesh, "1,000 points", "Open3D", 2, queries, "uniform", 10)
+    for mesh in closed if setting.device == "cpu" else ():
+        yield work(mesh, "building the tree", "Open3D", 1, build)
+    yield work(max(closed or meshes, key=lambda mesh: len(mesh.faces) * (1 if setting.device == "cuda" else -1)), "sample_grid at 256³", "Open3D", 30, queries, "lattice", 256, as_grid=True)
+    yield work(setting.mesh_near(13_000), "32 poses × 4,096 points, with refit and backward", "Open3D", 5, poses)

@@ -1,0 +1,141 @@
+"""Evaluating a field at every node of a grid, in bounded memory."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .._runtime import torch_private as private
+from .._runtime.checks import as_count, check_memory, check_tensor, check_type, optional_module
+from ..prepared.grid import Grid
+from .mesh_sdf import MeshSDF
+
+Field = Callable[[Tensor], Tensor]
+CHUNK_SIZE = 2**16
+_LATTICE_NODES = 2**22  # A fraction of a second of work, so that Ctrl-C is heard.
+
+
+def evaluate(field: Field, points: Tensor) -> Tensor:
+    """field(points) as (..., P). A network's trailing channel of one is dropped."""
+    values, count = field(points), points.shape[0]
+    check_tensor("the field's result", values)
+    if values.shape[-2:] == (count, 1):
+        values = values.squeeze(-1)
+    if values.shape[-1:] != (count,):
+        raise ValueError(
+            f"the field must return shape (..., {count}) or (..., {count}, 1) for points of shape "
+            f"{tuple(points.shape)}, got {tuple(values.shape)}"
+        )
+    return values
+
+
+def point_format(
+    field: Field, grid: Grid, dtype: torch.dtype | None, device: Any
+) -> tuple[torch.dtype, torch.device]:
+    """The dtype and device of the points: by default those of the field's own tensors."""
+    check_type("grid", grid, Grid)
+    if isinstance(field, MeshSDF):
+        like: Tensor | None = field.vertices.new_empty(
+            0, dtype=torch.promote_types(field.vertices.dtype, torch.float32)
+        )
+    else:
+        like = next(field.parameters(), None) if isinstance(field, torch.nn.Module) else None
+    if like is None:
+        like = torch.empty(0)
+    return dtype or like.dtype, torch.device(device or grid.device or like.device)
+
+
+def node_points(axes: Sequence[Tensor], nodes: Tensor) -> Tensor:
+    """The positions of nodes, given by their indices in the flattened grid."""
+    columns = []
+    for axis in reversed(axes):
+        columns.append(axis[nodes % axis.shape[0]])
+        nodes = nodes // axis.shape[0]
+    return torch.stack(columns[::-1], dim=-1)
+
+
+def with_progress(steps: Iterable[Any], shown: bool, description: str) -> Iterable[Any]:
+    return optional_module("tqdm", "progress=True").tqdm(steps, desc=description) if shown else steps
+
+
+def fill_grid(grid: Grid, compute: Callable[[int, int], Tensor], step: int, progress: bool) -> Tensor:
+    """Joins compute(begin, end), the (..., end - begin) values of each run of `step` nodes."""
+    total = math.prod(grid.shape)
+    if total <= step and not progress:
+        return compute(0, total).unflatten(-1, grid.shape)
+    pieces: list[Tensor] = []
+    whole: Tensor | None = None
+    for begin in with_progress(range(0, total, step), progress, "sampling"):
+        end = min(begin + step, total)
+        if pieces and not private.transforms_active():
+            # A backward recomputes each run, instead of keeping the activations of all of them.
+            piece = checkpoint(compute, begin, end, use_reentrant=False)
+        else:
+            piece = compute(begin, end)
+        if begin == 0:
+            check_memory(
+                f"a grid of shape {(*piece.shape[:-1], *grid.shape)}",
+                piece[..., 0].numel() * total * piece.element_size(),
+                piece.device,
+            )
+            if not private.may_be_differentiated(piece):
+                whole = piece.new_empty((*piece.shape[:-1], total))
+        if whole is None:
+            pieces.append(piece)
+        else:
+            whole[..., begin:end] = piece
+    return (torch.cat(pieces, dim=-1) if whole is None else whole).unflatten(-1, grid.shape)
+
+
+def fill_from_mesh(
+    sdf: MeshSDF, grid: Grid, axes: Sequence[Tensor], convert: Field, progress: bool
+) -> Tensor:
+    if grid.ndim != 3:
+        raise ValueError(f"a mesh needs a grid of 3 axes, got shape {grid.shape}")
+    plane = grid.shape[1] * grid.shape[2]
+    # Whole bricks of 8 planes keep the search efficient.
+    planes = max(_LATTICE_NODES // (plane * max(math.prod(sdf.batch_shape), 1)) // 8, 1) * 8
+
+    def slab(begin: int, end: int) -> Tensor:
+        return convert(sdf.on_lattice(axes[0][begin // plane : end // plane], axes[1], axes[2]).flatten(-3))
+
+    return fill_grid(grid, slab, planes * plane, progress)
+
+
+def check_grid_fits(grid: Grid, items: int, bytes_per_node: int, device: torch.device) -> None:
+    check_type("grid", grid, Grid)
+    check_memory(f"a grid of shape {grid.shape}", items * math.prod(grid.shape) * bytes_per_node, device)
+
+
+def sample_grid(
+    field: Field,
+    grid: Grid,
+    *,
+    chunk_size: int = CHUNK_SIZE,
+    progress: bool = False,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """The field at every node, (..., *grid.shape). Gradients reach whatever the field depends on.
+
+    Args:
+        field: any callable from (P, ndim) points to (..., P) or (..., P, 1) values. A MeshSDF takes a faster
+            path that stores no coordinates.
+        chunk_size: how many points the field is given at once.
+        progress: show a bar (needs tqdm).
+        dtype, device: those of the points. They default to a MeshSDF's or a module's own, else to the grid's.
+    """
+    dtype, place = point_format(field, grid, dtype, device)
+    items = math.prod(field.batch_shape) if isinstance(field, MeshSDF) else 1
+    check_grid_fits(grid, items, dtype.itemsize, place)
+    axes = grid.axes(dtype=dtype, device=place)
+    if isinstance(field, MeshSDF):
+        return fill_from_mesh(field, grid, axes, lambda values: values, progress)
+
+    def run(begin: int, end: int) -> Tensor:
+        return evaluate(field, node_points(axes, torch.arange(begin, end, device=place)))
+
+    return fill_grid(grid, run, as_count("chunk_size", chunk_size, 1), progress)

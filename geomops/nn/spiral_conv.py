@@ -1,0 +1,89 @@
+"""Spiral convolution layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import as_count, check_option
+from ..ops.spiral_conv import spiral_conv, spiral_depthwise_conv
+from ..prepared.spirals import Spirals
+from ..reference.spiral_conv import ACTIVATIONS
+from .base import PreparedModule
+
+
+def reset_linear(layer: torch.nn.Linear) -> None:
+    torch.nn.init.xavier_uniform_(layer.weight)
+    if layer.bias is not None:
+        torch.nn.init.zeros_(layer.bias)
+
+
+class _SpiralLayer(PreparedModule):
+    def __init__(self, in_channels: int, out_channels: int, spirals: Any, activation: str | None) -> None:
+        super().__init__()
+        check_option("activation", activation, ACTIVATIONS)
+        self.in_channels, self.out_channels = (
+            as_count("in_channels", in_channels, 1),
+            as_count("out_channels", out_channels, 1),
+        )
+        self.spirals = spirals if isinstance(spirals, Spirals) else Spirals(spirals)
+        self.activation = activation
+
+    def extra_repr(self) -> str:
+        return f"{self.spirals}, activation={self.activation!r}"
+
+
+class SpiralConv(_SpiralLayer):
+    """`geomops.spiral_conv` with SpiralNet++'s parameters (`layer.weight`, `layer.bias`) and initialisation.
+
+    `spirals` is a Spirals or a (V, S) index tensor. A call may give other Spirals, for another mesh.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        spirals: Any,
+        *,
+        activation: str | None = None,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(in_channels, out_channels, spirals, activation)
+        self.layer = torch.nn.Linear(in_channels * self.spirals.length, out_channels, bias=bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_linear(self.layer)
+
+    def forward(self, x: Tensor, spirals: Spirals | None = None) -> Tensor:
+        spirals = self.spirals if spirals is None else spirals
+        return spiral_conv(x, spirals, self.layer.weight, self.layer.bias, activation=self.activation)
+
+
+class SeparableSpiralConv(_SpiralLayer):
+    """A depthwise spiral convolution (`depthwise`, of shape (C, S)), then a Linear layer (`pointwise`)."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        spirals: Any,
+        *,
+        activation: str | None = None,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(in_channels, out_channels, spirals, activation)
+        self.depthwise = torch.nn.Parameter(torch.empty(in_channels, self.spirals.length))
+        self.pointwise = torch.nn.Linear(in_channels, out_channels, bias=bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = (3 / self.spirals.length) ** 0.5  # Keeps the variance of the input.
+        torch.nn.init.uniform_(self.depthwise, -bound, bound)
+        reset_linear(self.pointwise)
+
+    def forward(self, x: Tensor, spirals: Spirals | None = None) -> Tensor:
+        y = self.pointwise(
+            spiral_depthwise_conv(x, self.spirals if spirals is None else spirals, self.depthwise)
+        )
+        return y if self.activation is None else getattr(torch.nn.functional, self.activation)(y)

@@ -1,0 +1,222 @@
+import itertools
+
+import pytest
+import torch
+
+import geomops
+from geomops import LaplacianMatrix, Topology, laplacian, laplacian_loss, reference
+
+from .meshes import bowl, cube, joined, sheet
+from .support import REAL_MESHES, assert_close, assert_matches_reference, with_gradients
+
+VARIANTS = list(itertools.product(("uniform", "cotangent"), ("degree", "area", None)))
+
+
+def matrix_of(backend, vertices, faces, **options):
+    topology = Topology(faces, len(vertices)).to(backend.device)
+    return laplacian(backend.tensor(torch.eye(len(vertices))), topology, vertices=backend.tensor(vertices), **options)
+
+
+def noisy_bowl():
+    vertices, faces = bowl()
+    return vertices + 0.05 * torch.randn_like(vertices), faces
+
+
+def test_a_shared_edge_counts_once(backend):
+    assert_close(matrix_of(backend, torch.rand(4, 3), [[0, 1, 3], [3, 2, 0]])[0], [1, -1 / 3, -1 / 3, -1 / 3])
+
+
+def test_cotangents_of_a_right_triangle(backend):
+    matrix = matrix_of(backend, [[0, 0, 0], [1, 0, 0], [0, 1, 0]], [[0, 1, 2]], weights="cotangent", normalize=None)
+    assert_close(matrix, [[1, -0.5, -0.5], [-0.5, 0.5, 0], [-0.5, 0, 0.5]])
+
+
+@pytest.mark.parametrize(("weights", "normalize"), VARIANTS)
+def test_an_unused_vertex_is_left_alone(backend, weights, normalize):
+    vertices, faces = noisy_bowl()
+    assert not matrix_of(backend, vertices, faces, weights=weights, normalize=normalize)[-1].any()
+    topology, options = Topology(faces, len(vertices)).to(backend.device), {"weights": weights, "normalize": normalize}
+    _, (gradient,) = with_gradients(lambda v: laplacian_loss(v, topology, detach_weights=False, **options), [backend.tensor(vertices)])
+    assert gradient[:-1].norm(dim=1).all()
+    assert gradient[-1].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("weights", ["uniform", "cotangent"])
+def test_zero_residuals_have_finite_gradients(backend, weights):
+    vertices, faces = sheet(5, 6)
+    topology = Topology(faces).to(backend.device)
+    _, (gradient,) = with_gradients(lambda v: laplacian_loss(v, topology, weights=weights), [backend.tensor(vertices)])
+    assert gradient.isfinite().all()
+    moved = backend.tensor(vertices + 0.1 * torch.randn_like(vertices))
+    (loss,), gradients = with_gradients(lambda v, t: laplacian_loss(v, topology, target=t, weights=weights), [moved, moved])
+    assert loss == 0
+    assert not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e-4, 1e12])
+def test_cotangents_do_not_depend_on_scale(backend, scale):
+    vertices, faces = noisy_bowl()
+    matrices = [matrix_of(backend, vertices * s, faces, weights="cotangent", normalize=None) for s in (scale, 1)]
+    assert_close(*matrices)
+
+
+@pytest.mark.parametrize("normalize", ["degree", "area", None])
+def test_degenerate_faces_add_nothing(backend, normalize):
+    vertices = torch.tensor([[0, 0, 0], [1, 0, 0], [0, 1, 0], [3, 0, 0], [0.7, 0, 0]])
+    faces = [[0, 1, 2], [0, 1, 3], [1, 1, 2], [4, 4, 4], [3, 4, 1]]
+    options = {"weights": "cotangent", "normalize": normalize}
+    assert_close(matrix_of(backend, vertices, faces, **options), matrix_of(backend, vertices, faces[:1], **options))
+    topology = Topology(faces).to(backend.device)
+    assert (topology.edges[:, 0] < topology.edges[:, 1]).all()
+
+    def everything(v):
+        return laplacian(v, topology, vertices=v, **options), geomops.vertex_normals(v, topology), geomops.face_normals(v, topology)
+
+    assert all(x.isfinite().all() for part in with_gradients(everything, [backend.tensor(vertices)]) for x in part)
+
+
+@pytest.mark.parametrize("name", REAL_MESHES)
+def test_parity_with_libigl(real_mesh, name):
+    igl = pytest.importorskip("igl")
+    vertices, faces = real_mesh(name, dtype=torch.float64)
+    topology, x = Topology(faces, len(vertices)), torch.randn(len(vertices), 2, dtype=torch.float64)
+    arrays = vertices.numpy(), faces.numpy()
+    mine = laplacian(x, topology, weights="cotangent", normalize=None, vertices=vertices)
+    assert_close(mine, -(igl.cotmatrix(*arrays) @ x.numpy()), 1e-7)  # libigl takes areas from edge lengths.
+    assert_close(geomops.vertex_areas(vertices, topology), igl.massmatrix(*arrays, igl.MASSMATRIX_TYPE_BARYCENTRIC).diagonal(), 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_soups(fast_backend, seed, threads):
+    torch.manual_seed(seed)
+    count, channels, batch = 3 + 150 * seed, (1, 2, 3, 4, 5, 16, 33, 70)[seed], 9 - seed
+    topology = Topology(torch.randint(count, (2 * count, 3)), count)
+    pairs = {tuple(sorted(pair)) for face in topology.faces.tolist() for pair in itertools.combinations(set(face), 2)}
+    assert topology.edges.tolist() == sorted(map(list, pairs))
+    weights, normalize = VARIANTS[seed % len(VARIANTS)]
+
+    def call(api, mesh):
+        options = {"weights": weights, "normalize": normalize}
+        return lambda x, v: (api.laplacian(x, mesh, vertices=v, **options), api.laplacian_loss(v, mesh, **options))
+
+    inputs = [fast_backend.tensor(torch.randn(batch, count, n), torch.float64) for n in (channels, 3)]
+    assert_matches_reference(call(geomops, topology.to(fast_backend.device)), call(reference, topology), inputs)
+
+
+def test_the_default_loss_is_the_mean_distance_to_the_neighbours_mean():
+    vertices, faces = geomops.icosphere(1)
+    vertices = vertices + 0.1 * torch.randn(2, 42, 3)
+    adjacency = torch.zeros(42, 42).index_put((faces, faces.roll(1, 1)), torch.tensor(1.0))
+    expected = (adjacency @ vertices / adjacency.sum(1, keepdim=True) - vertices).norm(dim=-1).mean()
+    assert_close(laplacian_loss(vertices, Topology(faces)), expected)
+
+
+@pytest.mark.parametrize("loss", [laplacian_loss, geomops.edge_length_loss, geomops.normal_consistency_loss])
+def test_packed_losses_average_per_mesh(loss):
+    meshes = [noisy_bowl(), cube(torch.float64), sheet(3, 3, torch.float64)]
+    topologies = [Topology(faces, len(vertices)) for vertices, faces in meshes]
+    packed = Topology.pack([Topology.pack(topologies[:2]), topologies[2]])
+    expected = sum(loss(vertices, topology) for (vertices, _), topology in zip(meshes, topologies, strict=True)) / 3
+    assert_close(loss(joined(*meshes)[0].expand(2, -1, -1), packed), expected)
+
+
+@pytest.mark.parametrize(("weights", "normalize"), VARIANTS)
+def test_a_prepared_matrix_and_its_export(weights, normalize):
+    vertices, faces = noisy_bowl()
+    topology, x = Topology(faces, len(vertices)), torch.randn_like(vertices)
+    options = {"weights": weights, "normalize": normalize}
+    matrix, expected = LaplacianMatrix(topology, vertices=vertices, **options), laplacian(x, topology, vertices=vertices, **options)
+    assert_close(matrix(x), expected, 0)
+    assert_close(matrix(x.float()), expected)
+    with torch.sparse.check_sparse_tensor_invariants():
+        assert_close(matrix.to_sparse_csr(torch.float64) @ x, expected, 1e-12)
+    assert_close(matrix.loss(vertices), laplacian_loss(vertices, topology, **options), 1e-12)
+    assert_close(matrix.loss(x, target=vertices, squared=True), matrix(x - vertices).square().sum(-1).mean(), 1e-12)
+    batched = LaplacianMatrix(topology, vertices=torch.stack([x, vertices]), **options)
+    assert_close((batched.to_sparse_csr(torch.float64).to_dense() @ x).reshape(-1, *x.shape)[-1], expected, 1e-12)
+
+
+def test_a_topology_from_edges():
+    topology = Topology.from_edges([[0, 1], [1, 0], [2, 1], [2, 2]], 4)
+    assert topology.edges.tolist() == [[0, 1], [1, 2]]
+    assert laplacian(torch.tensor([[0.0], [1], [5], [9]]), topology, normalize=None).flatten().tolist() == [-1, -3, 4, 0]
+    with pytest.raises(ValueError, match="needs faces"):
+        geomops.vertex_normals(torch.rand(4, 3), topology)
+
+
+def test_two_million_vertices():
+    vertices, faces = sheet(1415, 1415)
+    topology = Topology(faces)
+    assert len(topology.edges) == len(vertices) + len(faces) - 1
+    assert not laplacian(vertices, topology).view(1415, 1415, 3)[1:-1, 1:-1].any()
+
+
+def test_normals_and_areas_of_a_sphere():
+    vertices, faces = geomops.icosphere(4)
+    topology = Topology(faces)
+    assert (len(vertices), len(faces), len(topology.edges)) == (2562, 5120, 7680)
+    assert_close(geomops.vertex_normals(vertices, topology), vertices, 1e-2)
+    assert_close(geomops.face_normals(vertices, topology), vertices[faces].mean(1), 1e-2)
+    assert geomops.vertex_areas(vertices, topology).sum().item() == pytest.approx(4 * torch.pi, rel=2e-3)
+
+
+@pytest.mark.parametrize("weights", ["uniform", "cotangent"])
+def test_taubin_smoothing_removes_noise_without_shrinking(weights):
+    sphere, faces = geomops.icosphere(3)
+    noisy, topology = sphere * (1 + 0.02 * torch.randn(len(sphere), 1)), Topology(faces)
+    taubin = geomops.taubin_smooth(noisy, topology, weights=weights).norm(dim=1)
+    assert taubin.std() < 0.01
+    assert taubin.mean().item() == pytest.approx(1, abs=0.01)
+    assert geomops.laplacian_smooth(noisy, topology, iterations=10, weights=weights).norm(dim=1).mean() < 0.96
+
+
+def test_edge_and_normal_losses_by_their_definitions():
+    faces = torch.tensor([[0, 1, 2], [1, 0, 3], [0, 1, 4], [2, 1, 5], [3, 3, 0]])
+    vertices, topology = torch.randn(6, 3, dtype=torch.float64), Topology(faces[:4])
+
+    def fold(a, b, left, right):
+        first, second = (torch.linalg.cross(vertices[b] - vertices[a], vertices[tip] - vertices[a]) for tip in (left, right))
+        return 1 + torch.cosine_similarity(first, second, dim=0)
+
+    expected = (fold(0, 1, 2, 3) + fold(0, 1, 2, 4) + fold(0, 1, 3, 4) + fold(1, 2, 0, 5)) / 4
+    assert_close(geomops.normal_consistency_loss(vertices, topology), expected, 1e-12)
+    lengths = (vertices[topology.edges[:, 0]] - vertices[topology.edges[:, 1]]).norm(dim=1)
+    assert_close(geomops.edge_length_loss(vertices, topology, target_length=0.5), (lengths - 0.5).square().mean(), 1e-12)
+    for function in geomops.normal_consistency_loss, geomops.edge_length_loss, geomops.taubin_smooth:
+        assert torch.autograd.gradcheck(lambda v, f=function: f(v, Topology(faces)), vertices.requires_grad_())
+
+
+def test_surface_samples_are_uniform_by_area_and_follow_the_vertices():
+    vertices = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0], [-3, 0, 0]], requires_grad=True)
+    topology = Topology([[0, 1, 2], [0, 0, 1], [0, 2, 3]])
+    points, face, barycentric = geomops.sample_surface(vertices.expand(2, 4, 3), topology, 20_000)
+    assert (face.flatten().bincount() / 40_000).tolist() == pytest.approx([0.25, 0, 0.75], abs=0.01)
+    assert barycentric.mean((0, 1)).tolist() == pytest.approx([1 / 3] * 3, abs=0.01)
+    assert_close(points, (vertices[topology.faces[face]] * barycentric.unsqueeze(-1)).sum(-2))
+    assert torch.autograd.grad(points.mean((0, 1))[0], vertices)[0][:, 0].sum().item() == pytest.approx(1, rel=1e-4)
+    packed = geomops.sample_surface(torch.cat([vertices, vertices * 1e-3 + 9]), Topology.pack([topology] * 2), 50).points
+    assert packed.shape == (2, 50, 3)
+    assert packed[0].max() <= 1 and packed[1].min() > 8
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Topology([[0, 1, 2, 3]]), "split quads"),
+        (lambda: Topology(torch.zeros(1, 3)), "faces must hold integers.*float32"),
+        (lambda: Topology([[0, 1, -1]]), "negative index -1"),
+        (lambda: Topology([[0, 1, 2**40]]), "vertex count"),
+        (lambda: Topology([[1, 2, 3]], 3), "index 3, but there are 3 vertices.*count from 0"),
+        (lambda: laplacian(torch.ones(3, 3), Topology([[1, 2, 3]])), "3 vertices.*indices up to 3"),
+        (lambda: laplacian(torch.ones(5, 3), Topology([[0, 1, 2]])), "5 vertices.*num_vertices"),
+        (lambda: laplacian(torch.ones(3, 3), torch.tensor([[0, 1, 2]])), "must be a geomops.Topology"),
+        (lambda: laplacian(torch.ones(3, 3), Topology([[0, 1, 2]]), weights="cotangent"), "needs vertices"),
+        (lambda: laplacian(torch.ones(3, 3), Topology([[0, 1, 2]]), weights="cot"), "weights must be one of"),
+        (lambda: laplacian_loss(torch.ones(3, 2), Topology([[0, 1, 2]])), r"\(\.\.\., V, 3\)"),
+        (lambda: laplacian_loss(torch.ones(2, 3, 3), Topology([[0, 1, 2]]), target=torch.ones(4, 3, 3)), "broadcast"),
+        (lambda: geomops.sample_surface(torch.ones(3, 3), Topology([[0, 1, 2]]), 5), "positive area"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
