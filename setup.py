@@ -62,7 +62,7 @@ def compile_commands(module: str) -> list[list[str]]:
     """One command per object of the module, each ending in its source file."""
     host = [*COMPILER, *LANGUAGE, *HOST, *USER_FLAGS]
     headers = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
-    commands = [[*host, "-O1", *headers, f"-DGEOMOPS_MODULE=_{module}", str(BINDING)]]
+    commands = [[*host, "-O2", *headers, f"-DGEOMOPS_MODULE=_{module}", str(BINDING)]]
     if module == "cuda":
         nvcc = [str(NVCC), *LANGUAGE, *cuda_targets(), "--expt-relaxed-constexpr", "--extended-lambda"]
         nvcc += ["-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"]

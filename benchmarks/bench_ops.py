@@ -43,7 +43,9 @@ def step_of(function, inputs, passes):
 
 def relative_error(theirs, ours):
     ours = ours.detach().cpu().double()
-    return float((torch.as_tensor(theirs).detach().cpu().double().reshape(ours.shape) - ours).norm() / ours.norm())
+    return float(
+        (torch.as_tensor(theirs).detach().cpu().double().reshape(ours.shape) - ours).norm() / ours.norm()
+    )
 
 
 def version_of(implementation):
@@ -81,7 +83,9 @@ def test_speed(benchmark, setting, rows, work, passes, implementation, launch):
     for _ in range(int(setting.size(0.05, 0) / once)):
         once = min(once, measure.seconds(timed, device))
     iterations = setting.size(math.ceil(SECONDS_PER_ROUND / once), 1)
-    rounds = setting.size(max(round(SECONDS_PER_RUN / (once * iterations)), 5 if once < 0.5 else 3 if once < 3 else 1), 1)
+    rounds = setting.size(
+        max(round(SECONDS_PER_RUN / (once * iterations)), 5 if once < 0.5 else 3 if once < 3 else 1), 1
+    )
     benchmark.group = f"{work.op}: {work.name}, {work.input}, {passes}"
     benchmark._timer = measure.timer(device)
     benchmark.pedantic(timed, rounds=rounds, iterations=iterations)
@@ -101,6 +105,12 @@ def test_speed(benchmark, setting, rows, work, passes, implementation, launch):
         "matmul_gflop_per_s": rate / 1e9,
         "target": work.targets[passes] if device == "cpu" else math.nan,
     }
-    names = {"op": work.op, "work": work.name, "input": work.input, "pass": passes, "implementation": implementation}
+    names = {
+        "op": work.op,
+        "work": work.name,
+        "input": work.input,
+        "pass": passes,
+        "implementation": implementation,
+    }
     details = {"launch": launch, "version": version_of(implementation), "rounds": rounds}
     rows.append(names | details | {name: f"{value:.4g}" for name, value in figures.items()})

@@ -24,7 +24,9 @@ def pytest_addoption(parser):
     parser.addoption("--meshes", type=Path, help="a folder of meshes (default: generated shapes)")
     parser.addoption("--results", type=Path, help="the CSV file to update (default: results/<device>.csv)")
     parser.addoption("--tiny", action="store_true", help="rehearse at tiny sizes")
-    parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=("cpu", "cuda"))
+    parser.addoption(
+        "--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=("cpu", "cuda")
+    )
 
 
 def setting_of(config):
@@ -47,11 +49,17 @@ def pytest_generate_tests(metafunc):
         launches = ("eager", "graph") if work.small and setting.device == "cuda" else ("eager",)
         for passes in work.targets:
             for name in OURS, *work.peers:
-                if (passes == BOTH and name in work.forward_only) or (setting.device == "cuda" and name in work.cpu_only):
+                if (passes == BOTH and name in work.forward_only) or (
+                    setting.device == "cuda" and name in work.cpu_only
+                ):
                     continue
                 for launch in launches:
                     label = f"{work.op}-{work.name}-{work.input}-{passes}-{name}-{launch}"
-                    runs.append(pytest.param(work, passes, name, launch, id=re.sub(r"[^\w+.-]+", "_", label, flags=re.ASCII)))
+                    runs.append(
+                        pytest.param(
+                            work, passes, name, launch, id=re.sub(r"[^\w+.-]+", "_", label, flags=re.ASCII)
+                        )
+                    )
     metafunc.parametrize(("work", "passes", "implementation", "launch"), runs)
 
 
@@ -65,19 +73,28 @@ def output_of(*command):
 def machine(device):
     if device == "cuda":
         driver = output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader").split("\n")[0]
-        hardware = f"{torch.cuda.get_device_name()}, driver {driver}, CUDA {torch.version.cuda}, {backends()['Triton kernels']}"
+        software = f"driver {driver}, CUDA {torch.version.cuda}, {backends()['Triton kernels']}"
+        hardware = f"{torch.cuda.get_device_name()}, {software}"
     else:
-        fields = dict(re.findall(r"^(Model name|CPU family):\s*(.*)$", output_of("lscpu"), flags=re.MULTILINE))
-        name = f"{fields.get('Model name', platform.machine())} (family {fields.get('CPU family', 'unknown')})"
+        fields = dict(
+            re.findall(r"^(Model name|CPU family):\s*(.*)$", output_of("lscpu"), flags=re.MULTILINE)
+        )
+        name = (
+            f"{fields.get('Model name', platform.machine())} (family {fields.get('CPU family', 'unknown')})"
+        )
         hardware = f"{name}, {cpu_backend()}, {torch.get_num_threads()} threads"
     # A copy of the sources without .git can name its commit in the environment.
-    commit = os.environ.get("GEOMOPS_COMMIT") or output_of("git", "describe", "--always", "--dirty", "--exclude=*")
+    commit = os.environ.get("GEOMOPS_COMMIT") or output_of(
+        "git", "describe", "--always", "--dirty", "--exclude=*"
+    )
     return {"hardware": hardware, "torch": torch.__version__, "commit": commit}
 
 
 def pytest_sessionfinish(session):
     rows, setting = session.config.stash.get(ROWS, []), setting_of(session.config)
-    path = session.config.getoption("results") or (None if setting.tiny else RESULTS / f"{setting.device}.csv")
+    path = session.config.getoption("results") or (
+        None if setting.tiny else RESULTS / f"{setting.device}.csv"
+    )
     if not rows or path is None:
         return
     facts = machine(setting.device)

@@ -42,7 +42,9 @@ def rotated(inputs, device):
     if device == "cpu" or not inputs:
         return itertools.repeat(inputs)
     copies = min(2 * torch.cuda.get_device_properties().L2_cache_size // nbytes(*inputs) + 1, 256)
-    return itertools.cycle([[x.detach().clone().requires_grad_(x.requires_grad) for x in inputs] for _ in range(copies)])
+    return itertools.cycle(
+        [[x.detach().clone().requires_grad_(x.requires_grad) for x in inputs] for _ in range(copies)]
+    )
 
 
 def as_cuda_graph(function):

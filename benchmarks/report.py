@@ -36,7 +36,9 @@ def comparisons(path):
     groups = {}
     with path.open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
-            groups.setdefault(tuple(row[key] for key in ("op", "work", "input", "pass", "launch")), []).append(row)
+            groups.setdefault(
+                tuple(row[key] for key in ("op", "work", "input", "pass", "launch")), []
+            ).append(row)
     for rows in groups.values():
         peers = [row for row in rows if row["implementation"] != OURS]
         for ours in (row for row in rows if row["implementation"] == OURS):
@@ -49,7 +51,15 @@ def speed_up(ours, peer):
 
 def figure(text):
     value = float(text)
-    return "" if not value > 0 else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{value:.2g}"
+    return (
+        ""
+        if not value > 0
+        else f"{value:,.0f}"
+        if value >= 100
+        else f"{value:.3g}"
+        if value >= 1
+        else f"{value:.2g}"
+    )
 
 
 def cell(text):
@@ -60,7 +70,17 @@ def cell(text):
 def table_row(ours, peer):
     work = ours["work"] + ("" if ours["input"] == "generated" else f", {cell(ours['input'])}")
     passes = ("F+B" if ours["pass"] == BOTH else "F") + (", graph" if ours["launch"] == "graph" else "")
-    cells = [work, passes, figure(ours["median_ms"]), figure(ours["floor_ms"]), "", "", "", "", f"{float(ours['peak_mb']):,.0f}"]
+    cells = [
+        work,
+        passes,
+        figure(ours["median_ms"]),
+        figure(ours["floor_ms"]),
+        "",
+        "",
+        "",
+        "",
+        f"{float(ours['peak_mb']):,.0f}",
+    ]
     if peer:
         ratio = speed_up(ours, peer)
         aim = figure(ours["target"]) + (" missed" if ratio < float(ours["target"]) else "")
@@ -73,24 +93,43 @@ def tables(path):
     pairs = list(comparisons(path))
     first = pairs[0][0]
     with path.open(encoding="utf-8", newline="") as file:
-        versions = {f"{re.split('[ ,]', row['implementation'])[0]} {row['version']}" for row in csv.DictReader(file) if row["version"]}
+        versions = {
+            f"{re.split('[ ,]', row['implementation'])[0]} {row['version']}"
+            for row in csv.DictReader(file)
+            if row["version"]
+        }
     lines = [
         f"## {first['hardware']}",
         "",
-        f"Copy bandwidth {figure(first['copy_gb_per_s'])} GB/s, float32 matmul {figure(first['matmul_gflop_per_s'])} GFLOP/s.",
+        f"Copy bandwidth {figure(first['copy_gb_per_s'])} GB/s, "
+        f"float32 matmul {figure(first['matmul_gflop_per_s'])} GFLOP/s.",
         f"Versions: {', '.join(sorted(v for v in versions | {'torch ' + first['torch']} if not v.startswith(OURS)))}.",
     ]
     order = list(dict.fromkeys(ours["op"] for ours, _ in pairs))
-    for op, group in itertools.groupby(sorted(pairs, key=lambda pair: order.index(pair[0]["op"])), lambda pair: pair[0]["op"]):
-        lines += ["", f"### {op}", "", "| Work | Pass | ms | Floor, ms | Fastest peer | Its ms | Speed-up | Aim | MB, ours / its |"]
-        lines += ["| --- | --- | ---: | ---: | --- | ---: | ---: | ---: | ---: |", *itertools.starmap(table_row, group)]
+    for op, group in itertools.groupby(
+        sorted(pairs, key=lambda pair: order.index(pair[0]["op"])), lambda pair: pair[0]["op"]
+    ):
+        lines += [
+            "",
+            f"### {op}",
+            "",
+            "| Work | Pass | ms | Floor, ms | Fastest peer | Its ms | Speed-up | Aim | MB, ours / its |",
+        ]
+        lines += [
+            "| --- | --- | ---: | ---: | --- | ---: | ---: | ---: | ---: |",
+            *itertools.starmap(table_row, group),
+        ]
     return "\n".join(lines)
 
 
 def draw_chart(path, target):
     pairs, labels, ratios = [pair for pair in comparisons(path) if pair[1]], [], []
     for op, part, passes in HEADLINES:
-        found = [pair for pair in pairs if (pair[0]["op"], pair[0]["pass"]) == (op, passes) and part in pair[0]["work"]]
+        found = [
+            pair
+            for pair in pairs
+            if (pair[0]["op"], pair[0]["pass"]) == (op, passes) and part in pair[0]["work"]
+        ]
         if found:
             ours, peer = sorted(found, key=lambda pair: speed_up(*pair))[(len(found) - 1) // 2]
             labels.append(f"{op}, against {peer['implementation']}")
@@ -98,7 +137,11 @@ def draw_chart(path, target):
     chart = new_figure(2, size=3.6)
     axes = chart.subplots()
     axes.bar_label(axes.barh(labels[::-1], ratios[::-1], left=0, color="#3572a5"), fmt=" %.1fx")
-    axes.set(xscale="log", xlim=(1, 2 * max(ratios)), xlabel=f"speed-up over the fastest peer\n{pairs[0][0]['hardware']}")
+    axes.set(
+        xscale="log",
+        xlim=(1, 2 * max(ratios)),
+        xlabel=f"speed-up over the fastest peer\n{pairs[0][0]['hardware']}",
+    )
     axes.spines[["top", "right"]].set_visible(False)
     chart.savefig(target, dpi=100)
 

@@ -36,7 +36,11 @@ class Setting:
             vertices, faces = shapes[-1]
             shapes.append((vertices, faces[vertices[faces[:, 0], 2] > -0.5]))
             return [Mesh(f"blob of {len(faces):,} faces", vertices, faces) for vertices, faces in shapes]
-        paths = sorted(path for path in self.folder.iterdir() if path.suffix.lower() in (".obj", ".ply", ".stl", ".off", ".glb"))
+        paths = sorted(
+            path
+            for path in self.folder.iterdir()
+            if path.suffix.lower() in (".obj", ".ply", ".stl", ".off", ".glb")
+        )
         if not paths:
             raise ValueError(f"{self.folder} holds no mesh files")
         return [Mesh(path.name, *geomops.load_mesh(path)) for path in paths]
@@ -52,11 +56,17 @@ class Setting:
         mesh = self.mesh_near(count)
         size = len(mesh.vertices)
         copies = range(-(-count // size))
-        vertices = torch.cat([mesh.vertices + 3 * i * mesh.vertices.abs().max() * torch.eye(3)[0] for i in copies])
+        vertices = torch.cat(
+            [mesh.vertices + 3 * i * mesh.vertices.abs().max() * torch.eye(3)[0] for i in copies]
+        )
         faces = torch.cat([mesh.faces + i * size for i in copies])
         # Dropping the last faces, rather than the last vertices, leaves no vertex unused.
-        first_use = torch.full((len(vertices),), len(faces)).scatter_reduce(0, faces.flatten(), torch.arange(len(faces)).repeat_interleave(3), "amin")
-        used, faces = faces[first_use[faces].amax(1) <= first_use.sort().values[min(count, len(vertices)) - 1]].unique(return_inverse=True)
+        first_use = torch.full((len(vertices),), len(faces)).scatter_reduce(
+            0, faces.flatten(), torch.arange(len(faces)).repeat_interleave(3), "amin"
+        )
+        used, faces = faces[
+            first_use[faces].amax(1) <= first_use.sort().values[min(count, len(vertices)) - 1]
+        ].unique(return_inverse=True)
         return Mesh(mesh.name, vertices[used], faces)
 
 

@@ -3,15 +3,19 @@
 from . import nn, reference
 from .fields.mesh_sdf import MeshSDF
 from .fields.sampling import sample_grid
+from .fields.surface import extract_surface
 from .fields.voxelize import voxelize
 from .files import load_mesh, load_sdf, save_mesh, save_sdf
 from .models.hierarchy import MeshHierarchy, mesh_hierarchy
 from .ops.face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
+from .ops.gaussian_field import gaussian_field
+from .ops.grid_sdf import grid_sdf
 from .ops.heatmap_divergence import heatmap_divergence
 from .ops.heatmap_moments import heatmap_moments
 from .ops.laplacian import laplacian
 from .ops.laplacian_loss import laplacian_loss
 from .ops.laplacian_matrix import LaplacianMatrix
+from .ops.marching_cubes import marching_cubes
 from .ops.mesh_losses import edge_length_loss, normal_consistency_loss
 from .ops.mesh_sdf import closest_points, mesh_sdf
 from .ops.sample_surface import SurfaceSamples, sample_surface
@@ -43,8 +47,11 @@ __all__ = [
     "Topology",
     "closest_points",
     "edge_length_loss",
+    "extract_surface",
     "face_areas",
     "face_normals",
+    "gaussian_field",
+    "grid_sdf",
     "heatmap_divergence",
     "heatmap_moments",
     "icosphere",
@@ -53,6 +60,7 @@ __all__ = [
     "laplacian_smooth",
     "load_mesh",
     "load_sdf",
+    "marching_cubes",
     "mesh_hierarchy",
     "mesh_sdf",
     "nn",

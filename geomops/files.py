@@ -28,6 +28,9 @@ from .prepared.topology import as_faces
 
 PathLike = str | os.PathLike[str]
 SDF_FILE_VERSION = 1
+_FORMATS = ("obj", "ply", "stl", "off", "glb")
+# trimesh returns what it could read of a truncated text file, so the header's count is checked.
+_FACE_COUNTS = {"ply": rb"element face (\d+)", "off": rb"OFF(?:\s|#.*)+\d+\s+(\d+)"}
 
 
 @contextlib.contextmanager
@@ -54,6 +57,8 @@ def _obj_geometry(content: bytes) -> bytes:
     geometry = re.sub(rb"/\S*", b"", b"\n".join(lines)).replace(b"\t", b" ")
     if re.search(rb"\nf[^\n]* 0\b", geometry):
         raise ValueError("a face holds the index 0, but OBJ indices count from 1")
+    if re.search(rb"(?m)^[vf](?: +\S+){0,2} *$", geometry):
+        raise ValueError("a vertex or face has fewer than three numbers; the file may be cut short")
     relative = re.search(rb"\nf[^\n]*-", geometry)
     if relative and geometry.rfind(b"\nv") > relative.start():
         raise ValueError(
@@ -69,13 +74,18 @@ def load_mesh(path: PathLike, *, dtype: torch.dtype = torch.float32) -> tuple[Te
     """
     trimesh = optional_module("trimesh", "load_mesh")
     kind, content = Path(path).suffix[1:].lower(), Path(path).read_bytes()
-    check_option(f"the extension of {path}", kind, ("obj", "ply", "stl", "off", "glb"))
+    check_option(f"the extension of {path}", kind, _FORMATS)
     try:
         source = io.BytesIO(_obj_geometry(content) if kind == "obj" else content)
         options = {"process": False, "maintain_order": True, "fix_texture": False, "skip_materials": True}
         mesh = trimesh.load_mesh(source, file_type=kind, **options)
         if len(mesh.faces) == 0:
             raise ValueError("it holds no faces")
+        promised = re.search(_FACE_COUNTS.get(kind, rb"(?!)"), content[:4096])
+        if promised and len(mesh.faces) < int(promised[1]):
+            raise ValueError(
+                f"it holds {len(mesh.faces)} of its {int(promised[1])} faces; the file may be cut short"
+            )
         vertices = as_tensor(mesh.vertices).to(dtype)
         check_shape("its vertices", vertices, "V", 3)
         check_finite_vertices(vertices)
@@ -88,7 +98,7 @@ def save_mesh(path: PathLike, vertices: Any, faces: Any) -> None:
     """Write OBJ, PLY, STL, OFF or GLB, by the extension. All but STL keep the vertex order."""
     trimesh = optional_module("trimesh", "save_mesh")
     kind, vertices = Path(path).suffix[1:].lower(), as_tensor(vertices).detach().cpu()
-    check_option(f"the extension of {path}", kind, ("obj", "ply", "stl", "off", "glb"))
+    check_option(f"the extension of {path}", kind, _FORMATS)
     check_floating("vertices", vertices)
     check_shape("vertices", vertices, "V", 3)
     check_finite_vertices(vertices)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ._runtime.checks import check_floating, check_option, check_shape, check_type, optional_module
 from .prepared.grid import Grid
+from .reference.marching_cubes import index_grid
 
 
 def new_figure(columns: int = 1, rows: int = 1, *, size: float = 4) -> Any:
@@ -25,7 +26,7 @@ def plot_field(
     check_floating("values", values)
     if values.dim() not in (2, 3):
         raise ValueError(f"values must have 2 or 3 dimensions, got shape {tuple(values.shape)}")
-    grid = grid or Grid(0, [n - 1 for n in values.shape], values.shape)
+    grid = grid or index_grid(values.shape)
     check_type("grid", grid, Grid)
     check_shape("values", values, *grid.shape)
     ax = ax or optional_module("matplotlib.pyplot", "plot_field").subplots()[1]

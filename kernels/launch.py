@@ -41,7 +41,7 @@ def block_range(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def exact_sqrt(x: tl.tensor) -> tl.tensor:
     """tl.sqrt is approximate in float32, and tl.sqrt_rn takes nothing else."""
-    if x.dtype == tl.float32:  # noqa: SIM108
+    if x.dtype == tl.float32:
         root = tl.sqrt_rn(x)
     else:
         root = tl.sqrt(x)

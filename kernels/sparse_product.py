@@ -205,6 +205,7 @@ class _Plan:
         }
         # Without fusion, the loss of a mesh against itself is exactly zero.
         self.constants |= {"enable_fp_fusion": False, "num_warps": 8}
+        self.constants["maxnreg"] = 128  # Left to itself, ptxas spills to reach a round number of registers.
 
 
 def sparse_product(

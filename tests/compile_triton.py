@@ -1,6 +1,7 @@
-"""Compiles, for one CUDA architecture, every kernel that the FULL_SIZE cases launch. Needs no GPU.
+"""Compiles, for one CUDA architecture, every kernel that some cases launch. Needs no GPU.
 
-Run as `python -m tests.compile_triton ARCH [OP ...]`, without TRITON_INTERPRET. Prints one JSON object per kernel.
+Run as `python -m tests.compile_triton ARCH [--contract | OP ...]`, without TRITON_INTERPRET. The cases are
+those of FULL_SIZE, or of the contract suite. Prints one JSON object per kernel.
 """
 
 import json
@@ -16,7 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from geomops._runtime import native
 
-from .cases import FULL_SIZE
+from .cases import CASES, FULL_SIZE
 from .support import with_gradients
 
 
@@ -61,9 +62,12 @@ def main():
         launched[compiled.hash] = f"{kernel.fn.__module__}.{kernel.fn.__name__}", compiled
 
     JITFunction.run = compile_only
-    for op, function, shapes, dtypes in FULL_SIZE:
-        if not op.startswith(tuple(sys.argv[2:] or [""])):
-            continue
+    if sys.argv[2:] == ["--contract"]:
+        inputs = [(case, [x.shape for x in case.make(batch=())]) for case in CASES if not case.cuda_module]
+        entries = [(case.id, case.function(), shapes, (torch.float32,)) for case, shapes in inputs]
+    else:
+        entries = [entry for entry in FULL_SIZE if entry[0] in sys.argv[2:] or not sys.argv[2:]]
+    for op, function, shapes, dtypes in entries:
         for dtype in dtypes:
             launched.clear()
             torch.backends.cuda.matmul.fp32_precision = "tf32" if dtype == "tf32" else "ieee"

@@ -13,7 +13,11 @@ def test_nodes_include_both_bounds():
     grid = Grid((0.1, -1, 5), (0.7, 2, 5), (4, 31, 1))
     points = grid.points(dtype=torch.float64)
     assert points.shape == (4, 31, 1, 3)
-    assert (points[0, 0, 0].tolist(), points[-1, -1, 0].tolist(), points[0, 10, 0, 1]) == ([0.1, -1, 5], [0.7, 2, 5], 0)
+    assert (points[0, 0, 0].tolist(), points[-1, -1, 0].tolist(), points[0, 10, 0, 1]) == (
+        [0.1, -1, 5],
+        [0.7, 2, 5],
+        0,
+    )
     assert Grid(torch.zeros(2), 1, 3) == Grid((0, 0), (1, 1), (3, 3))
 
 
@@ -39,10 +43,14 @@ def test_a_mesh_is_sampled_in_slabs_with_and_without_gradients(device_backend, m
     def expected(v):
         return geomops.reference.mesh_sdf(grid.points().view(-1, 3), v, faces).view(2, *grid.shape)
 
-    assert_close(sample_grid(MeshSDF(device_backend.tensor(vertices), faces), grid, progress=True), expected(vertices))
+    assert_close(
+        sample_grid(MeshSDF(device_backend.tensor(vertices), faces), grid, progress=True), expected(vertices)
+    )
     assert "3/3" in capsys.readouterr().err
     assert "mesh_sdf_lattice" in device_backend.ran
-    assert_matches_reference(lambda v: sample_grid(MeshSDF(v, faces), grid), expected, [device_backend.tensor(vertices)])
+    assert_matches_reference(
+        lambda v: sample_grid(MeshSDF(v, faces), grid), expected, [device_backend.tensor(vertices)]
+    )
 
 
 def test_voxels_of_the_cube(backend):
@@ -64,7 +72,9 @@ def test_surface_voxels_lie_between_two_bounds(backend, seed):
     weights = torch.cartesian_prod(*[torch.linspace(0, 1, 200)] * 2)
     weights = torch.cat([weights, 1 - weights.sum(1, keepdim=True)], dim=1)[weights.sum(1) <= 1]
     for item in range(2):
-        cells = ((weights @ vertices[item, faces]).view(-1, 3) - torch.tensor(grid.lower)) / torch.tensor(grid.spacing)
+        cells = ((weights @ vertices[item, faces]).view(-1, 3) - torch.tensor(grid.lower)) / torch.tensor(
+            grid.spacing
+        )
         inside = cells[((cells > -0.5) & (cells < torch.tensor(grid.shape) - 0.5)).all(1)].round().long()
         assert marked[item][tuple(inside.T)].all()
         assert torch.cdist(marked[item].nonzero().float(), cells, p=torch.inf).amin(1).max() < 0.6
@@ -78,7 +88,11 @@ def test_surface_voxels_lie_between_two_bounds(backend, seed):
         (lambda: Grid((0, 0), (1, 1, 1), 3), ValueError, "equally many"),
         (lambda: Grid(0, 1, (3, 0)), ValueError, "shape"),
         (lambda: Grid(0, 1, (3, 2.5)), TypeError, "integer"),
-        (lambda: sample_grid(lambda p: p, Grid(0, 1, (3, 3))), ValueError, r"must return shape \(\.\.\., 9\).*\(9, 2\)"),
+        (
+            lambda: sample_grid(lambda p: p, Grid(0, 1, (3, 3))),
+            ValueError,
+            r"must return shape \(\.\.\., 9\).*\(9, 2\)",
+        ),
         (lambda: sample_grid(MeshSDF(*cube()), Grid(0, 1, (3, 3))), ValueError, "3 axes"),
         (lambda: sample_grid(MeshSDF(*cube()), Grid(0, 1, (10**5,) * 3)), MemoryError, "4,000,000.0 GB"),
         (lambda: voxelize(*cube(), Grid(0, 1, (10**5,) * 3), mode="surface"), MemoryError, "100000"),

@@ -12,7 +12,9 @@ INF = math.inf
 
 
 def position_and_gradient(backend, values, **options):
-    (position,), (gradient,) = with_gradients(lambda x: soft_argmax(x, 1, **options), [backend.tensor(values)])
+    (position,), (gradient,) = with_gradients(
+        lambda x: soft_argmax(x, 1, **options), [backend.tensor(values)]
+    )
     assert gradient.isfinite().all()
     return position.item(), gradient
 
@@ -44,7 +46,9 @@ def position_and_gradient(backend, values, **options):
 def test_known_positions(backend, values, options, expected):
     position, gradient = position_and_gradient(backend, values, **options)
     assert position == pytest.approx(expected, abs=1e-4)
-    assert reference.soft_argmax(torch.tensor(values).double(), 1, **options).item() == pytest.approx(expected, abs=1e-4)
+    assert reference.soft_argmax(torch.tensor(values).double(), 1, **options).item() == pytest.approx(
+        expected, abs=1e-4
+    )
     assert all(g == 0 for g, h in zip(gradient, values, strict=True) if h == -INF)
 
 
@@ -76,7 +80,12 @@ def test_axis_order_and_conventions(backend):
     assert soft_argmax(logits, 2).tolist() == pytest.approx([4, 2])
     assert soft_argmax(logits.T, 2).tolist() == pytest.approx([2, 4])
     grid = geomops.Grid((10, 0), (12, 8), (3, 5))
-    for coords, expected in ("corners", [1, 1]), ("centers", [0.8, 2 / 3]), ("unit", [0.8, 2 / 3]), (grid, [12, 8]):
+    for coords, expected in (
+        ("corners", [1, 1]),
+        ("centers", [0.8, 2 / 3]),
+        ("unit", [0.8, 2 / 3]),
+        (grid, [12, 8]),
+    ):
         assert soft_argmax(logits, 2, coords=coords).tolist() == pytest.approx(expected)
     assert soft_argmax(logits[:, 4:], 2, coords="corners").tolist() == pytest.approx([0, 1])
 
@@ -90,7 +99,9 @@ def test_a_grid_gives_world_positions_in_a_sampled_volume():
 def test_divergence_of_disjoint_and_far_targets(backend):
     def divergence(logits, center, sigma, kind="js"):
         inputs = [backend.tensor(logits), backend.tensor([center])]
-        (value,), gradients = with_gradients(lambda x, c: heatmap_divergence(x, c, sigma, coords="pixel", kind=kind), inputs)
+        (value,), gradients = with_gradients(
+            lambda x, c: heatmap_divergence(x, c, sigma, coords="pixel", kind=kind), inputs
+        )
         assert all(tensor.isfinite().all() for tensor in (value, *gradients))
         return value.item()
 
@@ -104,9 +115,15 @@ def test_a_target_is_normalised_and_may_be_empty(backend):
     logits, target = backend.tensor(torch.randn(2, 4, 5)), backend.tensor(torch.rand(2, 4, 5).round())
     target[1] = 0
     expected = target + (target.sum((1, 2), keepdim=True) == 0)
-    assert_close(heatmap_divergence(logits, target=7 * target, ndim=2), heatmap_divergence(logits, target=expected, ndim=2))
+    assert_close(
+        heatmap_divergence(logits, target=7 * target, ndim=2),
+        heatmap_divergence(logits, target=expected, ndim=2),
+    )
     for kind in "js", "mse":
-        functions = [lambda x, t, api=api, kind=kind: api.heatmap_divergence(x, target=t, ndim=2, kind=kind) for api in (geomops, reference)]
+        functions = [
+            lambda x, t, api=api, kind=kind: api.heatmap_divergence(x, target=t, ndim=2, kind=kind)
+            for api in (geomops, reference)
+        ]
         assert_matches_reference(*functions, [logits, target])
 
 
@@ -124,7 +141,9 @@ def every_op(api, ndim):
     return call
 
 
-@pytest.mark.parametrize("sizes", [(4500,), (2, 2500), (70, 67), (3, 50, 45), (33, 9, 17), (1, 1, 1)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(4500,), (2, 2500), (70, 67), (3, 50, 45), (33, 9, 17), (1, 1, 1)], ids=str
+)
 def test_masked_maps_of_several_tiles(backend, sizes, threads):
     logits = 3 * torch.randn(2, *sizes, dtype=torch.float64)
     logits.flatten(1)[0, 1:2100] = -INF
@@ -132,24 +151,34 @@ def test_masked_maps_of_several_tiles(backend, sizes, threads):
     assert_matches_reference(every_op(geomops, len(sizes)), every_op(reference, len(sizes)), inputs)
 
 
-@pytest.mark.parametrize("shape", [(1, 2048, 2048), (3, 64, 64, 64), (700, 57, 43), (9000, 8, 8), (40, 512)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 2048, 2048), (3, 64, 64, 64), (700, 57, 43), (9000, 8, 8), (40, 512)], ids=str
+)
 def test_large_maps_are_within_a_thousandth_of_a_pixel(fast_backend, shape, threads):
     logits, ndim = fast_backend.tensor(4 * torch.randn(shape)), len(shape) - 1
     for options in {}, {"debias": True}:
         exact = reference.soft_argmax(logits.double(), ndim, **options)
         assert (soft_argmax(logits, ndim, **options) - exact).abs().max() < 1e-3
-    assert_matches_reference(lambda x: soft_argmax(x, ndim), lambda x: reference.soft_argmax(x, ndim), [logits])
+    assert_matches_reference(
+        lambda x: soft_argmax(x, ndim), lambda x: reference.soft_argmax(x, ndim), [logits]
+    )
 
 
 def test_the_covariance_of_a_sharp_far_peak_keeps_its_digits(backend):
     logits = torch.full((64, 64), -60.0)
     logits[60, 60:62] = torch.tensor([0, -9.0])
-    assert_close(heatmap_moments(backend.tensor(logits), 2).covariance, reference.heatmap_moments(logits.double(), 2).covariance, 1e-4)
+    assert_close(
+        heatmap_moments(backend.tensor(logits), 2).covariance,
+        reference.heatmap_moments(logits.double(), 2).covariance,
+        1e-4,
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_channels_last_halves_are_read_in_place(fast_backend, dtype):
-    logits = fast_backend.tensor(torch.randn(3, 5, 20, 19), dtype).contiguous(memory_format=torch.channels_last)
+    logits = fast_backend.tensor(torch.randn(3, 5, 20, 19), dtype).contiguous(
+        memory_format=torch.channels_last
+    )
     (position,), (gradient,) = with_gradients(lambda x: soft_argmax(x, 2), [logits])
     assert position.dtype == torch.float32
     assert gradient.stride() == logits.stride()
@@ -159,10 +188,15 @@ def test_channels_last_halves_are_read_in_place(fast_backend, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_half_value_converts_as_in_torch(fast_backend, dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).to(fast_backend.device)
-    torch.testing.assert_close(heatmap_moments(values[:, None], 1).logsumexp, values.float(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        heatmap_moments(values[:, None], 1).logsumexp, values.float(), rtol=0, atol=0, equal_nan=True
+    )
     logits = torch.zeros(20_000, 1, dtype=dtype, device=fast_backend.device, requires_grad=True)
     upstream = fast_backend.tensor(torch.randn(20_000) * 2 ** torch.randint(-28, 18, (20_000,)).float())
-    assert torch.equal(torch.autograd.grad(heatmap_moments(logits, 1).logsumexp, logits, upstream)[0][:, 0], upstream.to(dtype))
+    assert torch.equal(
+        torch.autograd.grad(heatmap_moments(logits, 1).logsumexp, logits, upstream)[0][:, 0],
+        upstream.to(dtype),
+    )
 
 
 def test_parity_with_kornia():
@@ -214,7 +248,10 @@ MAPS = torch.ones(2, 4, 5)
         (lambda: soft_argmax(-MAPS, 2, from_logits=False), "non-negative"),
         (lambda: heatmap_divergence(MAPS, torch.ones(2, 2), 1), "coords"),
         (lambda: heatmap_divergence(MAPS, torch.ones(2, 2), 0, coords="pixel"), "sigma must be positive"),
-        (lambda: heatmap_divergence(MAPS, torch.ones(2, 2), -torch.ones(2), coords="pixel"), "sigma must be positive"),
+        (
+            lambda: heatmap_divergence(MAPS, torch.ones(2, 2), -torch.ones(2), coords="pixel"),
+            "sigma must be positive",
+        ),
         (lambda: heatmap_divergence(MAPS, torch.ones(3, 2), 1, coords="pixel"), "centers must broadcast"),
         (lambda: heatmap_divergence(MAPS, torch.ones(2, 2), 1, coords="pixel", kind="l2"), "kind"),
         (lambda: heatmap_divergence(MAPS, target=MAPS), "target and ndim"),

@@ -14,7 +14,9 @@ VARIANTS = list(itertools.product(("uniform", "cotangent"), ("degree", "area", N
 
 def matrix_of(backend, vertices, faces, **options):
     topology = Topology(faces, len(vertices)).to(backend.device)
-    return laplacian(backend.tensor(torch.eye(len(vertices))), topology, vertices=backend.tensor(vertices), **options)
+    return laplacian(
+        backend.tensor(torch.eye(len(vertices))), topology, vertices=backend.tensor(vertices), **options
+    )
 
 
 def noisy_bowl():
@@ -27,7 +29,9 @@ def test_a_shared_edge_counts_once(backend):
 
 
 def test_cotangents_of_a_right_triangle(backend):
-    matrix = matrix_of(backend, [[0, 0, 0], [1, 0, 0], [0, 1, 0]], [[0, 1, 2]], weights="cotangent", normalize=None)
+    matrix = matrix_of(
+        backend, [[0, 0, 0], [1, 0, 0], [0, 1, 0]], [[0, 1, 2]], weights="cotangent", normalize=None
+    )
     assert_close(matrix, [[1, -0.5, -0.5], [-0.5, 0.5, 0], [-0.5, 0, 0.5]])
 
 
@@ -35,8 +39,13 @@ def test_cotangents_of_a_right_triangle(backend):
 def test_an_unused_vertex_is_left_alone(backend, weights, normalize):
     vertices, faces = noisy_bowl()
     assert not matrix_of(backend, vertices, faces, weights=weights, normalize=normalize)[-1].any()
-    topology, options = Topology(faces, len(vertices)).to(backend.device), {"weights": weights, "normalize": normalize}
-    _, (gradient,) = with_gradients(lambda v: laplacian_loss(v, topology, detach_weights=False, **options), [backend.tensor(vertices)])
+    topology, options = (
+        Topology(faces, len(vertices)).to(backend.device),
+        {"weights": weights, "normalize": normalize},
+    )
+    _, (gradient,) = with_gradients(
+        lambda v: laplacian_loss(v, topology, detach_weights=False, **options), [backend.tensor(vertices)]
+    )
     assert gradient[:-1].norm(dim=1).all()
     assert gradient[-1].tolist() == [0, 0, 0]
 
@@ -45,10 +54,14 @@ def test_an_unused_vertex_is_left_alone(backend, weights, normalize):
 def test_zero_residuals_have_finite_gradients(backend, weights):
     vertices, faces = sheet(5, 6)
     topology = Topology(faces).to(backend.device)
-    _, (gradient,) = with_gradients(lambda v: laplacian_loss(v, topology, weights=weights), [backend.tensor(vertices)])
+    _, (gradient,) = with_gradients(
+        lambda v: laplacian_loss(v, topology, weights=weights), [backend.tensor(vertices)]
+    )
     assert gradient.isfinite().all()
     moved = backend.tensor(vertices + 0.1 * torch.randn_like(vertices))
-    (loss,), gradients = with_gradients(lambda v, t: laplacian_loss(v, topology, target=t, weights=weights), [moved, moved])
+    (loss,), gradients = with_gradients(
+        lambda v, t: laplacian_loss(v, topology, target=t, weights=weights), [moved, moved]
+    )
     assert loss == 0
     assert not any(gradient.any() for gradient in gradients)
 
@@ -56,7 +69,9 @@ def test_zero_residuals_have_finite_gradients(backend, weights):
 @pytest.mark.parametrize("scale", [1e-12, 1e-4, 1e12])
 def test_cotangents_do_not_depend_on_scale(backend, scale):
     vertices, faces = noisy_bowl()
-    matrices = [matrix_of(backend, vertices * s, faces, weights="cotangent", normalize=None) for s in (scale, 1)]
+    matrices = [
+        matrix_of(backend, vertices * s, faces, weights="cotangent", normalize=None) for s in (scale, 1)
+    ]
     assert_close(*matrices)
 
 
@@ -65,14 +80,22 @@ def test_degenerate_faces_add_nothing(backend, normalize):
     vertices = torch.tensor([[0, 0, 0], [1, 0, 0], [0, 1, 0], [3, 0, 0], [0.7, 0, 0]])
     faces = [[0, 1, 2], [0, 1, 3], [1, 1, 2], [4, 4, 4], [3, 4, 1]]
     options = {"weights": "cotangent", "normalize": normalize}
-    assert_close(matrix_of(backend, vertices, faces, **options), matrix_of(backend, vertices, faces[:1], **options))
+    assert_close(
+        matrix_of(backend, vertices, faces, **options), matrix_of(backend, vertices, faces[:1], **options)
+    )
     topology = Topology(faces).to(backend.device)
     assert (topology.edges[:, 0] < topology.edges[:, 1]).all()
 
     def everything(v):
-        return laplacian(v, topology, vertices=v, **options), geomops.vertex_normals(v, topology), geomops.face_normals(v, topology)
+        return (
+            laplacian(v, topology, vertices=v, **options),
+            geomops.vertex_normals(v, topology),
+            geomops.face_normals(v, topology),
+        )
 
-    assert all(x.isfinite().all() for part in with_gradients(everything, [backend.tensor(vertices)]) for x in part)
+    assert all(
+        x.isfinite().all() for part in with_gradients(everything, [backend.tensor(vertices)]) for x in part
+    )
 
 
 @pytest.mark.parametrize("name", REAL_MESHES)
@@ -83,7 +106,11 @@ def test_parity_with_libigl(real_mesh, name):
     arrays = vertices.numpy(), faces.numpy()
     mine = laplacian(x, topology, weights="cotangent", normalize=None, vertices=vertices)
     assert_close(mine, -(igl.cotmatrix(*arrays) @ x.numpy()), 1e-7)  # libigl takes areas from edge lengths.
-    assert_close(geomops.vertex_areas(vertices, topology), igl.massmatrix(*arrays, igl.MASSMATRIX_TYPE_BARYCENTRIC).diagonal(), 1e-9)
+    assert_close(
+        geomops.vertex_areas(vertices, topology),
+        igl.massmatrix(*arrays, igl.MASSMATRIX_TYPE_BARYCENTRIC).diagonal(),
+        1e-9,
+    )
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -91,16 +118,25 @@ def test_random_soups(fast_backend, seed, threads):
     torch.manual_seed(seed)
     count, channels, batch = 3 + 150 * seed, (1, 2, 3, 4, 5, 16, 33, 70)[seed], 9 - seed
     topology = Topology(torch.randint(count, (2 * count, 3)), count)
-    pairs = {tuple(sorted(pair)) for face in topology.faces.tolist() for pair in itertools.combinations(set(face), 2)}
+    pairs = {
+        tuple(sorted(pair))
+        for face in topology.faces.tolist()
+        for pair in itertools.combinations(set(face), 2)
+    }
     assert topology.edges.tolist() == sorted(map(list, pairs))
     weights, normalize = VARIANTS[seed % len(VARIANTS)]
 
     def call(api, mesh):
         options = {"weights": weights, "normalize": normalize}
-        return lambda x, v: (api.laplacian(x, mesh, vertices=v, **options), api.laplacian_loss(v, mesh, **options))
+        return lambda x, v: (
+            api.laplacian(x, mesh, vertices=v, **options),
+            api.laplacian_loss(v, mesh, **options),
+        )
 
     inputs = [fast_backend.tensor(torch.randn(batch, count, n), torch.float64) for n in (channels, 3)]
-    assert_matches_reference(call(geomops, topology.to(fast_backend.device)), call(reference, topology), inputs)
+    assert_matches_reference(
+        call(geomops, topology.to(fast_backend.device)), call(reference, topology), inputs
+    )
 
 
 def test_the_default_loss_is_the_mean_distance_to_the_neighbours_mean():
@@ -116,7 +152,9 @@ def test_packed_losses_average_per_mesh(loss):
     meshes = [noisy_bowl(), cube(torch.float64), sheet(3, 3, torch.float64)]
     topologies = [Topology(faces, len(vertices)) for vertices, faces in meshes]
     packed = Topology.pack([Topology.pack(topologies[:2]), topologies[2]])
-    expected = sum(loss(vertices, topology) for (vertices, _), topology in zip(meshes, topologies, strict=True)) / 3
+    expected = (
+        sum(loss(vertices, topology) for (vertices, _), topology in zip(meshes, topologies, strict=True)) / 3
+    )
     assert_close(loss(joined(*meshes)[0].expand(2, -1, -1), packed), expected)
 
 
@@ -125,21 +163,33 @@ def test_a_prepared_matrix_and_its_export(weights, normalize):
     vertices, faces = noisy_bowl()
     topology, x = Topology(faces, len(vertices)), torch.randn_like(vertices)
     options = {"weights": weights, "normalize": normalize}
-    matrix, expected = LaplacianMatrix(topology, vertices=vertices, **options), laplacian(x, topology, vertices=vertices, **options)
+    matrix, expected = (
+        LaplacianMatrix(topology, vertices=vertices, **options),
+        laplacian(x, topology, vertices=vertices, **options),
+    )
     assert_close(matrix(x), expected, 0)
     assert_close(matrix(x.float()), expected)
     with torch.sparse.check_sparse_tensor_invariants():
         assert_close(matrix.to_sparse_csr(torch.float64) @ x, expected, 1e-12)
     assert_close(matrix.loss(vertices), laplacian_loss(vertices, topology, **options), 1e-12)
-    assert_close(matrix.loss(x, target=vertices, squared=True), matrix(x - vertices).square().sum(-1).mean(), 1e-12)
+    assert_close(
+        matrix.loss(x, target=vertices, squared=True), matrix(x - vertices).square().sum(-1).mean(), 1e-12
+    )
     batched = LaplacianMatrix(topology, vertices=torch.stack([x, vertices]), **options)
-    assert_close((batched.to_sparse_csr(torch.float64).to_dense() @ x).reshape(-1, *x.shape)[-1], expected, 1e-12)
+    assert_close(
+        (batched.to_sparse_csr(torch.float64).to_dense() @ x).reshape(-1, *x.shape)[-1], expected, 1e-12
+    )
 
 
 def test_a_topology_from_edges():
     topology = Topology.from_edges([[0, 1], [1, 0], [2, 1], [2, 2]], 4)
     assert topology.edges.tolist() == [[0, 1], [1, 2]]
-    assert laplacian(torch.tensor([[0.0], [1], [5], [9]]), topology, normalize=None).flatten().tolist() == [-1, -3, 4, 0]
+    assert laplacian(torch.tensor([[0.0], [1], [5], [9]]), topology, normalize=None).flatten().tolist() == [
+        -1,
+        -3,
+        4,
+        0,
+    ]
     with pytest.raises(ValueError, match="needs faces"):
         geomops.vertex_normals(torch.rand(4, 3), topology)
 
@@ -175,15 +225,24 @@ def test_edge_and_normal_losses_by_their_definitions():
     vertices, topology = torch.randn(6, 3, dtype=torch.float64), Topology(faces[:4])
 
     def fold(a, b, left, right):
-        first, second = (torch.linalg.cross(vertices[b] - vertices[a], vertices[tip] - vertices[a]) for tip in (left, right))
+        first, second = (
+            torch.linalg.cross(vertices[b] - vertices[a], vertices[tip] - vertices[a])
+            for tip in (left, right)
+        )
         return 1 + torch.cosine_similarity(first, second, dim=0)
 
     expected = (fold(0, 1, 2, 3) + fold(0, 1, 2, 4) + fold(0, 1, 3, 4) + fold(1, 2, 0, 5)) / 4
     assert_close(geomops.normal_consistency_loss(vertices, topology), expected, 1e-12)
     lengths = (vertices[topology.edges[:, 0]] - vertices[topology.edges[:, 1]]).norm(dim=1)
-    assert_close(geomops.edge_length_loss(vertices, topology, target_length=0.5), (lengths - 0.5).square().mean(), 1e-12)
+    assert_close(
+        geomops.edge_length_loss(vertices, topology, target_length=0.5),
+        (lengths - 0.5).square().mean(),
+        1e-12,
+    )
     for function in geomops.normal_consistency_loss, geomops.edge_length_loss, geomops.taubin_smooth:
-        assert torch.autograd.gradcheck(lambda v, f=function: f(v, Topology(faces)), vertices.requires_grad_())
+        assert torch.autograd.gradcheck(
+            lambda v, f=function: f(v, Topology(faces)), vertices.requires_grad_()
+        )
 
 
 def test_surface_samples_are_uniform_by_area_and_follow_the_vertices():
@@ -193,8 +252,12 @@ def test_surface_samples_are_uniform_by_area_and_follow_the_vertices():
     assert (face.flatten().bincount() / 40_000).tolist() == pytest.approx([0.25, 0, 0.75], abs=0.01)
     assert barycentric.mean((0, 1)).tolist() == pytest.approx([1 / 3] * 3, abs=0.01)
     assert_close(points, (vertices[topology.faces[face]] * barycentric.unsqueeze(-1)).sum(-2))
-    assert torch.autograd.grad(points.mean((0, 1))[0], vertices)[0][:, 0].sum().item() == pytest.approx(1, rel=1e-4)
-    packed = geomops.sample_surface(torch.cat([vertices, vertices * 1e-3 + 9]), Topology.pack([topology] * 2), 50).points
+    assert torch.autograd.grad(points.mean((0, 1))[0], vertices)[0][:, 0].sum().item() == pytest.approx(
+        1, rel=1e-4
+    )
+    packed = geomops.sample_surface(
+        torch.cat([vertices, vertices * 1e-3 + 9]), Topology.pack([topology] * 2), 50
+    ).points
     assert packed.shape == (2, 50, 3)
     assert packed[0].max() <= 1 and packed[1].min() > 8
 
@@ -213,7 +276,10 @@ def test_surface_samples_are_uniform_by_area_and_follow_the_vertices():
         (lambda: laplacian(torch.ones(3, 3), Topology([[0, 1, 2]]), weights="cotangent"), "needs vertices"),
         (lambda: laplacian(torch.ones(3, 3), Topology([[0, 1, 2]]), weights="cot"), "weights must be one of"),
         (lambda: laplacian_loss(torch.ones(3, 2), Topology([[0, 1, 2]])), r"\(\.\.\., V, 3\)"),
-        (lambda: laplacian_loss(torch.ones(2, 3, 3), Topology([[0, 1, 2]]), target=torch.ones(4, 3, 3)), "broadcast"),
+        (
+            lambda: laplacian_loss(torch.ones(2, 3, 3), Topology([[0, 1, 2]]), target=torch.ones(4, 3, 3)),
+            "broadcast",
+        ),
         (lambda: geomops.sample_surface(torch.ones(3, 3), Topology([[0, 1, 2]]), 5), "positive area"),
     ],
 )

@@ -71,7 +71,9 @@ def test_open_overlapping_and_hollow_shapes(backend):
     assert not lidless.is_closed
     assert (lidless(center).item(), lidless.winding_number(center).item()) == pytest.approx((-0.5, 5 / 6))
     assert field(backend, *joined(cube(), (vertices + 0.25, faces)))(center).item() == pytest.approx(-0.25)
-    assert field(backend, *joined(cube(), (vertices / 2 + 0.25, faces.flip(1))))(center).item() == pytest.approx(0.25)
+    assert field(backend, *joined(cube(), (vertices / 2 + 0.25, faces.flip(1))))(
+        center
+    ).item() == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize("missing", [(10, 11), (0, 1), (8,), (2, 3, 4, 11)])
@@ -82,7 +84,9 @@ def test_rays_through_boundary_edges_and_corners(backend, missing, dtype):
     points = Grid(-1, 2, (13, 13, 13)).points(dtype=torch.float64).view(-1, 3)
     points = points[box_distance(points) != 0]
     mine = field(backend, vertices, faces, dtype).winding_number(backend.tensor(points, dtype))
-    assert (mine.cpu() - reference.winding_number(points, vertices, faces)).abs().max() < 20 * torch.finfo(dtype).eps
+    assert (mine.cpu() - reference.winding_number(points, vertices, faces)).abs().max() < 20 * torch.finfo(
+        dtype
+    ).eps
 
 
 @pytest.mark.parametrize(
@@ -99,13 +103,18 @@ def test_rays_through_boundary_edges_and_corners(backend, missing, dtype):
 def test_one_awkward_face(backend, corners, point):
     inputs = [backend.tensor([point]), backend.tensor(corners)]
     outputs, gradients = with_gradients(lambda p, v: geomops.closest_points(p, v, [[0, 1, 2]]), inputs)
-    assert_close(outputs[0], reference.mesh_sdf(*[x.cpu().double() for x in inputs], torch.tensor([[0, 1, 2]])), 2e-7)
+    assert_close(
+        outputs[0], reference.mesh_sdf(*[x.cpu().double() for x in inputs], torch.tensor([[0, 1, 2]])), 2e-7
+    )
     assert all(x.isfinite().all() for x in (*outputs, *gradients))
 
 
 def test_the_nearest_face_is_not_the_one_with_the_nearest_centre(backend):
     large, small = [[-9, -9, 0], [90, -9, 0], [-9, 90, 0]], [[0, 0, 2], [0.1, 0, 2], [0, 0.1, 2]]
-    assert field(backend, large + small, [[0, 1, 2], [3, 4, 5]])(backend.tensor([[0, 0, 0.5]])).abs().item() == 0.5
+    assert (
+        field(backend, large + small, [[0, 1, 2], [3, 4, 5]])(backend.tensor([[0, 0, 0.5]])).abs().item()
+        == 0.5
+    )
 
 
 def test_vertex_gradients_above_a_face(backend):
@@ -127,7 +136,12 @@ def test_points_sampled_on_the_surface_get_the_outward_normal(backend):
 def test_float32_finds_the_same_faces_as_float64(backend):
     vertices, faces = blob(5)
     points = 3 * torch.randn(3000, 3)
-    single, double = (with_gradients(lambda p, v: MeshSDF(v, faces)(p), [backend.tensor(x, dtype) for x in (points, vertices)]) for dtype in (torch.float32, torch.float64))
+    single, double = (
+        with_gradients(
+            lambda p, v: MeshSDF(v, faces)(p), [backend.tensor(x, dtype) for x in (points, vertices)]
+        )
+        for dtype in (torch.float32, torch.float64)
+    )
     assert_close(single, double)
 
 
@@ -135,11 +149,23 @@ def test_float32_finds_the_same_faces_as_float64(backend):
 def test_random_damaged_meshes(backend, seed, threads):
     torch.manual_seed(seed)
     vertices, faces = blob(seed % 3 + 1)
-    faces = torch.where(torch.rand(len(faces), 1) < 0.2, faces.flip(1), faces)[torch.rand(len(faces)) > 0.03 * seed]
-    vertices, faces = joined((vertices, faces), unwelded(vertices * 0.6 + 0.4, faces), (torch.randn(9, 3), torch.arange(9).view(3, 3)))
+    faces = torch.where(torch.rand(len(faces), 1) < 0.2, faces.flip(1), faces)[
+        torch.rand(len(faces)) > 0.03 * seed
+    ]
+    vertices, faces = joined(
+        (vertices, faces),
+        unwelded(vertices * 0.6 + 0.4, faces),
+        (torch.randn(9, 3), torch.arange(9).view(3, 3)),
+    )
     inputs = [backend.tensor(x, torch.float64) for x in (0.6 * torch.randn(150, 3), vertices)]
-    assert_close(geomops.mesh_sdf(*inputs, faces), reference.mesh_sdf(*[x.cpu() for x in inputs], faces), 1e-12)
-    assert_close(geomops.winding_number(*inputs, faces), reference.winding_number(*[x.cpu() for x in inputs], faces), 1e-11)
+    assert_close(
+        geomops.mesh_sdf(*inputs, faces), reference.mesh_sdf(*[x.cpu() for x in inputs], faces), 1e-12
+    )
+    assert_close(
+        geomops.winding_number(*inputs, faces),
+        reference.winding_number(*[x.cpu() for x in inputs], faces),
+        1e-11,
+    )
 
 
 @pytest.mark.parametrize("name", REAL_MESHES)
@@ -148,7 +174,9 @@ def test_parity_with_libigl(backend, real_mesh, name):
     vertices, faces = real_mesh(name)
     grid = Grid.around(vertices, 11)
     size = grid.upper[0] - grid.lower[0]
-    near = geomops.sample_surface(vertices, geomops.Topology(faces, len(vertices)), 1000).points + size * 0.003 * torch.randn(1000, 3)
+    near = geomops.sample_surface(
+        vertices, geomops.Topology(faces, len(vertices)), 1000
+    ).points + size * 0.003 * torch.randn(1000, 3)
     points = torch.cat([grid.points().view(-1, 3), near])
     arrays = vertices.double().numpy(), faces.numpy()
     distance = torch.tensor(igl.point_mesh_squared_distance(points.double().numpy(), *arrays)[0]).sqrt()
@@ -163,18 +191,27 @@ def test_parity_with_libigl(backend, real_mesh, name):
 
 def test_a_soup_that_does_not_weld(backend):
     vertices, faces = unwelded(*blob(4))
-    vertices, faces, points = vertices + 1e-4 * torch.randn_like(vertices), faces[:-900], 0.5 * torch.randn(400, 3)
+    vertices, faces, points = (
+        vertices + 1e-4 * torch.randn_like(vertices),
+        faces[:-900],
+        0.5 * torch.randn(400, 3),
+    )
     exact, sdf = reference.winding_number(points, vertices, faces), field(backend, vertices, faces)
     assert (sdf.winding_number(backend.tensor(points)).cpu() - exact).abs().max() < 0.005
     clear = (exact.abs() - 0.5).abs() > 0.005
     assert torch.equal(sdf(backend.tensor(points)).cpu()[clear] < 0, exact[clear].abs() > 0.5)
 
 
-@pytest.mark.parametrize("options", [{}, {"signed": False}, {"max_distance": (math.inf, 0.05)}, {"max_distance": (0.02, 0.3)}])
+@pytest.mark.parametrize(
+    "options", [{}, {"signed": False}, {"max_distance": (math.inf, 0.05)}, {"max_distance": (0.02, 0.3)}]
+)
 @pytest.mark.parametrize("open_faces", [0, 40])
 def test_dense_lattices_equal_scattered_queries(fast_backend, options, open_faces, threads):
     vertices, faces = blob(3)
-    sdf, grid = field(fast_backend, vertices, faces[open_faces:], **options), Grid((-1.4, -1, -0.9), (1.3, 1, 0.8), (70, 57, 51))
+    sdf, grid = (
+        field(fast_backend, vertices, faces[open_faces:], **options),
+        Grid((-1.4, -1, -0.9), (1.3, 1, 0.8), (70, 57, 51)),
+    )
     points = grid.points(device=fast_backend.device).view(-1, 3)
     values, chosen = geomops.sample_grid(sdf, grid).flatten(), torch.randperm(len(points))[:6000]
     assert_close(sdf(points), values, 1e-7)
@@ -216,20 +253,31 @@ def test_a_pack_answers_for_each_mesh(backend):
     sdf = MeshSDF.pack([(backend.tensor(v), f) for v, f in meshes])
 
     def separately(p, *vertices):
-        found = [reference.closest_points(q, vertices[i], meshes[i][1]) for q, i in zip(p.flatten(0, 1), ids.flatten(), strict=True)]
-        assert torch.equal(sdf.closest(backend.tensor(points), mesh_index=ids).face.cpu().flatten(0, 1), torch.stack([x.face for x in found]))
+        found = [
+            reference.closest_points(q, vertices[i], meshes[i][1])
+            for q, i in zip(p.flatten(0, 1), ids.flatten(), strict=True)
+        ]
+        assert torch.equal(
+            sdf.closest(backend.tensor(points), mesh_index=ids).face.cpu().flatten(0, 1),
+            torch.stack([x.face for x in found]),
+        )
         return torch.stack([x.distance for x in found]).view(2, 2, 30)
 
     inputs = [backend.tensor(x) for x in (points, *(v for v, _ in meshes))]
     assert_matches_reference(lambda p, *v: sdf.update(v)(p, mesh_index=ids), separately, inputs)
     grid = Grid(-1, 1, (5, 6, 7))
     with torch.no_grad():
-        assert_close(geomops.sample_grid(sdf, grid), torch.stack([geomops.sample_grid(MeshSDF(*mesh), grid) for mesh in meshes]))
+        assert_close(
+            geomops.sample_grid(sdf, grid),
+            torch.stack([geomops.sample_grid(MeshSDF(*mesh), grid) for mesh in meshes]),
+        )
 
 
 def test_a_nan_query_spoils_only_itself(backend):
     points = backend.tensor([[0.5, 0.5, 0.4], [math.nan, 0, 0], [0, math.inf, 0], [2, 0.5, 0.5]])
-    (values,), (by_points, by_vertices) = with_gradients(lambda p, v: geomops.mesh_sdf(p, v, cube()[1]), [points, backend.tensor(cube()[0])])
+    (values,), (by_points, by_vertices) = with_gradients(
+        lambda p, v: geomops.mesh_sdf(p, v, cube()[1]), [points, backend.tensor(cube()[0])]
+    )
     assert values.isnan().tolist() == by_points.isnan().any(1).tolist() == [False, True, True, False]
     assert by_vertices.isfinite().all()
 

@@ -11,7 +11,10 @@ from .meshes import bowl, joined, sheet, unwelded
 from .support import REAL_MESHES, assert_close, assert_matches_reference, with_gradients
 
 ORDERS = "nearest", "spiralnet++"
-TETRAHEDRON = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 2, 0], [0, 0, 3]]), [[0, 2, 1], [0, 1, 3], [0, 3, 2], [1, 2, 3]]
+TETRAHEDRON = (
+    torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 2, 0], [0, 0, 3]]),
+    [[0, 2, 1], [0, 1, 3], [0, 3, 2], [1, 2, 3]],
+)
 
 
 def assert_valid(vertices, faces, order):
@@ -40,12 +43,21 @@ def test_rings_of_a_regular_grid_keep_turning_one_way():
 @pytest.mark.parametrize(("length", "dilation"), [(9, 1), (12, 2)])
 def test_parity_with_spiralnet(real_mesh, data_file, name, length, dilation):
     expected = np.load(data_file("spiralnet_spirals.npz"))[f"{name}.length{length}.dilation{dilation}"]
-    assert spiral_indices(*real_mesh(f"{name}.obj"), length, order="spiralnet++", dilation=dilation).tolist() == expected.tolist()
+    assert (
+        spiral_indices(*real_mesh(f"{name}.obj"), length, order="spiralnet++", dilation=dilation).tolist()
+        == expected.tolist()
+    )
 
 
 def test_spiralnet_turns_to_the_nearest_in_space_when_rings_run_out():
     vertices, faces = unwelded(*sheet(7, 7))
-    expected = torch.cdist(vertices.double(), vertices.double()).square().round().fill_diagonal_(-1).argsort(stable=True)
+    expected = (
+        torch.cdist(vertices.double(), vertices.double())
+        .square()
+        .round()
+        .fill_diagonal_(-1)
+        .argsort(stable=True)
+    )
     assert torch.equal(spiral_indices(vertices, faces, 14, order="spiralnet++"), expected[:, :14])
     assert spiral_indices(*TETRAHEDRON, 5, order="spiralnet++")[3].tolist() == [3, 0, 1, 2, -1]
 
@@ -87,7 +99,19 @@ def test_minus_one_reads_zeros_and_sends_no_gradient(backend):
     assert by_x[2] == 0
 
 
-SHAPES = [(3, 32, 9), (32, 3, 9), (32, 32, 9), (16, 64, 19), (64, 6, 7), (5, 40, 1), (1, 1, 4), (300, 33, 2), (50, 290, 7), (2, 700, 2), (37, None, 9)]
+SHAPES = [
+    (3, 32, 9),
+    (32, 3, 9),
+    (32, 32, 9),
+    (16, 64, 19),
+    (64, 6, 7),
+    (5, 40, 1),
+    (1, 1, 4),
+    (300, 33, 2),
+    (50, 290, 7),
+    (2, 700, 2),
+    (37, None, 9),
+]
 
 
 @pytest.mark.parametrize(("channels", "out_channels", "length"), SHAPES)
@@ -103,7 +127,9 @@ def test_shapes_of_every_path(fast_backend, channels, out_channels, length, batc
     inputs = [torch.randn(batch, 431, channels), torch.randn(shape) / shape[1] ** 0.5, torch.randn(shape[0])]
     for dtype in torch.float32, torch.float64:
         tensors = [fast_backend.tensor(x, dtype) for x in inputs]
-        assert_matches_reference(call(geomops, spirals.to(fast_backend.device)), call(reference, spirals), tensors)
+        assert_matches_reference(
+            call(geomops, spirals.to(fast_backend.device)), call(reference, spirals), tensors
+        )
 
 
 def test_several_blocks_of_channels(device_backend):
@@ -137,8 +163,16 @@ def test_pooling_takes_any_sparse_format():
     sparse = pytest.importorskip("scipy.sparse")
     dense, x = torch.randn(5, 8).relu(), torch.randn(2, 8, 3)
     halves = dense.to_sparse() / 2
-    repeated = torch.sparse_coo_tensor(halves.indices().repeat(1, 2), halves.values().repeat(2), (5, 8), check_invariants=True)
-    for matrix in dense, repeated, dense.to_sparse_csr(), sparse.csc_matrix(dense.numpy()), sparse.coo_array(dense.double().numpy()):
+    repeated = torch.sparse_coo_tensor(
+        halves.indices().repeat(1, 2), halves.values().repeat(2), (5, 8), check_invariants=True
+    )
+    for matrix in (
+        dense,
+        repeated,
+        dense.to_sparse_csr(),
+        sparse.csc_matrix(dense.numpy()),
+        sparse.coo_array(dense.double().numpy()),
+    ):
         assert_close(geomops.nn.MeshPool(matrix)(x), dense @ x)
 
 
@@ -148,7 +182,9 @@ def test_the_hierarchy_keeps_the_shape(scale):
     vertices, faces = blob(4)
     levels = geomops.mesh_hierarchy(vertices * scale, faces, (4, 4))
     assert [len(v) for v in levels.vertices] == pytest.approx([2562, 642, 162], rel=0.05)
-    for fine, coarse, down, up in zip(levels.vertices, levels.vertices[1:], levels.down, levels.up, strict=False):
+    for fine, coarse, down, up in zip(
+        levels.vertices, levels.vertices[1:], levels.down, levels.up, strict=False
+    ):
         assert_close(down @ fine, coarse, 0)
         assert_close(up @ coarse, fine, 0.04)
         assert_close(up.to_dense().sum(1), torch.ones(len(fine)))
@@ -174,7 +210,13 @@ def test_the_autoencoder_computes_spiralnets_function_from_its_keys():
         "de_layers.3.layer": (3, 16),
     }
     layers = [(torch.randn(shape) / 3, torch.randn(shape[0])) for shape in shapes.values()]
-    model.load_state_dict({f"{name}.{kind}": x for name, pair in zip(shapes, layers, strict=True) for kind, x in zip(("weight", "bias"), pair, strict=True)})
+    model.load_state_dict(
+        {
+            f"{name}.{kind}": x
+            for name, pair in zip(shapes, layers, strict=True)
+            for kind, x in zip(("weight", "bias"), pair, strict=True)
+        }
+    )
 
     def convolve(x, level, layer):
         return functional.linear(x[:, spirals[level]].flatten(2), *layers[layer])
@@ -208,14 +250,23 @@ RING = Spirals([[0, 1], [1, 2], [2, 0]])
         (lambda: Spirals([[0, -2]]), "negative index -2"),
         (lambda: spiral_conv(torch.ones(4, 2), RING, torch.ones(5, 4)), r"\(\.\.\., 3, C\).*\(4, 2\)"),
         (lambda: spiral_conv(torch.ones(3, 2), RING, torch.ones(5, 6)), r"\(5, 4\).*\(5, 6\)"),
-        (lambda: spiral_conv(torch.ones(3, 2), RING, torch.ones(5, 4), torch.ones(4)), r"bias.*\(5\).*\(4,\)"),
-        (lambda: spiral_conv(torch.ones(3, 2), RING, torch.ones(5, 4).double()), "weight must be torch.float32"),
+        (
+            lambda: spiral_conv(torch.ones(3, 2), RING, torch.ones(5, 4), torch.ones(4)),
+            r"bias.*\(5\).*\(4,\)",
+        ),
+        (
+            lambda: spiral_conv(torch.ones(3, 2), RING, torch.ones(5, 4).double()),
+            "weight must be torch.float32",
+        ),
         (lambda: spiral_conv(torch.ones(3, 2), RING, torch.ones(5, 4), activation="gelu"), "activation"),
         (lambda: spiral_indices(*TETRAHEDRON, 9, order="clockwise"), "order"),
         (lambda: spiral_indices(*TETRAHEDRON, 0, order="nearest"), "length"),
         (lambda: spiral_indices(*TETRAHEDRON, 10**6, order="nearest"), "at most 4096"),
         (lambda: geomops.nn.MeshPool(torch.eye(3))(torch.ones(4, 2)), r"\(\.\.\., 3, C\).*\(4, 2\)"),
-        (lambda: geomops.nn.MeshAutoencoder(3, [4], 2, [RING], [torch.ones(2, 4)], [torch.ones(4, 2)]), "level 0"),
+        (
+            lambda: geomops.nn.MeshAutoencoder(3, [4], 2, [RING], [torch.ones(2, 4)], [torch.ones(4, 2)]),
+            "level 0",
+        ),
     ],
 )
 def test_bad_input(call, message):

@@ -24,8 +24,14 @@ def by_marginals(logits, ndim):
 
     def expectation(x):
         maps = x.flatten(-ndim).softmax(-1).view(x.shape)
-        marginals = [maps.sum([a for a in range(-ndim, 0) if a != axis]) if ndim > 1 else maps for axis in range(-ndim, 0)]
-        return torch.stack([(marginal * index).sum(-1) for marginal, index in zip(marginals, positions, strict=True)][::-1], -1)
+        marginals = [
+            maps.sum([a for a in range(-ndim, 0) if a != axis]) if ndim > 1 else maps
+            for axis in range(-ndim, 0)
+        ]
+        return torch.stack(
+            [(marginal * index).sum(-1) for marginal, index in zip(marginals, positions, strict=True)][::-1],
+            -1,
+        )
 
     return expectation
 
@@ -60,17 +66,30 @@ def with_divergence(setting):
 
         def loss(x):
             maps = dsntnn.flat_softmax(x)
-            return dsntnn.euclidean_losses(dsntnn.dsnt(maps), centers) + dsntnn.js_reg_losses(maps, centers, 1.0)
+            return dsntnn.euclidean_losses(dsntnn.dsnt(maps), centers) + dsntnn.js_reg_losses(
+                maps, centers, 1.0
+            )
 
         return loss
 
-    return Problem([logits], {OURS: lambda: ours, "dsntnn": theirs}, ((nbytes(logits), 0), (2 * nbytes(logits), 0)))
+    return Problem(
+        [logits], {OURS: lambda: ours, "dsntnn": theirs}, ((nbytes(logits), 0), (2 * nbytes(logits), 0))
+    )
 
 
 def works(setting):
     for shape, ndim, forward, both in SHAPES[: setting.size(None, 1)]:
         peers = ("eager", "compiled", "kornia") if ndim == 2 else ("eager", "compiled")
         setup = functools.partial(soft_argmax, setting, shape, ndim)
-        yield Work("soft_argmax", shape_name(*shape), peers, {FORWARD: forward, BOTH: both}, setup, small=shape[:2] == (1, 17))
+        yield Work(
+            "soft_argmax",
+            shape_name(*shape),
+            peers,
+            {FORWARD: forward, BOTH: both},
+            setup,
+            small=shape[:2] == (1, 17),
+        )
     name = "soft_argmax plus JS, 64 × 17 × 64 × 64"
-    yield Work("heatmap_divergence", name, ("dsntnn",), {FORWARD: 8, BOTH: 8}, lambda: with_divergence(setting))
+    yield Work(
+        "heatmap_divergence", name, ("dsntnn",), {FORWARD: 8, BOTH: 8}, lambda: with_divergence(setting)
+    )

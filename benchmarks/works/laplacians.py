@@ -22,7 +22,9 @@ def as_csr(matrix):
 def block_diagonal(matrix, batch):
     size = matrix.shape[0]
     indices = torch.cat([matrix.indices() + i * size for i in range(batch)], dim=1)
-    return torch.sparse_coo_tensor(indices, matrix.values().repeat(batch), (batch * size,) * 2, check_invariants=False).coalesce()
+    return torch.sparse_coo_tensor(
+        indices, matrix.values().repeat(batch), (batch * size,) * 2, check_invariants=False
+    ).coalesce()
 
 
 def product_peers(topology, batch):
@@ -43,7 +45,9 @@ def product_peers(topology, batch):
         matrix = csr_array((coo.values().numpy(), coo.indices().int().numpy()), shape=coo.shape)
         if batch == 1:
             return lambda x: matrix @ x.numpy()
-        return lambda x: (matrix @ x.transpose(0, 1).flatten(1).numpy()).reshape(x.shape[1], batch, -1).swapaxes(0, 1)
+        return lambda x: (
+            (matrix @ x.transpose(0, 1).flatten(1).numpy()).reshape(x.shape[1], batch, -1).swapaxes(0, 1)
+        )
 
     return {
         "torch CSR": lambda: over_columns(as_csr(coo)),
@@ -67,11 +71,18 @@ def rebuilt_cotangent_loss(faces):
 
     def loss(vertices):
         batch, count = vertices.shape[:2]
-        packed, points = (faces + count * torch.arange(batch).to(faces)[:, None, None]).flatten(0, 1), vertices.flatten(0, 1)
+        packed, points = (
+            (faces + count * torch.arange(batch).to(faces)[:, None, None]).flatten(0, 1),
+            vertices.flatten(0, 1),
+        )
         with torch.no_grad():
             a, b, c = points[packed].unbind(1)
-            squares = torch.stack([(b - c).square().sum(1), (c - a).square().sum(1), (a - b).square().sum(1)], dim=1)
-            cotangents = (squares.sum(1, keepdim=True) - 2 * squares) / torch.linalg.cross(b - a, c - a).norm(dim=1, keepdim=True)
+            squares = torch.stack(
+                [(b - c).square().sum(1), (c - a).square().sum(1), (a - b).square().sum(1)], dim=1
+            )
+            cotangents = (squares.sum(1, keepdim=True) - 2 * squares) / torch.linalg.cross(b - a, c - a).norm(
+                dim=1, keepdim=True
+            )
             pairs = torch.stack([packed.roll(1, 1).flatten(), packed.roll(-1, 1).flatten()])
             pairs, weights = torch.cat([pairs, pairs.flip(0)], dim=1), cotangents.flatten().repeat(2)
             matrix = torch.sparse_coo_tensor(pairs, weights, (len(points),) * 2, check_invariants=False)
@@ -91,7 +102,9 @@ def loss(setting, weights):
         multiply = prepare()
         return lambda v: multiply(v).norm(dim=-1).mean()
 
-    prepare = {name: functools.partial(mean_norm, peer) for name, peer in product_peers(topology, batch).items()}
+    prepare = {
+        name: functools.partial(mean_norm, peer) for name, peer in product_peers(topology, batch).items()
+    }
     prepare["torch COO, rebuilt"] = lambda: rebuilt_cotangent_loss(topology.faces)
     prepare[OURS] = lambda: lambda v: geomops.laplacian_loss(v, topology, weights=weights)
     # The peers subtract two nearly equal vectors, which costs their gradients digits.
@@ -111,7 +124,9 @@ def normals(setting):
         return total / total.norm(dim=-1, keepdim=True)
 
     prepare = {OURS: lambda: lambda v: geomops.vertex_normals(v, topology), "eager": lambda: eager}
-    return Problem([vertices], prepare, ((2 * nbytes(vertices), 0), (3 * nbytes(vertices), 0)), tolerance=1e-3)
+    return Problem(
+        [vertices], prepare, ((2 * nbytes(vertices), 0), (3 * nbytes(vertices), 0)), tolerance=1e-3
+    )
 
 
 def works(setting):
@@ -128,6 +143,22 @@ def works(setting):
             small=count < 1000,
         )
     name = setting.mesh_near(13_000).name
-    yield Work("laplacian_loss", "uniform, 32 × 13,000", TORCH_PEERS, {BOTH: 10}, lambda: loss(setting, "uniform"), name)
-    yield Work("laplacian_loss", "cotangent, 32 × 13,000", ("torch COO, rebuilt",), {BOTH: 30}, lambda: loss(setting, "cotangent"), name)
-    yield Work("vertex_normals", "32 × 13,000", ("eager",), {FORWARD: 2, BOTH: 2}, lambda: normals(setting), name)
+    yield Work(
+        "laplacian_loss",
+        "uniform, 32 × 13,000",
+        TORCH_PEERS,
+        {BOTH: 10},
+        lambda: loss(setting, "uniform"),
+        name,
+    )
+    yield Work(
+        "laplacian_loss",
+        "cotangent, 32 × 13,000",
+        ("torch COO, rebuilt",),
+        {BOTH: 30},
+        lambda: loss(setting, "cotangent"),
+        name,
+    )
+    yield Work(
+        "vertex_normals", "32 × 13,000", ("eager",), {FORWARD: 2, BOTH: 2}, lambda: normals(setting), name
+    )

@@ -54,7 +54,9 @@ def libigl(mesh):
 
     def distances(points):
         points = points.double().numpy()
-        return np.sqrt(tree.squared_distance(vertices, faces, points)[0]) * np.where(np.abs(winding.winding_number(points)) > 0.5, -1, 1)
+        return np.sqrt(tree.squared_distance(vertices, faces, points)[0]) * np.where(
+            np.abs(winding.winding_number(points)) > 0.5, -1, 1
+        )
 
     return distances
 
@@ -63,13 +65,17 @@ def warp(mesh, count):
     import warp as wp
 
     wp.init()
-    shape = wp.Mesh(wp.from_torch(mesh.vertices.cuda(), dtype=wp.vec3), wp.from_torch(mesh.faces.int().flatten().cuda()))
+    shape = wp.Mesh(
+        wp.from_torch(mesh.vertices.cuda(), dtype=wp.vec3), wp.from_torch(mesh.faces.int().flatten().cuda())
+    )
 
     @wp.kernel
     def query(mesh: wp.uint64, points: wp.array(dtype=wp.vec3), distances: wp.array(dtype=float)):
         i = wp.tid()
         found = wp.mesh_query_point(mesh, points[i], 1.0e9)
-        distances[i] = found.sign * wp.length(points[i] - wp.mesh_eval_position(mesh, found.face, found.u, found.v))
+        distances[i] = found.sign * wp.length(
+            points[i] - wp.mesh_eval_position(mesh, found.face, found.u, found.v)
+        )
 
     def distances(points):
         result = points.new_empty(count)
@@ -84,7 +90,10 @@ def distance_error(theirs, ours):
     """The error in size, or a hundredth of the share of signs that differ: the peers' signs are not exact."""
     theirs = theirs if hasattr(theirs, "shape") else [interaction.d for interaction in theirs]
     theirs, ours = torch.as_tensor(theirs).cpu().flatten().float(), ours.detach().cpu().flatten()
-    return max(float((theirs.abs() - ours.abs()).norm() / ours.norm()), float((theirs * ours < 0).float().mean()) / 100)
+    return max(
+        float((theirs.abs() - ours.abs()).norm() / ours.norm()),
+        float((theirs * ours < 0).float().mean()) / 100,
+    )
 
 
 def query_points(mesh, kind, side):
@@ -94,14 +103,22 @@ def query_points(mesh, kind, side):
         return grid.points().view(-1, 3)
     if kind == "near the surface":
         offsets = torch.nn.functional.normalize(torch.randn(count, 3)) * torch.rand(count, 1) * 0.01 * size
-        return geomops.sample_surface(mesh.vertices, geomops.Topology(mesh.faces, len(mesh.vertices)), count).points + offsets
+        return (
+            geomops.sample_surface(
+                mesh.vertices, geomops.Topology(mesh.faces, len(mesh.vertices)), count
+            ).points
+            + offsets
+        )
     return torch.tensor(grid.lower) + size * torch.rand(count, 3)
 
 
 def queries(setting, mesh, kind, side, signed=True, as_grid=False):
     side = setting.size(side, 6)
     points = query_points(mesh, kind, side).to(setting.device)
-    sdf, grid = geomops.MeshSDF(mesh.vertices.to(setting.device), mesh.faces, signed=signed), geomops.Grid.around(mesh.vertices, side, padding=0)
+    sdf, grid = (
+        geomops.MeshSDF(mesh.vertices.to(setting.device), mesh.faces, signed=signed),
+        geomops.Grid.around(mesh.vertices, side, padding=0),
+    )
     prepare = {
         OURS: lambda: (lambda _: geomops.sample_grid(sdf, grid.to(setting.device))) if as_grid else sdf,
         "Open3D": lambda: open3d(mesh),
@@ -115,7 +132,10 @@ def queries(setting, mesh, kind, side, signed=True, as_grid=False):
 def build(setting, mesh):
     """One query forces the build of Open3D, which is lazy."""
     point, faces = mesh.vertices[:1] + 1, mesh.faces.numpy().astype(np.uint32)
-    prepare = {OURS: lambda: lambda v: geomops.MeshSDF(v, mesh.faces)(point), "Open3D": lambda: lambda v: open3d_scene(v, faces)(point)}
+    prepare = {
+        OURS: lambda: lambda v: geomops.MeshSDF(v, mesh.faces)(point),
+        "Open3D": lambda: lambda v: open3d_scene(v, faces)(point),
+    }
     return Problem([mesh.vertices], prepare, error=distance_error)
 
 
@@ -142,12 +162,19 @@ def poses(setting, mesh):
 
         return theirs
 
-    return Problem([points.to(setting.device), vertices.to(setting.device)], {OURS: lambda: ours, "Open3D": with_open3d}, error=distance_error, tolerance=1e-3)
+    return Problem(
+        [points.to(setting.device), vertices.to(setting.device)],
+        {OURS: lambda: ours, "Open3D": with_open3d},
+        error=distance_error,
+        tolerance=1e-3,
+    )
 
 
 def works(setting):
     def work(mesh, name, peer, target, setup, *arguments, **options):
-        peers = (peer, "Warp") if setting.device == "cuda" and peer == "Open3D" and setup is queries else (peer,)
+        peers = (
+            (peer, "Warp") if setting.device == "cuda" and peer == "Open3D" and setup is queries else (peer,)
+        )
         prepare = functools.partial(setup, setting, mesh, *arguments, **options)
         return Work("MeshSDF", name, peers, {FORWARD: target}, prepare, mesh.name, cpu_only=CPU_PEERS)
 
@@ -156,14 +183,35 @@ def works(setting):
     side = 64 if setting.device == "cpu" else 256
     for kind in "lattice", "uniform", "near the surface":
         for mesh in closed:
-            yield work(mesh, f"{side}³ points, {kind}, signed", "Open3D", 6 if "near" in kind else 15, queries, kind, side)
+            yield work(
+                mesh,
+                f"{side}³ points, {kind}, signed",
+                "Open3D",
+                6 if "near" in kind else 15,
+                queries,
+                kind,
+                side,
+            )
         for mesh in closed:
-            yield work(mesh, f"{side}³ points, {kind}, unsigned", "FCPW", 6, queries, kind, side, signed=False)
+            yield work(
+                mesh, f"{side}³ points, {kind}, unsigned", "FCPW", 6, queries, kind, side, signed=False
+            )
         for mesh in (mesh for mesh in meshes if not any(mesh is other for other in closed)):
             yield work(mesh, f"{side}³ points, {kind}, open mesh", "libigl", 10, queries, kind, side)
     for mesh in closed:
         yield work(mesh, "1,000 points", "Open3D", 2, queries, "uniform", 10)
     for mesh in closed if setting.device == "cpu" else ():
         yield work(mesh, "building the tree", "Open3D", 1, build)
-    yield work(max(closed or meshes, key=lambda mesh: len(mesh.faces) * (1 if setting.device == "cuda" else -1)), "sample_grid at 256³", "Open3D", 30, queries, "lattice", 256, as_grid=True)
-    yield work(setting.mesh_near(13_000), "32 poses × 4,096 points, with refit and backward", "Open3D", 5, poses)
+    yield work(
+        max(closed or meshes, key=lambda mesh: len(mesh.faces) * (1 if setting.device == "cuda" else -1)),
+        "sample_grid at 256³",
+        "Open3D",
+        30,
+        queries,
+        "lattice",
+        256,
+        as_grid=True,
+    )
+    yield work(
+        setting.mesh_near(13_000), "32 poses × 4,096 points, with refit and backward", "Open3D", 5, poses
+    )

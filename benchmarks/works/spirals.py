@@ -8,7 +8,13 @@ import geomops
 from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
 
 # Batch, vertices, channels in and out, and the target of both passes.
-SHAPES = [(32, 5000, 32, 32, 4.5), (32, 5000, 32, 3, 15), (32, 5000, 3, 32, 2.5), (1, 7000, 64, 128, 1.5), (32, 778, 256, 256, 1.3)]
+SHAPES = [
+    (32, 5000, 32, 32, 4.5),
+    (32, 5000, 32, 3, 15),
+    (32, 5000, 3, 32, 2.5),
+    (1, 7000, 64, 128, 1.5),
+    (32, 778, 256, 256, 1.3),
+]
 PEERS = "eager", "compiled"
 
 
@@ -28,13 +34,20 @@ def convolution(setting, batch, count, channels, out_channels, dtype):
         "compiled": lambda: compiled(lambda *inputs: plain(*inputs)),
     }
     moved, flops = nbytes(x) * (1 + out_channels / channels), 2 * x[..., 0].numel() * weight.numel()
-    return Problem([x, weight, bias], prepare, ((moved, flops), (moved + nbytes(x), 2 * flops)), tolerance=1e-4 if dtype == torch.float32 else 3e-2)
+    return Problem(
+        [x, weight, bias],
+        prepare,
+        ((moved, flops), (moved + nbytes(x), 2 * flops)),
+        tolerance=1e-4 if dtype == torch.float32 else 3e-2,
+    )
 
 
 def plain_autoencoder(spirals, down, up):
     """SpiralNet++'s way: gather and Linear, and pooling by gather and scatter."""
 
-    down, up = ([(*matrix.indices(), matrix.values(), matrix.shape[0]) for matrix in side] for side in (down, up))
+    down, up = (
+        [(*matrix.indices(), matrix.values(), matrix.shape[0]) for matrix in side] for side in (down, up)
+    )
 
     def pool(x, matrix):
         rows, columns, values, count = matrix
@@ -56,7 +69,10 @@ def plain_autoencoder(spirals, down, up):
 def autoencoder(setting):
     mesh, levels = setting.mesh_of(5000), setting.size(4, 1)
     hierarchy = geomops.mesh_hierarchy(mesh.vertices, mesh.faces, [4] * levels)
-    parts = [[x.to(setting.device) for x in part] for part in (hierarchy.spirals(order="spiralnet++"), hierarchy.down, hierarchy.up)]
+    parts = [
+        [x.to(setting.device) for x in part]
+        for part in (hierarchy.spirals(order="spiralnet++"), hierarchy.down, hierarchy.up)
+    ]
     model = geomops.nn.MeshAutoencoder(3, [32, 32, 32, 64][:levels], 8, *parts).to(setting.device)
     names, parameters = zip(*model.named_parameters(), strict=True)
     x = setting.normal(setting.size(32, 2), len(mesh.vertices), 3)
@@ -80,8 +96,20 @@ def works(setting):
     dtypes = (torch.float32, torch.bfloat16) if setting.device == "cuda" else (torch.float32,)
     for batch, count, channels, out_channels, target in SHAPES[: setting.size(None, 1)]:
         for dtype in dtypes:
-            name = f"{batch} × {count:,}, {channels} → {out_channels}" + ("" if dtype == torch.float32 else ", bfloat16")
+            name = f"{batch} × {count:,}, {channels} → {out_channels}" + (
+                "" if dtype == torch.float32 else ", bfloat16"
+            )
             setup = functools.partial(convolution, setting, batch, count, channels, out_channels, dtype)
-            yield Work("spiral_conv", name, PEERS, {FORWARD: 1, BOTH: target}, setup, setting.mesh_near(count).name, small=batch == 1)
+            yield Work(
+                "spiral_conv",
+                name,
+                PEERS,
+                {FORWARD: 1, BOTH: target},
+                setup,
+                setting.mesh_near(count).name,
+                small=batch == 1,
+            )
     peers, name = PEERS[: setting.size(2, 1)], setting.mesh_near(5000).name
-    yield Work("MeshAutoencoder", "a step on 32 × 5,000", peers, {BOTH: 4}, lambda: autoencoder(setting), name)
+    yield Work(
+        "MeshAutoencoder", "a step on 32 × 5,000", peers, {BOTH: 4}, lambda: autoencoder(setting), name
+    )

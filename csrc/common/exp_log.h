@@ -17,7 +17,8 @@ template <class V>
 GEOMOPS_INLINE V exp2_near_zero(V x) {
   if constexpr (std::is_same_v<Lane<V>, float>) {
     // A minimax fit with a relative error of 1e-7.
-    return 1.f + x * (0.69314697f + x * (0.24022242f + x * (0.055507337f + x * (0.009671513f + x * 0.0013264727f))));
+    return 1.f + x * (0.69314697f +
+                      x * (0.24022242f + x * (0.055507337f + x * (0.009671513f + x * 0.0013264727f))));
   } else {
     V sum{};
     unroll<13>([&](auto i) GEOMOPS_LAMBDA {
@@ -38,7 +39,8 @@ GEOMOPS_INLINE V vexp2(V x) {
 #ifdef GEOMOPS_AVX512
   if constexpr (std::is_same_v<V, Vec<float>>) {
     const V whole = _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, lowest, _CMP_NLT_UQ), exp2_near_zero(x - whole), whole);
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, lowest, _CMP_NLT_UQ), exp2_near_zero(x - whole),
+                                  whole);
   }
 #endif
   // Adding this rounds x, and leaves the biased exponent in the lowest bits.

@@ -30,7 +30,9 @@ GEOMOPS_INLINE void principal_axes(Symmetric<T> spread, Vec3<T> (&axes)[3]) {
     power = {{dot(x, x), dot(y, y), dot(z, z)}, {dot(y, z), dot(z, x), dot(x, y)}};
   }
   const Vec3<T> d = power.diagonal;
-  axes[0] = direction_or(select(d.x >= vmax(d.y, d.z), power.row(0), select(d.y >= d.z, power.row(1), power.row(2))), Vec3<T>{1, 0, 0});
+  axes[0] = direction_or(
+      select(d.x >= vmax(d.y, d.z), power.row(0), select(d.y >= d.z, power.row(1), power.row(2))),
+      Vec3<T>{1, 0, 0});
   const Vec3<T> p = perpendicular(axes[0]), q = cross(axes[0], p);
   const T half_gap = (dot(p, spread * p) - dot(q, spread * q)) / 2, shear = dot(p, spread * q);
   const T larger = vabs(half_gap) + vsqrt(half_gap * half_gap + shear * shear);

@@ -17,32 +17,42 @@ class Panels {
   static constexpr int kVector = kLanes<Vec<T>>, kWidth = kPanelVectors * kVector;
   const int64_t depth, width, padded_width;
 
-  Panels(int64_t depth, int64_t width) : depth(depth), width(width), padded_width(round_up(width, kVector)), values_(depth * padded_width) {}
+  Panels(int64_t depth, int64_t width)
+      : depth(depth), width(width), padded_width(round_up(width, kVector)), values_(depth * padded_width) {}
 
-  int pitch(int64_t column) const { return std::min<int64_t>(kWidth, padded_width - column / kWidth * kWidth); }
-  T* at(int64_t row, int64_t column) const { return &values_[column / kWidth * kWidth * depth + row * pitch(column) + column % kWidth]; }
+  int pitch(int64_t column) const {
+    return std::min<int64_t>(kWidth, padded_width - column / kWidth * kWidth);
+  }
+  T* at(int64_t row, int64_t column) const {
+    return &values_[column / kWidth * kWidth * depth + row * pitch(column) + column % kWidth];
+  }
 
   // Fills the first `rows` rows from a row-major matrix of this width.
   void copy_rows(const T* source, int64_t rows) const {
     for_vectors<Vec<T>>(width, [&](int64_t column, auto count) GEOMOPS_LAMBDA {
       T* target = at(0, column);
       const int step = pitch(column);
-      for (int64_t row = 0; row < rows; ++row) store(target + row * step, load_first<Vec<T>>(source + row * width + column, count));
+      for (int64_t row = 0; row < rows; ++row)
+        store(target + row * step, load_first<Vec<T>>(source + row * width + column, count));
     });
   }
 
   // Entry (k, n) becomes source[row_offsets[k] + column_offsets[n]].
-  void gather_from(const T* source, const std::vector<int64_t>& row_offsets, const std::vector<int64_t>& column_offsets) const {
+  void gather_from(const T* source, const std::vector<int64_t>& row_offsets,
+                   const std::vector<int64_t>& column_offsets) const {
     parallel_for(padded_width / kVector, 16.0 * depth, [&](int64_t vector) {
       const int64_t column = vector * kVector;
       const T* lanes[kVector];
-      for (int lane = 0; lane < kVector; ++lane) lanes[lane] = source + column_offsets[std::min(column + lane, width - 1)];
+      for (int lane = 0; lane < kVector; ++lane)
+        lanes[lane] = source + column_offsets[std::min(column + lane, width - 1)];
       bool adjacent = true;
       for (int lane = 0; lane < kVector; ++lane) adjacent &= lanes[lane] == lanes[0] + lane;
       T* target = at(0, column);
       for (int64_t row = 0, step = pitch(column); row < depth; ++row) {
         const int64_t offset = row_offsets[row];
-        store(target + row * step, adjacent ? load<Vec<T>>(lanes[0] + offset) : gather<Vec<T>>([&](int lane) GEOMOPS_LAMBDA { return lanes[lane][offset]; }));
+        store(target + row * step,
+              adjacent ? load<Vec<T>>(lanes[0] + offset)
+                       : gather<Vec<T>>([&](int lane) GEOMOPS_LAMBDA { return lanes[lane][offset]; }));
       }
     });
   }
@@ -52,7 +62,8 @@ class Panels {
 };
 
 template <int Rows, int Vectors, int RowStep, int DepthStep, class T>
-__attribute__((noinline)) void multiply_registers(const T* a, const T* b, int depth, T* c, int64_t c_pitch, bool add) {
+__attribute__((noinline)) void multiply_registers(const T* a, const T* b, int depth, T* c, int64_t c_pitch,
+                                                  bool add) {
   using V = Vec<T>;
   V sum[Rows][Vectors];
   unroll<Rows * Vectors>([&](auto i) GEOMOPS_LAMBDA { sum[i / Vectors][i % Vectors] = V{}; });
@@ -70,14 +81,17 @@ __attribute__((noinline)) void multiply_registers(const T* a, const T* b, int de
   });
 }
 
-// c (+)= a b[first : first + depth], where a(m, k) = a[m * RowStep + k * DepthStep] and c has b's padded width.
+// c (+)= a b[first : first + depth], where a(m, k) = a[m * RowStep + k * DepthStep] and c has b's padded
+// width.
 template <int RowStep, int DepthStep, class T>
 void multiply_tile(const T* a, int rows, const Panels<T>& b, int64_t first, int depth, T* c, bool add) {
   for (int64_t column = 0; column < b.width; column += Panels<T>::kWidth) {
     with_constant<1, kPanelVectors>(b.pitch(column) / Panels<T>::kVector, [&](auto vectors) {
       constexpr int kRows = std::min(12, kVectorRegisters * 3 / 4 / vectors);
       const auto block = [&](auto count, int row) {
-        multiply_registers<count, vectors, RowStep, DepthStep>(a + row * RowStep, b.at(first, column), depth, c + row * b.padded_width + column, b.padded_width, add);
+        multiply_registers<count, vectors, RowStep, DepthStep>(a + row * RowStep, b.at(first, column), depth,
+                                                               c + row * b.padded_width + column,
+                                                               b.padded_width, add);
       };
       int row = 0;
       for (; row + kRows <= rows; row += kRows) block(std::integral_constant<int, kRows>{}, row);

@@ -26,7 +26,8 @@ GEOMOPS_INLINE float widen(Float16 value) {
 #else
   const uint32_t magnitude = uint32_t(value.bits & 0x7fff) << 13;
   // The product moves the exponent to float's bias, and normalises subnormal numbers.
-  const float size = magnitude >= 0x0f800000 ? bit_cast<float>(magnitude | 0x7f800000) : bit_cast<float>(magnitude) * 0x1p112f;
+  const float size = magnitude >= 0x0f800000 ? bit_cast<float>(magnitude | 0x7f800000)
+                                             : bit_cast<float>(magnitude) * 0x1p112f;
   return value.bits & 0x8000 ? -size : size;
 #endif
 }
@@ -61,14 +62,16 @@ GEOMOPS_INLINE void widen_row(const Stored* source, int64_t stride, int64_t coun
 #ifdef __F16C__
     if constexpr (std::is_same_v<Stored, Float16>) {
       for (; i + 8 <= count; i += 8) {
-        _mm256_storeu_ps(target + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source + i))));
+        _mm256_storeu_ps(target + i,
+                         _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source + i))));
       }
     }
 #endif
     for (; i < count; ++i) target[i] = widen(source[i]);
   }
   for (; i + 4 <= count; i += 4) {
-    store(target + i, gather<Vec<T, 4>>([&](int lane) GEOMOPS_LAMBDA { return widen(source[(i + lane) * stride]); }));
+    store(target + i,
+          gather<Vec<T, 4>>([&](int lane) GEOMOPS_LAMBDA { return widen(source[(i + lane) * stride]); }));
   }
   for (; i < count; ++i) target[i] = widen(source[i * stride]);
 }
@@ -80,7 +83,8 @@ GEOMOPS_INLINE void narrow_row(const T* source, int64_t count, Stored* target, i
 #ifdef __F16C__
     if constexpr (std::is_same_v<Stored, Float16>) {
       for (; i + 8 <= count; i += 8) {
-        _mm_storeu_si128(reinterpret_cast<__m128i*>(target + i), _mm256_cvtps_ph(_mm256_loadu_ps(source + i), _MM_FROUND_TO_NEAREST_INT));
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(target + i),
+                         _mm256_cvtps_ph(_mm256_loadu_ps(source + i), _MM_FROUND_TO_NEAREST_INT));
       }
     }
 #endif

@@ -9,10 +9,12 @@
 namespace geomops {
 
 // Anything can reach a kernel through torch.ops, so indices are checked where they are used.
-inline void check_indices(const char* name, const int32_t* indices, int64_t count, int64_t limit, int lowest = 0) {
+inline void check_indices(const char* name, const int32_t* indices, int64_t count, int64_t limit,
+                          int lowest = 0) {
   uint32_t highest = 0;
   for (int64_t i = 0; i < count; ++i) highest = std::max(highest, uint32_t(indices[i]) - lowest);
-  if (count && highest >= limit - lowest) fail(name, " holds the index ", int32_t(highest + lowest), ", outside the ", limit, " rows it refers to");
+  if (count && highest >= limit - lowest)
+    fail(name, " holds the index ", int32_t(highest + lowest), ", outside the ", limit, " rows it refers to");
 }
 
 // The rows + 1 offsets must ascend within 0 .. entries.

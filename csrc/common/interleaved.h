@@ -15,7 +15,8 @@ GEOMOPS_INLINE V shuffle_three(V a, V b, V c, Source, std::index_sequence<Index.
   return __builtin_shufflevector(low, c, (Source::of(Index) < 2 * N ? int(Index) : Source::of(Index) - N)...);
 #else
   const V low = __builtin_shuffle(a, b, Bits<V>{(Source::of(Index) % (2 * N))...});
-  return __builtin_shuffle(low, c, Bits<V>{(Source::of(Index) < 2 * N ? int(Index) : Source::of(Index) - N)...});
+  return __builtin_shuffle(low, c,
+                           Bits<V>{(Source::of(Index) < 2 * N ? int(Index) : Source::of(Index) - N)...});
 #endif
 }
 
@@ -35,9 +36,12 @@ GEOMOPS_INLINE Vec3<V> load_triples(const Lane<V>* source, int count) {
   constexpr int N = kLanes<V>;
   V part[3];
   unroll<3>([&](auto i) GEOMOPS_LAMBDA {
-    part[i] = count == N ? load<V>(source + i * N) : load_first<V>(source + i * N, std::clamp(3 * count - i * N, 0, N));
+    part[i] = count == N ? load<V>(source + i * N)
+                         : load_first<V>(source + i * N, std::clamp(3 * count - i * N, 0, N));
   });
-  const auto axis = [&](auto source) GEOMOPS_LAMBDA { return shuffle_three(part[0], part[1], part[2], source, std::make_index_sequence<N>{}); };
+  const auto axis = [&](auto source) GEOMOPS_LAMBDA {
+    return shuffle_three(part[0], part[1], part[2], source, std::make_index_sequence<N>{});
+  };
   return {axis(FromTriples<0>{}), axis(FromTriples<1>{}), axis(FromTriples<2>{})};
 }
 
@@ -48,18 +52,25 @@ GEOMOPS_INLINE Vec3<V> gather_triples(const Lane<V>* const* addresses) {
   if constexpr (std::is_same_v<Lane<V>, float> && kLanes<V> >= 8) {
     // Row r holds triples r, r + 4, ..., one in each 128-bit block; the blocks are then transposed as 4 x 4.
     const auto pair = [&](int i) GEOMOPS_LAMBDA {
-      return _mm256_set_m128(load_first<Vec<float, 4>>(addresses[i + 4], 3), load_first<Vec<float, 4>>(addresses[i], 3));
+      return _mm256_set_m128(load_first<Vec<float, 4>>(addresses[i + 4], 3),
+                             load_first<Vec<float, 4>>(addresses[i], 3));
     };
 #ifdef GEOMOPS_AVX512
     if constexpr (kLanes<V> == 16) {
-      const auto row = [&](int r) GEOMOPS_LAMBDA { return _mm512_insertf32x8(_mm512_castps256_ps512(pair(r)), pair(r + 8), 1); };
-      const V a = row(0), b = row(1), c = row(2), d = row(3), low = _mm512_unpacklo_ps(a, b), high = _mm512_unpacklo_ps(c, d);
-      return {_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xee), _mm512_shuffle_ps(_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d), 0x44)};
+      const auto row = [&](int r) GEOMOPS_LAMBDA {
+        return _mm512_insertf32x8(_mm512_castps256_ps512(pair(r)), pair(r + 8), 1);
+      };
+      const V a = row(0), b = row(1), c = row(2), d = row(3), low = _mm512_unpacklo_ps(a, b),
+              high = _mm512_unpacklo_ps(c, d);
+      return {_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xee),
+              _mm512_shuffle_ps(_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d), 0x44)};
     }
 #endif
     if constexpr (kLanes<V> == 8) {
-      const V a = pair(0), b = pair(1), c = pair(2), d = pair(3), low = _mm256_unpacklo_ps(a, b), high = _mm256_unpacklo_ps(c, d);
-      return {_mm256_shuffle_ps(low, high, 0x44), _mm256_shuffle_ps(low, high, 0xee), _mm256_shuffle_ps(_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d), 0x44)};
+      const V a = pair(0), b = pair(1), c = pair(2), d = pair(3), low = _mm256_unpacklo_ps(a, b),
+              high = _mm256_unpacklo_ps(c, d);
+      return {_mm256_shuffle_ps(low, high, 0x44), _mm256_shuffle_ps(low, high, 0xee),
+              _mm256_shuffle_ps(_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d), 0x44)};
     }
   }
 #endif
@@ -71,8 +82,26 @@ GEOMOPS_INLINE void store_triples(Lane<V>* target, Vec3<V> a, int count) {
   constexpr int N = kLanes<V>;
   unroll<3>([&](auto i) GEOMOPS_LAMBDA {
     const V part = shuffle_three(a.x, a.y, a.z, FromAxes<i, N>{}, std::make_index_sequence<N>{});
-    count == N ? store(target + i * N, part) : store_first(target + i * N, part, std::clamp(3 * count - i * N, 0, N));
+    count == N ? store(target + i * N, part)
+               : store_first(target + i * N, part, std::clamp(3 * count - i * N, 0, N));
   });
+}
+
+// The same for points of two or three coordinates.
+template <int Axes, class V>
+GEOMOPS_INLINE void load_points(const Lane<V>* source, int count, V (&point)[3]) {
+  if constexpr (Axes == 3) {
+    const Vec3<V> triples = load_triples<V>(source, count);
+    point[0] = triples.x, point[1] = triples.y, point[2] = triples.z;
+  } else {
+    for (int axis = 0; axis < 2; ++axis) point[axis] = gather<V>([&](int lane) GEOMOPS_LAMBDA { return source[2 * std::min(lane, count - 1) + axis]; });
+  }
+}
+
+template <int Axes, class V>
+GEOMOPS_INLINE void store_points(Lane<V>* target, int count, const V (&point)[3]) {
+  if constexpr (Axes == 3) return store_triples(target, Vec3<V>{point[0], point[1], point[2]}, count);
+  for (int lane = 0; lane < count; ++lane) target[2 * lane] = point[0][lane], target[2 * lane + 1] = point[1][lane];
 }
 
 }  // namespace geomops

@@ -69,15 +69,18 @@ template <auto Single, auto Double, class Result, class... Parameters>
 bool expose(const char* name, Result (*)(Parameters...)) {
   kernels().push_back({name, sizeof...(Parameters), [](const Argument* arguments) {
                          const bool is_double = arguments[0].tensor.dtype == DType::Float64;
-                         return unpack(is_double ? Double : Single, arguments, std::index_sequence_for<Parameters...>{});
+                         return unpack(is_double ? Double : Single, arguments,
+                                       std::index_sequence_for<Parameters...>{});
                        }});
   return true;
 }
 
 // Parameters may be Tensor, Numbers, integers, enums, bool or double; the result void or an integer.
-#define GEOMOPS_KERNEL(function) const bool exposed_##function = expose<function, function>(#function, function)
+#define GEOMOPS_KERNEL(function) \
+  const bool exposed_##function = expose<function, function>(#function, function)
 
 // The same for a template over float or double, chosen by the dtype of the first argument.
-#define GEOMOPS_REAL_KERNEL(function) const bool exposed_##function = expose<function<float>, function<double>>(#function, function<float>)
+#define GEOMOPS_REAL_KERNEL(function) \
+  const bool exposed_##function = expose<function<float>, function<double>>(#function, function<float>)
 
 }  // namespace geomops

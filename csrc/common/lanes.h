@@ -156,6 +156,18 @@ GEOMOPS_INLINE V vclamp(V x, V low, V high) {
   return vmin(high, vmax(low, x));
 }
 
+// For x from 0 to 2^31.
+template <class V>
+GEOMOPS_INLINE V vfloor(V x) {
+  if constexpr (kIsScalar<V>) {
+    return V(int32_t(x));
+#ifndef __CUDACC__
+  } else {
+    return __builtin_convertvector(__builtin_convertvector(x, Vec<int32_t, kLanes<V>>), V);
+#endif
+  }
+}
+
 template <class T>
 GEOMOPS_INLINE bool is_finite(T x) {
   return vabs(x) < kInfinity<T>;

@@ -28,11 +28,14 @@ constexpr int kThreadsPerBlock = 128;
 
 template <class Body>
 __global__ void __launch_bounds__(kThreadsPerBlock) each_index(int64_t count, Body body) {
-  for (int64_t i = int64_t{blockIdx.x} * kThreadsPerBlock + threadIdx.x; i < count; i += int64_t{gridDim.x} * kThreadsPerBlock) body(i);
+  for (int64_t i = int64_t{blockIdx.x} * kThreadsPerBlock + threadIdx.x; i < count;
+       i += int64_t{gridDim.x} * kThreadsPerBlock)
+    body(i);
 }
 
 inline void check_cuda(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
 // Given host memory, the body runs in a plain loop: that is how it is tested without a GPU.

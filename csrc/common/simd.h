@@ -72,10 +72,18 @@ GEOMOPS_INLINE V vsqrt(V x) {
 #endif
 
 #ifdef GEOMOPS_AVX512
-GEOMOPS_INLINE unsigned bits_at_most(Vec<float> a, Vec<float> b) { return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ); }
-GEOMOPS_INLINE unsigned bits_at_most(Vec<double> a, Vec<double> b) { return _mm512_cmp_pd_mask(a, b, _CMP_LE_OQ); }
-GEOMOPS_INLINE unsigned bits_below(Vec<float> a, Vec<float> b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
-GEOMOPS_INLINE unsigned bits_below(Vec<double> a, Vec<double> b) { return _mm512_cmp_pd_mask(a, b, _CMP_LT_OQ); }
+GEOMOPS_INLINE unsigned bits_at_most(Vec<float> a, Vec<float> b) {
+  return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ);
+}
+GEOMOPS_INLINE unsigned bits_at_most(Vec<double> a, Vec<double> b) {
+  return _mm512_cmp_pd_mask(a, b, _CMP_LE_OQ);
+}
+GEOMOPS_INLINE unsigned bits_below(Vec<float> a, Vec<float> b) {
+  return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ);
+}
+GEOMOPS_INLINE unsigned bits_below(Vec<double> a, Vec<double> b) {
+  return _mm512_cmp_pd_mask(a, b, _CMP_LT_OQ);
+}
 #else
 template <class Mask>
 GEOMOPS_INLINE unsigned bits_of(Mask mask) {
@@ -139,7 +147,8 @@ GEOMOPS_INLINE V load_first(const Lane<V>* source, int count, V fill = V{}) {
   if constexpr (std::is_same_v<V, Vec<double, 4>>) return _mm256_mask_loadu_pd(fill, mask, source);
 #elif defined(__AVX2__)
   const Bits<V> mask = iota<Bits<V>>() < count;
-  const auto filled = [&](auto zeroed) GEOMOPS_LAMBDA { return V(Bits<V>(zeroed) | (Bits<V>(fill) & ~mask)); };
+  const auto filled = [&](auto zeroed)
+                          GEOMOPS_LAMBDA { return V(Bits<V>(zeroed) | (Bits<V>(fill) & ~mask)); };
   if constexpr (kFloat && sizeof(V) == 32) return filled(_mm256_maskload_ps(source, __m256i(mask)));
   if constexpr (kFloat && sizeof(V) == 16) return filled(_mm_maskload_ps(source, __m128i(mask)));
   if constexpr (std::is_same_v<V, Vec<double, 4>>) return filled(_mm256_maskload_pd(source, __m256i(mask)));
@@ -169,12 +178,15 @@ GEOMOPS_INLINE void for_vectors(int64_t size, Body body) {
 }
 
 template <class V, int Count>
-GEOMOPS_INLINE std::enable_if_t<Count == kLanes<V>, V> load_first(const Lane<V>* source, std::integral_constant<int, Count>, V = V{}) {
+GEOMOPS_INLINE std::enable_if_t<Count == kLanes<V>, V> load_first(const Lane<V>* source,
+                                                                  std::integral_constant<int, Count>,
+                                                                  V = V{}) {
   return load<V>(source);
 }
 
 template <class V, int Count>
-GEOMOPS_INLINE std::enable_if_t<Count == kLanes<V>> store_first(Lane<V>* target, V value, std::integral_constant<int, Count>) {
+GEOMOPS_INLINE std::enable_if_t<Count == kLanes<V>> store_first(Lane<V>* target, V value,
+                                                                std::integral_constant<int, Count>) {
   store(target, value);
 }
 

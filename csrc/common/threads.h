@@ -79,6 +79,18 @@ inline int outer_workers(int64_t items, double cycles) {
   return even || cycles < 4 * kCyclesWorthThreads ? workers_for(items, cycles) : 1;
 }
 
+// Sums the workers' equally sized parts, in a fixed order, into the first.
+template <class T>
+void sum_parts(T* parts, int workers, int64_t size) {
+  constexpr int64_t kBlock = 4096;
+  parallel_for(ceil_div(size, kBlock), workers * 500, [&](int64_t block) {
+    for (int worker = 1; worker < workers; ++worker) {
+      for (int64_t i = block * kBlock, end = std::min(size, i + kBlock); i < end; ++i)
+        parts[i] += parts[worker * size + i];
+    }
+  });
+}
+
 // Uninitialised scratch memory on a cache line.
 template <class T>
 class Buffer {

@@ -69,7 +69,9 @@ GEOMOPS_INLINE void write3(To* target, Vec3<From> a) {
 // Lane i is the three numbers at address(i).
 template <class V, class Address>
 GEOMOPS_INLINE Vec3<V> gather3(Address address) {
-  const auto component = [&](int axis) GEOMOPS_LAMBDA { return gather<V>([&](int lane) GEOMOPS_LAMBDA { return address(lane)[axis]; }); };
+  const auto component = [&](int axis) GEOMOPS_LAMBDA {
+    return gather<V>([&](int lane) GEOMOPS_LAMBDA { return address(lane)[axis]; });
+  };
   return {component(0), component(1), component(2)};
 }
 
@@ -98,9 +100,13 @@ struct Symmetric {
     off += {a.y * a.z, a.z * a.x, a.x * a.y};
   }
   GEOMOPS_INLINE Vec3<V> row(int i) const {
-    return i == 0 ? Vec3<V>{diagonal.x, off.z, off.y} : i == 1 ? Vec3<V>{off.z, diagonal.y, off.x} : Vec3<V>{off.y, off.x, diagonal.z};
+    return i == 0   ? Vec3<V>{diagonal.x, off.z, off.y}
+           : i == 1 ? Vec3<V>{off.z, diagonal.y, off.x}
+                    : Vec3<V>{off.y, off.x, diagonal.z};
   }
-  GEOMOPS_INLINE Vec3<V> operator*(Vec3<V> a) const { return {dot(row(0), a), dot(row(1), a), dot(row(2), a)}; }
+  GEOMOPS_INLINE Vec3<V> operator*(Vec3<V> a) const {
+    return {dot(row(0), a), dot(row(1), a), dot(row(2), a)};
+  }
   GEOMOPS_INLINE V trace() const { return diagonal.x + diagonal.y + diagonal.z; }
 };
 

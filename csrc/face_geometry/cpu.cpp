@@ -20,18 +20,22 @@ struct Face {
     Vec3<V> corner[3];
     unroll<3>([&](auto k) GEOMOPS_LAMBDA {
       const Lane<V>* addresses[kLanes<V>];
-      unroll<kLanes<V>>([&](auto lane) GEOMOPS_LAMBDA { addresses[lane] = vertices + int64_t{3} * faces[lane < count ? 3 * lane + k : k]; });
+      unroll<kLanes<V>>([&](auto lane) GEOMOPS_LAMBDA {
+        addresses[lane] = vertices + int64_t{3} * faces[lane < count ? 3 * lane + k : k];
+      });
       corner[k] = gather_triples<V>(addresses);
     });
     unroll<3>([&](auto k) GEOMOPS_LAMBDA { side[k] = corner[(k + 2) % 3] - corner[(k + 1) % 3]; });
     size = vmax(max_abs(side[0]), max_abs(side[1]));
     inverse_size = inverse_or_zero(size);
     V square[3];
-    unroll<3>([&](auto k) GEOMOPS_LAMBDA { side[k] = side[k] * inverse_size, square[k] = dot(side[k], side[k]); });
+    unroll<3>([&](auto k)
+                  GEOMOPS_LAMBDA { side[k] = side[k] * inverse_size, square[k] = dot(side[k], side[k]); });
     // The two shorter sides give a needle's area without cancellation.
     const V longest = vmax(square[0], vmax(square[1], square[2]));
     const auto first = square[0] == longest, second = square[1] == longest;
-    cross_product = cross(select(first, side[1], select(second, side[2], side[0])), select(first, side[2], select(second, side[0], side[1])));
+    cross_product = cross(select(first, side[1], select(second, side[2], side[0])),
+                          select(first, side[2], select(second, side[0], side[1])));
     doubled_area = norm(cross_product) + 0 * (square[0] + square[1]);  // Any NaN corner spoils the face.
     doubled_area = doubled_area <= 4 * kEpsilon<Lane<V>> * longest ? V{} : doubled_area;
     inverse_doubled_area = inverse_or_zero(doubled_area);
@@ -40,7 +44,8 @@ struct Face {
   GEOMOPS_INLINE Vec3<V> normal() const { return cross_product * inverse_doubled_area; }
 
   GEOMOPS_INLINE Vec3<V> half_cotangents() const {
-    return Vec3<V>{dot(side[1], side[2]), dot(side[2], side[0]), dot(side[0], side[1])} * (inverse_doubled_area * Lane<V>(-0.5));
+    return Vec3<V>{dot(side[1], side[2]), dot(side[2], side[0]), dot(side[0], side[1])} *
+           (inverse_doubled_area * Lane<V>(-0.5));
   }
 };
 
@@ -55,7 +60,8 @@ void for_faces(const Tensor& vertices, const Tensor& faces, Body body) {
     const int64_t item = task / blocks, begin = task % blocks * kBlock;
     const T* positions = vertices.item<T>(item, 2);
     for_vectors<Vec<T>>(std::min(kBlock, count - begin), [&](int64_t first, auto lanes) GEOMOPS_LAMBDA {
-      body(Face<Vec<T>>(positions, corners + 3 * (begin + first), lanes), item * count + begin + first, lanes);
+      body(Face<Vec<T>>(positions, corners + 3 * (begin + first), lanes), item * count + begin + first,
+           lanes);
     });
   });
 }
@@ -77,7 +83,8 @@ void face_geometry(const Tensor& vertices, const Tensor& faces, Quantity quantit
 }
 
 // Fills (..., F, 3, 3) with the gradient by each corner of each face.
-void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantity quantity, const Tensor& upstream, const Tensor& grad_corners) {
+void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantity quantity,
+                            const Tensor& upstream, const Tensor& grad_corners) {
   dispatch_real(vertices, [&](auto real) {
     using T = decltype(real);
     using V = Vec<T>;
@@ -91,22 +98,26 @@ void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantit
       } else if (quantity == Quantity::AreaVector) {
         by_cross = load_triples<V>(source + 3 * index, count) * (face.size * T(0.5));
       } else {
-        const Vec3<V> g = load_triples<V>(source + 3 * index, count) * (face.inverse_size * face.inverse_doubled_area);
+        const Vec3<V> g =
+            load_triples<V>(source + 3 * index, count) * (face.inverse_size * face.inverse_doubled_area);
         if (quantity == Quantity::Normal) {
           by_cross = g - normal * dot(normal, g);
         } else {
           by_cross = normal * -dot(g, face.half_cotangents());
           unroll<3>([&](auto k) GEOMOPS_LAMBDA {
-            by_side[k] = (face.side[(k + 2) % 3] * g[(k + 1) % 3] + face.side[(k + 1) % 3] * g[(k + 2) % 3]) * T(-0.5);
+            by_side[k] =
+                (face.side[(k + 2) % 3] * g[(k + 1) % 3] + face.side[(k + 1) % 3] * g[(k + 2) % 3]) * T(-0.5);
           });
         }
       }
       T triples[3][3 * kLanes<V> + 1];
       unroll<3>([&](auto k) GEOMOPS_LAMBDA {
-        store_triples(triples[k], cross(by_cross, face.side[k]) + by_side[(k + 1) % 3] - by_side[(k + 2) % 3], kLanes<V>);
+        store_triples(triples[k], cross(by_cross, face.side[k]) + by_side[(k + 1) % 3] - by_side[(k + 2) % 3],
+                      kLanes<V>);
       });
       for (int lane = 0; lane < count; ++lane) {
-        for (int k = 0; k < 3; ++k) __builtin_memcpy(target + 9 * (index + lane) + 3 * k, triples[k] + 3 * lane, 3 * sizeof(T));
+        for (int k = 0; k < 3; ++k)
+          __builtin_memcpy(target + 9 * (index + lane) + 3 * k, triples[k] + 3 * lane, 3 * sizeof(T));
       }
     });
   });

@@ -23,7 +23,11 @@ class Weighting {
   };
 
   Weighting(const Tiling<T>& tiling, Options options, Sharpness<T> sharpness, const double* statistics)
-      : tiling_(tiling), sharpness_(sharpness), from_logits_(options.from_logits), top_(statistics[kTop]), gap_(statistics[kGap]) {
+      : tiling_(tiling),
+        sharpness_(sharpness),
+        from_logits_(options.from_logits),
+        top_(statistics[kTop]),
+        gap_(statistics[kGap]) {
     debias_ = options.debias && sharpness.beta != 0;
     const bool empty = top_ == (from_logits_ ? -kInfinity<T> : 0);
     degenerate_ = empty || !is_finite(top_) || (debias_ && !(gap_ > 0));
@@ -57,7 +61,9 @@ class Weighting {
         entry.slope = excess > 0 ? entry.slope : V{};
       }
       // exp(a) - exp(c) = exp(a) (1 - exp(c - a)) keeps its digits on a nearly flat map.
-      entry.weight = !from_logits_ ? excess / top_ : debias_ ? -entry.slope * vexpm1(-sharpness_.size * excess) : entry.slope;
+      entry.weight = !from_logits_ ? excess / top_
+                     : debias_     ? -entry.slope * vexpm1(-sharpness_.size * excess)
+                                   : entry.slope;
     }
     if (!windowed_) return entry;
     V reach{};
@@ -78,7 +84,8 @@ class Weighting {
 
 // Sets the statistics that only options need, and returns the moments of the weights.
 template <class T>
-Moments<false> moments_with_options(const Tiling<T>& tiling, const Maps<T>& maps, int64_t map, Sharpness<T> sharpness, Options options, double* statistics) {
+Moments<false> moments_with_options(const Tiling<T>& tiling, const Maps<T>& maps, int64_t map,
+                                    Sharpness<T> sharpness, Options options, double* statistics) {
   using V = Vec<T>;
   const Survey whole = survey(tiling, maps, map, sharpness.negate(), true);
   if (!options.from_logits && whole.lowest < 0) {
@@ -94,8 +101,9 @@ Moments<false> moments_with_options(const Tiling<T>& tiling, const Maps<T>& maps
         [&](const Tile& tile) {
           if (!weighting.reaches(tile)) return Moments<false>{whole.top, 0, {}, 0, {}};
           alignas(64) T buffer[kTilePadded];
-          return tile_moments<3, false>(tiling, tile, maps.read(map, tile, buffer, sharpness.negate()), T(whole.top),
-                                        [&](V h, int64_t first) GEOMOPS_LAMBDA { return pick(weighting.at(h, tile, first)); });
+          return tile_moments<3, false>(
+              tiling, tile, maps.read(map, tile, buffer, sharpness.negate()), T(whole.top),
+              [&](V h, int64_t first) GEOMOPS_LAMBDA { return pick(weighting.at(h, tile, first)); });
         },
         [](Moments<false>& total, const Moments<false>& part) { total.merge(part, 0); });
   };
@@ -114,7 +122,8 @@ template <class T, bool Second>
 GEOMOPS_INLINE void record_mean(const Moments<Second>& moments, Frame frame, double* statistics, T* mean) {
   statistics[kTop] = moments.top;
   for (int i = 0; i < 3; ++i) statistics[kMean + i] = moments.mean[i];
-  for (int i = 0; i < frame.ndim; ++i) mean[frame.slot(i)] = moments.mean[i] * frame.scale(i) + frame.offset(i);
+  for (int i = 0; i < frame.ndim; ++i)
+    mean[frame.slot(i)] = moments.mean[i] * frame.scale(i) + frame.offset(i);
 }
 
 template <bool Second>
@@ -122,8 +131,9 @@ double inverse_total(const Moments<Second>& moments) {
   return is_finite(moments.top) ? 1 / moments.total : 0 * moments.total;
 }
 
-void soft_argmax(const Tensor& logits, const Tensor& betas, double beta, int ndim, const Numbers& affine, bool reversed,
-                 bool from_logits, bool debias, int64_t window, const Tensor& mean, const Tensor& statistics) {
+void soft_argmax(const Tensor& logits, const Tensor& betas, double beta, int ndim, const Numbers& affine,
+                 bool reversed, bool from_logits, bool debias, int64_t window, const Tensor& mean,
+                 const Tensor& statistics) {
   dispatch_real(mean, [&](auto real) {
     using T = decltype(real);
     const Tiling<T> tiling(logits, ndim);
@@ -136,7 +146,8 @@ void soft_argmax(const Tensor& logits, const Tensor& betas, double beta, int ndi
     if (!options.plain()) {
       return tiling.for_maps([&](int64_t map) {
         double* record = records + map * record_size;
-        record_mean(moments_with_options<T>(tiling, maps, map, {betas, beta, map}, options, record), frame, record, means + map * ndim);
+        record_mean(moments_with_options<T>(tiling, maps, map, {betas, beta, map}, options, record), frame,
+                    record, means + map * ndim);
       });
     }
     with_constant<1, 3>(tiling.split + 1, [&](auto axes) {
@@ -150,8 +161,9 @@ void soft_argmax(const Tensor& logits, const Tensor& betas, double beta, int ndi
   });
 }
 
-void heatmap_moments(const Tensor& logits, const Tensor& betas, double beta, int ndim, const Numbers& affine, bool reversed,
-                     const Tensor& mean, const Tensor& covariance, const Tensor& peak, const Tensor& logsumexp, const Tensor& statistics) {
+void heatmap_moments(const Tensor& logits, const Tensor& betas, double beta, int ndim, const Numbers& affine,
+                     bool reversed, const Tensor& mean, const Tensor& covariance, const Tensor& peak,
+                     const Tensor& logsumexp, const Tensor& statistics) {
   dispatch_real(mean, [&](auto real) {
     using T = decltype(real);
     const Tiling<T> tiling(logits, ndim);
@@ -197,11 +209,15 @@ struct Backward {
   T* const beta_gradients;
 
   Backward(const Tensor& logits, int ndim, const Tensor& grad_logits, const Tensor& grad_betas)
-      : tiling(logits, ndim), maps(logits, tiling), gradients(Maps<T>::output(grad_logits, tiling)), beta_gradients(grad_betas.data<T>()) {}
+      : tiling(logits, ndim),
+        maps(logits, tiling),
+        gradients(Maps<T>::output(grad_logits, tiling)),
+        beta_gradients(grad_betas.data<T>()) {}
 
   // Without Full, the polynomial is linear and there are no other terms.
   template <int Axes, bool Full, class Slope>
-  GEOMOPS_INLINE void run(int64_t map, Sharpness<T> sharpness, const double* record, const Pullback& pull, T gain, Slope slope) const {
+  GEOMOPS_INLINE void run(int64_t map, Sharpness<T> sharpness, const double* record, const Pullback& pull,
+                          T gain, Slope slope) const {
     const T top = record[kTop];
     Sums<1> by_beta = tiling.reduce_tiles(
         [&](const Tile& tile) {
@@ -210,7 +226,8 @@ struct Backward {
           T* target = gradients.destination(map, tile, output);
           T center[3], linear[3], quadratic[6], constant = pull.constant;
           const T everywhere = pull.everywhere;
-          for (int i = 0; i < 3; ++i) center[i] = record[kMean + i] - tile.origin[i], linear[i] = pull.linear[i];
+          for (int i = 0; i < 3; ++i)
+            center[i] = record[kMean + i] - tile.origin[i], linear[i] = pull.linear[i];
           for (int i = Axes; i < 3; ++i) constant -= linear[i] * center[i];
           for (int k = 0; k < 6; ++k) quadratic[k] = pull.quadratic[k];
           V sum{};
@@ -220,7 +237,9 @@ struct Backward {
             unroll<Axes>([&](auto i) GEOMOPS_LAMBDA {
               away[i] = load<V>(tiling.position[i] + first) - center[i];
               V factor = splat<V>(linear[i]);
-              if constexpr (Full) unroll<i + 1>([&](auto j) GEOMOPS_LAMBDA { factor += quadratic[pair_index(i, j)] * away[j]; });
+              if constexpr (Full)
+                unroll<i + 1>([&](auto j)
+                                  GEOMOPS_LAMBDA { factor += quadratic[pair_index(i, j)] * away[j]; });
               polynomial += factor * away[i];
             });
             V gradient = slope(h, tile, first) * polynomial;
@@ -240,9 +259,12 @@ struct Backward {
   }
 
   template <int Axes, bool Full>
-  GEOMOPS_INLINE void run_softmax(int64_t map, Sharpness<T> sharpness, const double* record, const Pullback& pull) const {
+  GEOMOPS_INLINE void run_softmax(int64_t map, Sharpness<T> sharpness, const double* record,
+                                  const Pullback& pull) const {
     const T top = record[kTop], rate = sharpness.rate();
-    const auto with = [&](auto slope) GEOMOPS_LAMBDA { run<Axes, Full>(map, sharpness, record, pull, sharpness.beta, slope); };
+    const auto with = [&](auto slope) GEOMOPS_LAMBDA {
+      run<Axes, Full>(map, sharpness, record, pull, sharpness.beta, slope);
+    };
     if (!is_finite(top)) return with([](V, const Tile&, int64_t) { return V{}; });
     with([=](V h, const Tile&, int64_t) GEOMOPS_LAMBDA { return vexp2((h - top) * rate); });
   }
@@ -257,9 +279,10 @@ GEOMOPS_INLINE Pullback mean_pullback(const T* grad_means, int64_t map, Frame fr
   return pull;
 }
 
-void soft_argmax_backward(const Tensor& logits, const Tensor& betas, double beta, int ndim, const Numbers& affine, bool reversed,
-                          bool from_logits, bool debias, int64_t window, const Tensor& statistics, const Tensor& grad_mean,
-                          const Tensor& grad_logits, const Tensor& grad_betas) {
+void soft_argmax_backward(const Tensor& logits, const Tensor& betas, double beta, int ndim,
+                          const Numbers& affine, bool reversed, bool from_logits, bool debias, int64_t window,
+                          const Tensor& statistics, const Tensor& grad_mean, const Tensor& grad_logits,
+                          const Tensor& grad_betas) {
   dispatch_real(grad_mean, [&](auto real) {
     using T = decltype(real);
     const Backward<T> backward(logits, ndim, grad_logits, grad_betas);
@@ -272,7 +295,8 @@ void soft_argmax_backward(const Tensor& logits, const Tensor& betas, double beta
       return with_constant<1, 3>(backward.tiling.split + 1, [&](auto axes) {
         backward.tiling.for_maps([&](int64_t map) {
           const double* record = records + map * record_size;
-          backward.template run_softmax<axes, false>(map, {betas, beta, map}, record, mean_pullback(grad_means, map, frame, record));
+          backward.template run_softmax<axes, false>(map, {betas, beta, map}, record,
+                                                     mean_pullback(grad_means, map, frame, record));
         });
       });
     }
@@ -283,20 +307,24 @@ void soft_argmax_backward(const Tensor& logits, const Tensor& betas, double beta
       Pullback pull = mean_pullback(grad_means, map, frame, record);
       if (weighting.debias()) {
         // The cut is half the maximum plus half the mean.
-        for (int i = 0; i < 3; ++i) pull.at_first -= weighting.slope_at_cut() * pull.linear[i] * record[kPull + i] / 2;
+        for (int i = 0; i < 3; ++i)
+          pull.at_first -= weighting.slope_at_cut() * pull.linear[i] * record[kPull + i] / 2;
         pull.everywhere = pull.at_first / record[kFinite];
       }
-      backward.template run<3, true>(map, sharpness, record, pull, weighting.degenerate() ? 0 : weighting.gain(),
-                                     [&](Vec<T> h, const Tile& tile, int64_t first) GEOMOPS_LAMBDA {
-                                       return weighting.reaches(tile) ? weighting.at(h, tile, first).slope : Vec<T>{};
-                                     });
+      backward.template run<3, true>(
+          map, sharpness, record, pull, weighting.degenerate() ? 0 : weighting.gain(),
+          [&](Vec<T> h, const Tile& tile, int64_t first) GEOMOPS_LAMBDA {
+            return weighting.reaches(tile) ? weighting.at(h, tile, first).slope : Vec<T>{};
+          });
     });
   });
 }
 
-void heatmap_moments_backward(const Tensor& logits, const Tensor& betas, double beta, int ndim, const Numbers& affine, bool reversed,
-                              const Tensor& statistics, const Tensor& grad_mean, const Tensor& grad_covariance, const Tensor& grad_peak,
-                              const Tensor& grad_logsumexp, const Tensor& grad_logits, const Tensor& grad_betas) {
+void heatmap_moments_backward(const Tensor& logits, const Tensor& betas, double beta, int ndim,
+                              const Numbers& affine, bool reversed, const Tensor& statistics,
+                              const Tensor& grad_mean, const Tensor& grad_covariance, const Tensor& grad_peak,
+                              const Tensor& grad_logsumexp, const Tensor& grad_logits,
+                              const Tensor& grad_betas) {
   dispatch_real(logits, [&](auto real) {
     using T = decltype(real);
     const Backward<T> backward(logits, ndim, grad_logits, grad_betas);
@@ -313,14 +341,16 @@ void heatmap_moments_backward(const Tensor& logits, const Tensor& betas, double 
       pull.constant = (by_log - pull.at_first) * peak;
       for (int i = 0; grad_covariances && i < ndim; ++i) {
         for (int j = 0; j < ndim; ++j) {
-          const double term = grad_covariances[(map * ndim + frame.slot(i)) * ndim + frame.slot(j)] * frame.scale(i) * frame.scale(j) * peak;
+          const double term = grad_covariances[(map * ndim + frame.slot(i)) * ndim + frame.slot(j)] *
+                              frame.scale(i) * frame.scale(j) * peak;
           pull.quadratic[pair_index(i, j)] += term;
           pull.constant -= term * record[kCovariance + pair_index(i, j)];
         }
       }
       backward.template run_softmax<3, true>(map, sharpness, record, pull);
       // Only the log-sum-exp depends on the maximum that the sum above left out.
-      if (backward.beta_gradients && peak != 0) backward.beta_gradients[map] += by_log * record[kTop] * sharpness.sign();
+      if (backward.beta_gradients && peak != 0)
+        backward.beta_gradients[map] += by_log * record[kTop] * sharpness.sign();
     });
   });
 }

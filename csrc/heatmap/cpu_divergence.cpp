@@ -58,8 +58,16 @@ struct Divergence {
   double beta;
   Frame frame;
 
-  Divergence(const Tensor& logits, const Tensor& betas, double beta, Frame frame, const Tensor& centers, const Tensor& sigmas, const Tensor& target)
-      : tiling(logits, frame.ndim), logits(logits, tiling), targets(target, tiling), betas(betas), centers(centers), sigmas(sigmas), beta(beta), frame(frame) {}
+  Divergence(const Tensor& logits, const Tensor& betas, double beta, Frame frame, const Tensor& centers,
+             const Tensor& sigmas, const Tensor& target)
+      : tiling(logits, frame.ndim),
+        logits(logits, tiling),
+        targets(target, tiling),
+        betas(betas),
+        centers(centers),
+        sigmas(sigmas),
+        beta(beta),
+        frame(frame) {}
 
   double pixels_per_unit(int axis) const { return frame.scale(axis) == 0 ? 0 : 1 / frame.scale(axis); }
 
@@ -70,7 +78,8 @@ struct Divergence {
     if (result.sigma <= 0) fail("sigma must be positive, got ", result.sigma);
     const T* center = centers.strided<T>() + centers.item_offset(map, 1);
     for (int i = 0; i < frame.ndim; ++i) {
-      const double pixel = (center[frame.slot(i) * centers.stride(-1)] - frame.offset(i)) * pixels_per_unit(i);
+      const double pixel =
+          (center[frame.slot(i) * centers.stride(-1)] - frame.offset(i)) * pixels_per_unit(i);
       result.nearest[i] = vclamp<double>(std::nearbyint(pixel), 0, tiling.size[i] - 1);
       result.beyond[i] = pixel - result.nearest[i];
     }
@@ -98,7 +107,8 @@ struct Divergence {
 
   // Calls body(p, q, shifted logits, distances from the Gaussian's nearest pixel, first, count).
   template <bool Targets, class Body>
-  GEOMOPS_INLINE void for_pairs(int64_t map, const Tile& tile, Sharpness<T> sharpness, const Gaussian gaussian, const double* record, Body body) const {
+  GEOMOPS_INLINE void for_pairs(int64_t map, const Tile& tile, Sharpness<T> sharpness,
+                                const Gaussian gaussian, const double* record, Body body) const {
     alignas(64) T logit_buffer[kTilePadded], target_buffer[Targets ? kTilePadded : 1];
     const T* values = logits.read(map, tile, logit_buffer, sharpness.negate());
     const T* target = Targets ? targets.read(map, tile, target_buffer) : nullptr;
@@ -137,13 +147,15 @@ struct Divergence {
 template <class Body>
 void dispatch(const Tensor& logits, int kind, const Tensor& target, Body body) {
   dispatch_real(logits, [&](auto real) {
-    with_constant<0, 2>(kind, [&](auto kind) { with_constant<0, 1>(target.present, [&](auto maps) { body(real, kind, maps); }); });
+    with_constant<0, 2>(kind, [&](auto kind) {
+      with_constant<0, 1>(target.present, [&](auto maps) { body(real, kind, maps); });
+    });
   });
 }
 
-void heatmap_divergence(const Tensor& logits, const Tensor& betas, double beta, int ndim, const Numbers& affine, bool reversed,
-                        const Tensor& centers, const Tensor& sigmas, const Tensor& target, int kind, const Tensor& divergence,
-                        const Tensor& statistics) {
+void heatmap_divergence(const Tensor& logits, const Tensor& betas, double beta, int ndim,
+                        const Numbers& affine, bool reversed, const Tensor& centers, const Tensor& sigmas,
+                        const Tensor& target, int kind, const Tensor& divergence, const Tensor& statistics) {
   dispatch(logits, kind, target, [&](auto real, auto kind, auto has_maps) {
     using T = decltype(real);
     using V = Vec<T>;
@@ -161,10 +173,11 @@ void heatmap_divergence(const Tensor& logits, const Tensor& betas, double beta, 
       Sums<3> sums = pairs.tiling.reduce_tiles(
           [&](const Tile& tile) {
             V value{}, by_p{}, by_q{};
-            pairs.template for_pairs<bool(has_maps)>(map, tile, sharpness, gaussian, record, [&](auto p, auto q, auto...) GEOMOPS_LAMBDA {
-              const Terms<V> term = terms<Kind(kind.value)>(p, q);
-              value += term.value, by_p += p.value * term.by_p, by_q += term.q_by_q;
-            });
+            pairs.template for_pairs<bool(has_maps)>(
+                map, tile, sharpness, gaussian, record, [&](auto p, auto q, auto...) GEOMOPS_LAMBDA {
+                  const Terms<V> term = terms<Kind(kind.value)>(p, q);
+                  value += term.value, by_p += p.value * term.by_p, by_q += term.q_by_q;
+                });
             return Sums<3>{{reduce_sum(value), reduce_sum(by_p), reduce_sum(by_q)}};
           },
           Sums<3>::merge);
@@ -174,9 +187,12 @@ void heatmap_divergence(const Tensor& logits, const Tensor& betas, double beta, 
 }
 
 // `grad_small` holds, per map, the gradients by beta, sigma and the centre.
-void heatmap_divergence_backward(const Tensor& logits, const Tensor& betas, double beta, int ndim, const Numbers& affine, bool reversed,
-                                 const Tensor& centers, const Tensor& sigmas, const Tensor& target, int kind, const Tensor& statistics,
-                                 const Tensor& grad_divergence, const Tensor& grad_logits, const Tensor& grad_target, const Tensor& grad_small) {
+void heatmap_divergence_backward(const Tensor& logits, const Tensor& betas, double beta, int ndim,
+                                 const Numbers& affine, bool reversed, const Tensor& centers,
+                                 const Tensor& sigmas, const Tensor& target, int kind,
+                                 const Tensor& statistics, const Tensor& grad_divergence,
+                                 const Tensor& grad_logits, const Tensor& grad_target,
+                                 const Tensor& grad_small) {
   dispatch(logits, kind, target, [&](auto real, auto kind, auto has_maps) {
     using T = decltype(real);
     using V = Vec<T>;
@@ -200,14 +216,17 @@ void heatmap_divergence_backward(const Tensor& logits, const Tensor& betas, doub
             T* by_target = target_gradients.destination(map, tile, target_buffer);
             V by_beta{}, by_sigma{}, by_center[3] = {};
             pairs.template for_pairs<bool(has_maps)>(
-                map, tile, sharpness, gaussian, record, [&](auto p, auto q, V shifted, const V* away, int64_t first, auto count) GEOMOPS_LAMBDA {
+                map, tile, sharpness, gaussian, record,
+                [&](auto p, auto q, V shifted, const V* away, int64_t first, auto count) GEOMOPS_LAMBDA {
                   const Terms<V> term = terms<Kind(kind.value)>(p, q);
                   const V gradient = frozen ? V{} : p.value * (term.by_p - expected_p);
                   store_first(by_logits + first, gradient * logit_gain, count);
                   if constexpr (has_maps) {
                     const V by_q = (term.by_q - expected_q) * target_gain;
                     // At a target of zero the logarithms have no finite derivative.
-                    store_first(by_target + first, Kind(kind.value) == Kind::SquaredError ? by_q : (q.value == 0 ? V{} : by_q), count);
+                    store_first(by_target + first,
+                                Kind(kind.value) == Kind::SquaredError ? by_q : (q.value == 0 ? V{} : by_q),
+                                count);
                   }
                   if (!small) return;
                   by_beta += gradient * vmax(shifted, splat<V>(-kHuge<T>));
@@ -219,7 +238,8 @@ void heatmap_divergence_backward(const Tensor& logits, const Tensor& betas, doub
                 });
             logit_gradients.write(map, tile, by_logits);
             if (grad_target) target_gradients.write(map, tile, by_target);
-            return Sums<5>{{reduce_sum(by_beta), reduce_sum(by_sigma), reduce_sum(by_center[0]), reduce_sum(by_center[1]), reduce_sum(by_center[2])}};
+            return Sums<5>{{reduce_sum(by_beta), reduce_sum(by_sigma), reduce_sum(by_center[0]),
+                            reduce_sum(by_center[1]), reduce_sum(by_center[2])}};
           },
           Sums<5>::merge);
       if (!small) return;
@@ -227,7 +247,8 @@ void heatmap_divergence_backward(const Tensor& logits, const Tensor& betas, doub
       result[0] = upstream[map] * sums[0] * sharpness.sign();
       result[1] = upstream[map] * sums[1] * 2 / gaussian.sigma;
       for (int i = 0; i < ndim; ++i) {
-        result[2 + pairs.frame.slot(i)] = upstream[map] * sums[2 + i] * 2 * gaussian.sharpness() * pairs.pixels_per_unit(i);
+        result[2 + pairs.frame.slot(i)] =
+            upstream[map] * sums[2 + i] * 2 * gaussian.sharpness() * pairs.pixels_per_unit(i);
       }
     });
   });

@@ -8,7 +8,7 @@
 
 namespace geomops {
 
-constexpr int kTile = 2048;
+constexpr int kTile = 4096;
 constexpr int kTilePadded = kTile + 64;
 
 // A box that is also one run of the flattened map: part of a row, whole rows, or whole planes.
@@ -71,7 +71,8 @@ struct Tiling {
     const int workers = tiles == 1 ? 1 : workers_for(tiles, cycles(kTile));
     if (workers == 1) return reduce_range(0, tiles);
     std::vector<decltype(reduce_range(0, 1))> parts(workers);
-    parallel_ranges(tiles, workers, [&](int64_t begin, int64_t end, int w) { parts[w] = reduce_range(begin, end); });
+    parallel_ranges(tiles, workers,
+                    [&](int64_t begin, int64_t end, int w) { parts[w] = reduce_range(begin, end); });
     for (int worker = 1; worker < workers; ++worker) merge(parts[0], parts[worker]);
     return parts[0];
   }
@@ -116,16 +117,24 @@ class Maps {
   }
 
   // Where to compute a tile that `write` then puts in place.
-  T* destination(int64_t map, const Tile& tile, T* buffer) const { return direct_ ? address(map, tile) : buffer; }
+  T* destination(int64_t map, const Tile& tile, T* buffer) const {
+    return direct_ ? address(map, tile) : buffer;
+  }
 
   void write(int64_t map, const Tile& tile, const T* values) const {
     if (direct_) return;
-    for_rows(map, tile, [&](auto* row, int64_t stride, int count, int at) { narrow_row(values + at, count, row, stride); });
+    for_rows(map, tile, [&](auto* row, int64_t stride, int count, int at) {
+      narrow_row(values + at, count, row, stride);
+    });
   }
 
  private:
-  int64_t offset(int64_t map) const { return packed_ ? map * tiling_.entries : tensor_.item_offset(map, tiling_.ndim); }
-  T* address(int64_t map, const Tile& tile) const { return static_cast<T*>(tensor_.pointer) + offset(map) + tile.start; }
+  int64_t offset(int64_t map) const {
+    return packed_ ? map * tiling_.entries : tensor_.item_offset(map, tiling_.ndim);
+  }
+  T* address(int64_t map, const Tile& tile) const {
+    return static_cast<T*>(tensor_.pointer) + offset(map) + tile.start;
+  }
 
   template <class Body>
   void for_rows(int64_t map, const Tile& tile, Body body) const {
@@ -142,8 +151,11 @@ class Maps {
   }
 
   __attribute__((noinline)) const T* copy_in(int64_t map, const Tile& tile, T* buffer, bool negate) const {
-    for_rows(map, tile, [&](auto* row, int64_t stride, int count, int at) { widen_row(row, stride, count, buffer + at); });
-    for (int i = 0; negate && i < tile.count; ++i) buffer[i] = buffer[i] == -kInfinity<T> ? buffer[i] : -buffer[i];
+    for_rows(map, tile, [&](auto* row, int64_t stride, int count, int at) {
+      widen_row(row, stride, count, buffer + at);
+    });
+    for (int i = 0; negate && i < tile.count; ++i)
+      buffer[i] = buffer[i] == -kInfinity<T> ? buffer[i] : -buffer[i];
     return buffer;
   }
 
@@ -171,7 +183,8 @@ GEOMOPS_INLINE T largest(const T* values, int size) {
   for (; first + 4 * kLanes<V> <= size; first += 4 * kLanes<V>) {
     unroll<4>([&](auto i) GEOMOPS_LAMBDA { top[i] = vmax(load<V>(values + first + i * kLanes<V>), top[i]); });
   }
-  for_entries(values + first, size - first, -kInfinity<T>, [&](V h, auto, auto) GEOMOPS_LAMBDA { top[0] = vmax(h, top[0]); });
+  for_entries(values + first, size - first, -kInfinity<T>,
+              [&](V h, auto, auto) GEOMOPS_LAMBDA { top[0] = vmax(h, top[0]); });
   return reduce_max(vmax(vmax(top[0], top[1]), vmax(top[2], top[3])));
 }
 

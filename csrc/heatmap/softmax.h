@@ -56,7 +56,8 @@ struct Moments {
 
 // The moments of weigh(entries, first) over one tile, within which `Axes` axes vary.
 template <int Axes, bool Second, class T, class Weigh>
-GEOMOPS_INLINE Moments<Second> tile_moments(const Tiling<T>& tiling, const Tile& tile, const T* values, T top, Weigh weigh) {
+GEOMOPS_INLINE Moments<Second> tile_moments(const Tiling<T>& tiling, const Tile& tile, const T* values, T top,
+                                            Weigh weigh) {
   using V = Vec<T>;
   alignas(64) T weights[Second ? kTilePadded : 1];
   V total{}, sum[3] = {};
@@ -91,14 +92,17 @@ GEOMOPS_INLINE Moments<Second> tile_moments(const Tiling<T>& tiling, const Tile&
 
 // The moments of softmax(beta * map), from one read of it.
 template <int Axes, bool Second, class T>
-GEOMOPS_INLINE Moments<Second> softmax_moments(const Tiling<T>& tiling, const Maps<T>& maps, int64_t map, Sharpness<T> sharpness) {
+GEOMOPS_INLINE Moments<Second> softmax_moments(const Tiling<T>& tiling, const Maps<T>& maps, int64_t map,
+                                               Sharpness<T> sharpness) {
   using V = Vec<T>;
   return tiling.reduce_tiles(
       [&](const Tile& tile) {
         alignas(64) T buffer[kTilePadded];
         const T* values = maps.read(map, tile, buffer, sharpness.negate());
         const T top = largest(values, tile.count), rate = sharpness.rate();
-        const auto moments = [&](auto weigh) GEOMOPS_LAMBDA { return tile_moments<Axes, Second>(tiling, tile, values, top, weigh); };
+        const auto moments = [&](auto weigh) GEOMOPS_LAMBDA {
+          return tile_moments<Axes, Second>(tiling, tile, values, top, weigh);
+        };
         if (!is_finite(top)) return moments([&](V h, int64_t) GEOMOPS_LAMBDA { return indicator(h, top); });
         return moments([&](V h, int64_t) GEOMOPS_LAMBDA { return vexp2((h - top) * rate); });
       },

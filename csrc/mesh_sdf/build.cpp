@@ -7,8 +7,11 @@
 namespace geomops {
 namespace {
 
-// Fills the mesh's record, slots, pairs and rivals, and `counts` with its leaves, nodes, blocks, pairs and depth.
-void build_triangle_tree(const Tensor& vertices, const Tensor& faces, const Tensor& record, const Tensor& slots, const Tensor& pairs, const Tensor& rivals, const Tensor& counts) {
+// Fills the mesh's record, slots, pairs and rivals, and `counts` with its leaves, nodes, blocks, pairs and
+// depth.
+void build_triangle_tree(const Tensor& vertices, const Tensor& faces, const Tensor& record,
+                         const Tensor& slots, const Tensor& pairs, const Tensor& rivals,
+                         const Tensor& counts) {
   const double* points = vertices.data<double>();
   const int32_t* corners = faces.data<int32_t>();
   const int64_t count = faces.size(0);
@@ -19,13 +22,15 @@ void build_triangle_tree(const Tensor& vertices, const Tensor& faces, const Tens
   while (workers > 1 && ranges.size() < size_t(4 * workers) && count > int64_t(1024 * ranges.size())) {
     std::vector<FaceSorter::Range> halves(2 * ranges.size());
     parallel_for(ranges.size(), 10.0 * count / ranges.size(), [&](int64_t i) {
-      const int64_t middle = ranges[i].end - ranges[i].begin > kWidth ? sorter.split(ranges[i]) : ranges[i].end;
+      const int64_t middle =
+          ranges[i].end - ranges[i].begin > kWidth ? sorter.split(ranges[i]) : ranges[i].end;
       halves[2 * i] = {ranges[i].begin, middle}, halves[2 * i + 1] = {middle, ranges[i].end};
     });
     ranges = halves;
   }
   parallel_queue(1 + ranges.size(), workers, [&](int64_t task, int) {
-    task ? sorter.sort(ranges[task - 1]) : void(repair.emplace(points, vertices.size(0), corners, count, rivals.data<int32_t>()));
+    task ? sorter.sort(ranges[task - 1])
+         : void(repair.emplace(points, vertices.size(0), corners, count, rivals.data<int32_t>()));
   });
 
   int32_t* slot = slots.data<int32_t>();
@@ -39,7 +44,8 @@ void build_triangle_tree(const Tensor& vertices, const Tensor& faces, const Tens
   mesh.seams = repair->pairs.size() / 2 - mesh.welded_edges - mesh.open_edges;
   mesh.exact_edges = std::max(1024.0, 16 * std::sqrt(count));  // Keeps the cost of a query sub-linear.
   std::memcpy(record.data<int32_t>(), &mesh, sizeof mesh);
-  const int64_t totals[] = {mesh.leaves(), mesh.nodes_below(mesh.depth() + 1), mesh.blocks(), int64_t(repair->pairs.size() / 2), mesh.depth()};
+  const int64_t totals[] = {mesh.leaves(), mesh.nodes_below(mesh.depth() + 1), mesh.blocks(),
+                            int64_t(repair->pairs.size() / 2), mesh.depth()};
   std::copy(std::begin(totals), std::end(totals), counts.data<int64_t>());
 }
 

@@ -27,11 +27,13 @@ class Cluster {
     T low[3], high[3];
     for (int axis = 0; axis < 3; ++axis) {
       V least = load<V>(points_[axis]), most = least;
-      for (int i = 0; i < kCluster; i += kLanes<V>) least = vmin(least, load<V>(points_[axis] + i)), most = vmax(most, load<V>(points_[axis] + i));
+      for (int i = 0; i < kCluster; i += kLanes<V>)
+        least = vmin(least, load<V>(points_[axis] + i)), most = vmax(most, load<V>(points_[axis] + i));
       low[axis] = reduce_min(least), high[axis] = reduce_max(most);
     }
     center = (read3<T>(low) + read3<T>(high)) * T(0.5);
-    half_ = {vmax(high[0] - center.x, center.x - low[0]), vmax(high[1] - center.y, center.y - low[1]), vmax(high[2] - center.z, center.z - low[2])};
+    half_ = {vmax(high[0] - center.x, center.x - low[0]), vmax(high[1] - center.y, center.y - low[1]),
+             vmax(high[2] - center.z, center.z - low[2])};
   }
 
   T radius() const { return norm(half_); }
@@ -40,16 +42,21 @@ class Cluster {
   bool search(const Tree<T>& tree, int32_t nearest, double limit, int32_t* faces, int count) {
     const Projection<double> known = project(tree.positions, nearest, center);
     const Vec3<double> toward = known.residual * inverse_or_zero(known.distance);
-    const Vec3<V> slope = splat3<V>(Vec3<T>{T(toward.x), T(toward.y), T(toward.z)}), middle = splat3<V>(center);
-    const T radius = this->radius(), distance = known.distance + 256 * kEpsilon<T> * (known.distance + radius);
-    const T bend = radius * radius * inverse_or_zero(T(2 * known.distance)), ceiling = vmin<double>(distance + radius, limit * 1.001) + radius;
+    const Vec3<V> slope = splat3<V>(Vec3<T>{T(toward.x), T(toward.y), T(toward.z)}),
+                  middle = splat3<V>(center);
+    const T radius = this->radius(),
+            distance = known.distance + 256 * kEpsilon<T> * (known.distance + radius);
+    const T bend = radius * radius * inverse_or_zero(T(2 * known.distance)),
+            ceiling = vmin<double>(distance + radius, limit * 1.001) + radius;
     // The distance to a convex part lies above its tangent plane, and the distance to the known closest point
     // at most `bend` above its own. A part whose plane stays above that cannot be the nearest.
     const auto could_win = [&](Vec3<V> residual, V size) GEOMOPS_LAMBDA {
       const V far = norm(residual), rounding = size * (64 * kEpsilon<T>);
       const Vec3<V> tilt = residual * (1 / far) - slope;
       const V drop = vabs(tilt.x) * half_.x + vabs(tilt.y) * half_.y + vabs(tilt.z) * half_.z;
-      const V bound = known.distance > 0 && bend < 2 * radius ? vmin(distance + bend + drop, splat<V>(ceiling)) : splat<V>(ceiling);
+      const V bound = known.distance > 0 && bend < 2 * radius
+                          ? vmin(distance + bend + drop, splat<V>(ceiling))
+                          : splat<V>(ceiling);
       return bits_at_most(far, bound + rounding);
     };
 
@@ -71,7 +78,9 @@ class Cluster {
         [&](const Leaf<T>& leaf) {
           for (int first = 0; first < kWidth && found <= kMostCandidates; first += kLanes<V>) {
             const Triangles<V> triangles(leaf, first);
-            for (unsigned bits = could_win(triangles.residual(middle), triangles.reach[0] + triangles.reach[1]); bits; bits &= bits - 1) {
+            for (unsigned bits =
+                     could_win(triangles.residual(middle), triangles.reach[0] + triangles.reach[1]);
+                 bits; bits &= bits - 1) {
               candidates[found++] = {&leaf, first + lowest_bit(bits), leaf.face[first + lowest_bit(bits)]};
             }
           }
@@ -120,7 +129,8 @@ int search_clusters(const Tree<T>& tree, Packet<T>& packet, int count, double li
     packet.queries[first].point = displaced[c];
     if (packet.faces[first] < 0) {
       std::fill_n(packet.faces + first, size, -1);
-    } else if (2 * failures > c + 1 || !clusters[c].search(tree, packet.faces[first], limit, packet.faces + first, size)) {
+    } else if (2 * failures > c + 1 ||
+               !clusters[c].search(tree, packet.faces[first], limit, packet.faces + first, size)) {
       std::iota(list + left, list + left + size, first);
       left += size, ++failures;
     }

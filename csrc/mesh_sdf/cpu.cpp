@@ -37,7 +37,8 @@ bool is_dense(const Tree<T>& tree, const Bounds<T>& points, int count) {
     const Boxes<T> box(tree.node(depth, 0), lowest_bit(bits));
     mesh.add(box.center + box.axes[0] * box.half.x), mesh.add(box.center - box.axes[0] * box.half.x);
   }
-  const Vec3<T> cells = (points.high - points.low) * T(std::sqrt(tree.mesh.faces) / (2 * max_abs(mesh.high - mesh.low)));
+  const Vec3<T> cells =
+      (points.high - points.low) * T(std::sqrt(tree.mesh.faces) / (2 * max_abs(mesh.high - mesh.low)));
   return count >= kPacket && (cells.x + 1) * (cells.y + 1) * (cells.z + 1) < count;
 }
 
@@ -57,25 +58,31 @@ std::vector<int32_t> morton_order(const T* points, int count, const Bounds<T>& b
 }
 
 template <class T>
-void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes, const Tensor& fitted, const Tensor& cached,
-              const Tensor& stale, bool is_signed, double inside, double outside, bool settles, const Tensor& points, const Tensor& index, const Tensor& /* order */,
-              const Tensor& distance, const Tensor& weights, const Tensor& point, const Tensor& gradient, const Tensor& face, const Tensor& state) {
+void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
+              const Tensor& fitted, const Tensor& cached, const Tensor& stale, bool is_signed, double inside,
+              double outside, bool settles, const Tensor& points, const Tensor& index,
+              const Tensor& /* order */, const Tensor& distance, const Tensor& weights, const Tensor& point,
+              const Tensor& gradient, const Tensor& face, const Tensor& state) {
   const Forest<T> forest = Forest<T>(vertices, faces, tree, sizes).with_geometry(fitted, cached, stale);
   const Queries<T> queries(points, index, forest.trees());
-  const Results<T> results{distance.output<T>(), weights.output<T>(), point.output<T>(), gradient.output<T>(), face.output<int64_t>(), state.output<uint8_t>()};
+  const Results<T> results{distance.output<T>(), weights.output<T>(),    point.output<T>(),
+                           gradient.output<T>(), face.output<int64_t>(), state.output<uint8_t>()};
   // Long runs are dense, and so share more; several per thread even out the load.
   const int64_t per_thread = std::clamp<int64_t>(queries.count() / context.threads / 8192, 1, 4);
-  const int64_t run = std::clamp<int64_t>(ceil_div(queries.count(), context.threads * per_thread), 32, 65536), runs = ceil_div(queries.per_set, run);
-  with_solvers<T>(queries.sets * runs, 600.0 * std::min(run, queries.per_set), [&](int64_t task, Solver<T>& solver) {
-    const int64_t offset = task % runs * run, begin = task / runs * queries.per_set + offset;
-    if (!forest.is_usable(queries.tree_of(begin))) fail("tree and geometry do not describe this mesh");
-    const Tree<T> tree = forest.tree(queries.tree_of(begin));
-    const int count = std::min(run, queries.per_set - offset);
-    Bounds<T> bounds;
-    for (int i = 0; i < count; i += 1 + count / 1024 * 2) bounds.add(queries.point(begin + i));
-    solver.start(tree, {is_signed, inside, outside, settles}, results, is_dense(tree, bounds, count));
-    for (int32_t i : morton_order(queries.points + 3 * begin, count, bounds)) solver.add(queries.point(begin + i), begin + i);
-  });
+  const int64_t run = std::clamp<int64_t>(ceil_div(queries.count(), context.threads * per_thread), 32, 65536),
+                runs = ceil_div(queries.per_set, run);
+  with_solvers<T>(
+      queries.sets * runs, 600.0 * std::min(run, queries.per_set), [&](int64_t task, Solver<T>& solver) {
+        const int64_t offset = task % runs * run, begin = task / runs * queries.per_set + offset;
+        if (!forest.is_usable(queries.tree_of(begin))) fail("tree and geometry do not describe this mesh");
+        const Tree<T> tree = forest.tree(queries.tree_of(begin));
+        const int count = std::min(run, queries.per_set - offset);
+        Bounds<T> bounds;
+        for (int i = 0; i < count; i += 1 + count / 1024 * 2) bounds.add(queries.point(begin + i));
+        solver.start(tree, {is_signed, inside, outside, settles}, results, is_dense(tree, bounds, count));
+        for (int32_t i : morton_order(queries.points + 3 * begin, count, bounds))
+          solver.add(queries.point(begin + i), begin + i);
+      });
 }
 
 // Visits a box back and forth, so that each place is next to the one before it and can share its sign.
@@ -85,7 +92,8 @@ GEOMOPS_INLINE void snake(const int64_t* extent, int step, Body body) {
   for (int64_t i = 0, turns = 0; i * step < extent[0]; ++i) {
     for (int64_t j = 0; j < rows; ++j, ++turns) {
       for (int64_t k = 0; k < columns; ++k) {
-        const int64_t place[3] = {i * step, (i % 2 ? rows - 1 - j : j) * step, (turns % 2 ? columns - 1 - k : k) * step};
+        const int64_t place[3] = {i * step, (i % 2 ? rows - 1 - j : j) * step,
+                                  (turns % 2 ? columns - 1 - k : k) * step};
         body(place);
       }
     }
@@ -94,30 +102,37 @@ GEOMOPS_INLINE void snake(const int64_t* extent, int step, Body body) {
 
 // Every tree on one lattice.
 template <class T>
-void mesh_sdf_lattice(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes, const Tensor& fitted, const Tensor& cached,
-                      const Tensor& stale, bool is_signed, double inside, double outside, const Tensor& x, const Tensor& y, const Tensor& z, const Tensor& distance) {
+void mesh_sdf_lattice(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
+                      const Tensor& fitted, const Tensor& cached, const Tensor& stale, bool is_signed,
+                      double inside, double outside, const Tensor& x, const Tensor& y, const Tensor& z,
+                      const Tensor& distance) {
   const Forest<T> forest = Forest<T>(vertices, faces, tree, sizes).with_geometry(fitted, cached, stale);
   const Lattice<T> lattice(x, y, z);
   const Results<T> results{distance.output<T>()};
   constexpr int64_t kBrick[3] = {8, 8, 16};
   int64_t bricks[3];
   for (int axis = 0; axis < 3; ++axis) bricks[axis] = ceil_div(lattice.size[axis], kBrick[axis]);
-  with_solvers<T>(forest.trees() * bricks[0] * bricks[1] * bricks[2], 300.0 * kPacket, [&](int64_t task, Solver<T>& solver) {
-    int64_t start[3], extent[3];
-    for (int axis = 2; axis >= 0; task /= bricks[axis--]) {
-      start[axis] = task % bricks[axis] * kBrick[axis];
-      extent[axis] = std::min(kBrick[axis], lattice.size[axis] - start[axis]);
-    }
-    if (!forest.is_usable(task)) fail("tree and geometry do not describe this mesh");
-    solver.start(forest.tree(task), {is_signed, inside, outside}, results, true);
-    snake(extent, 4, [&](const int64_t* corner) {
-      const int64_t cube[3] = {std::min<int64_t>(4, extent[0] - corner[0]), std::min<int64_t>(4, extent[1] - corner[1]), std::min<int64_t>(4, extent[2] - corner[2])};
-      snake(cube, 1, [&](const int64_t* node) GEOMOPS_LAMBDA {
-        const int64_t i = start[0] + corner[0] + node[0], j = start[1] + corner[1] + node[1], k = start[2] + corner[2] + node[2];
-        solver.add({lattice.axes[0][i], lattice.axes[1][j], lattice.axes[2][k]}, task * lattice.nodes() + (i * lattice.size[1] + j) * lattice.size[2] + k);
-      });
-    });
-  });
+  with_solvers<T>(forest.trees() * bricks[0] * bricks[1] * bricks[2], 300.0 * kPacket,
+                  [&](int64_t task, Solver<T>& solver) {
+                    int64_t start[3], extent[3];
+                    for (int axis = 2; axis >= 0; task /= bricks[axis--]) {
+                      start[axis] = task % bricks[axis] * kBrick[axis];
+                      extent[axis] = std::min(kBrick[axis], lattice.size[axis] - start[axis]);
+                    }
+                    if (!forest.is_usable(task)) fail("tree and geometry do not describe this mesh");
+                    solver.start(forest.tree(task), {is_signed, inside, outside}, results, true);
+                    snake(extent, 4, [&](const int64_t* corner) {
+                      const int64_t cube[3] = {std::min<int64_t>(4, extent[0] - corner[0]),
+                                               std::min<int64_t>(4, extent[1] - corner[1]),
+                                               std::min<int64_t>(4, extent[2] - corner[2])};
+                      snake(cube, 1, [&](const int64_t* node) GEOMOPS_LAMBDA {
+                        const int64_t i = start[0] + corner[0] + node[0], j = start[1] + corner[1] + node[1],
+                                      k = start[2] + corner[2] + node[2];
+                        solver.add({lattice.axes[0][i], lattice.axes[1][j], lattice.axes[2][k]},
+                                   task * lattice.nodes() + (i * lattice.size[1] + j) * lattice.size[2] + k);
+                      });
+                    });
+                  });
 }
 
 GEOMOPS_REAL_KERNEL(mesh_sdf);

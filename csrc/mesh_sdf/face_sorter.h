@@ -16,17 +16,22 @@ class FaceSorter {
   };
 
   FaceSorter(const double* points, const int32_t* faces, int64_t count) : shapes_(count), keys_(count) {
-    const auto corner = [&](int64_t face, int k) { return read3<double>(points + int64_t{3} * faces[3 * face + k]); };
+    const auto corner = [&](int64_t face, int k) {
+      return read3<double>(points + int64_t{3} * faces[3 * face + k]);
+    };
     const Vec3<double> origin = corner(0, 0);
     double size = 0;
     for (int64_t f = 0; f < count; ++f) size = vmax(size, max_abs(corner(f, 1) - origin));
     const double shrink = inverse_or_zero(size);
     parallel_for(count, 40, [&](int64_t f) {
       const Vec3<double> center = (corner(f, 0) + corner(f, 1) + corner(f, 2)) * (1.0 / 3);
-      const auto scaled = [&](Vec3<double> a) { return Vec3<float>{float(a.x * shrink), float(a.y * shrink), float(a.z * shrink)}; };
+      const auto scaled = [&](Vec3<double> a) {
+        return Vec3<float>{float(a.x * shrink), float(a.y * shrink), float(a.z * shrink)};
+      };
       Shape shape{scaled(center - origin)};
       for (int k = 0; k < 3; ++k) shape.spread.add_square(scaled(corner(f, k) - center) * 0.577f);
-      shape.normal = direction_or(cross(scaled(corner(f, 1) - center), scaled(corner(f, 2) - center)) * 1e6f, Vec3<float>{});
+      shape.normal = direction_or(cross(scaled(corner(f, 1) - center), scaled(corner(f, 2) - center)) * 1e6f,
+                                  Vec3<float>{});
       shapes_[f] = shape, keys_[f] = f;
     });
   }
@@ -36,7 +41,8 @@ class FaceSorter {
   // Splits a range at a whole number of subtrees.
   int64_t split(Range range) {
     const Cut cut = best_cut(range);
-    for (int64_t i = range.begin; i < range.end; ++i) keys_[i] = sort_key(cut.position(shapes_[face(i)]), face(i));
+    for (int64_t i = range.begin; i < range.end; ++i)
+      keys_[i] = sort_key(cut.position(shapes_[face(i)]), face(i));
     select(&keys_[range.begin], &keys_[range.begin + cut.count], keys_.data() + range.end);
     return range.begin + cut.count;
   }
@@ -53,7 +59,8 @@ class FaceSorter {
 
  private:
   static constexpr int kBins = 24, kMostSamples = 256;
-  static constexpr double kTypicalDistance = 0.02;  // Of a query from the surface, as a share of the mesh's size.
+  static constexpr double kTypicalDistance =
+      0.02;  // Of a query from the surface, as a share of the mesh's size.
 
   struct Shape {
     Vec3<float> center, normal;
@@ -63,24 +70,32 @@ class FaceSorter {
   struct Cut {
     Vec3<float> by_center, by_normal;
     int64_t count;
-    float position(const Shape& shape) const { return dot(by_center, shape.center) + dot(by_normal, shape.normal); }
+    float position(const Shape& shape) const {
+      return dot(by_center, shape.center) + dot(by_normal, shape.normal);
+    }
   };
 
   // The count and sum of some positions, and the sums of their products, as three vectors.
   struct Moments {
     Vec<float, 4> first, diagonal, off;
 
-    Moments plus(const Moments& other, float factor) const { return {first + other.first * factor, diagonal + other.diagonal * factor, off + other.off * factor}; }
+    Moments plus(const Moments& other, float factor) const {
+      return {first + other.first * factor, diagonal + other.diagonal * factor, off + other.off * factor};
+    }
 
     // Proportional to how often queries reach these faces. A query at distance D enters a box whose top is
-    // h above the surface from up to sqrt(2 D h) away, so a patch counts with a margin that grows with its thickness.
+    // h above the surface from up to sqrt(2 D h) away, so a patch counts with a margin that grows with its
+    // thickness.
     double cost() const {
-      const auto mean = [&](Vec<float, 4> sums) { return Vec3<double>{sums[0], sums[1], sums[2]} * (1.0 / first[3]); };
+      const auto mean = [&](Vec<float, 4> sums) {
+        return Vec3<double>{sums[0], sums[1], sums[2]} * (1.0 / first[3]);
+      };
       Symmetric<double> spread{mean(diagonal), mean(off)};
       spread.add_outer(mean(first), -mean(first));
       const Vec3<double> d = spread.diagonal, o = spread.off;
       const double area = std::sqrt(vmax(d.x * d.y + d.y * d.z + d.z * d.x - dot(o, o), 1e-60));
-      const double thickness = std::sqrt(vabs(dot(spread.row(0), cross(spread.row(1), spread.row(2))))) / area;
+      const double thickness =
+          std::sqrt(vabs(dot(spread.row(0), cross(spread.row(1), spread.row(2))))) / area;
       const double margin_square = kTypicalDistance * thickness;
       return first[3] * (area + std::sqrt(margin_square * vabs(spread.trace() + 2 * area)) + margin_square);
     }
@@ -116,22 +131,28 @@ class FaceSorter {
     }
     Vec3<float> axes[3], turns[3];
     principal_axes(centers, axes), principal_axes(normals, turns);
-    const Cut cuts[] = {{axes[0]}, {axes[1]}, {axes[0] + axes[1]}, {axes[0] - axes[1]}, {{1, 0, 0}}, {{0, 1, 0}}, {{0, 0, 1}}, {{}, turns[0]}};
+    const Cut cuts[] = {{axes[0]},   {axes[1]},   {axes[0] + axes[1]}, {axes[0] - axes[1]},
+                        {{1, 0, 0}}, {{0, 1, 0}}, {{0, 0, 1}},         {{}, turns[0]}};
     Cut best{axes[0], {}, ceil_div(count, unit) / 2 * unit};
     double lowest = kInfinity<double>;
     for (const Cut& cut : cuts) {
       // The bins span 2.2 standard deviations on either side of the mean.
-      const float variance = (dot(cut.by_center, centers * cut.by_center) + dot(cut.by_normal, normals * cut.by_normal)) / samples;
-      const float scale = kBins * inverse_or_zero(4.4f * vsqrt(vabs(variance))), middle = cut.position({mean, mean_normal});
+      const float variance =
+          (dot(cut.by_center, centers * cut.by_center) + dot(cut.by_normal, normals * cut.by_normal)) /
+          samples;
+      const float scale = kBins * inverse_or_zero(4.4f * vsqrt(vabs(variance))),
+                  middle = cut.position({mean, mean_normal});
       Moments bins[kBins] = {}, left{};
       for (int i = 0; i < samples; ++i) {
-        Moments& bin = bins[int(vmin(vmax((cut.position(sample[i]) - middle) * scale + kBins / 2, 0.f), kBins - 1.f))];
+        Moments& bin =
+            bins[int(vmin(vmax((cut.position(sample[i]) - middle) * scale + kBins / 2, 0.f), kBins - 1.f))];
         bin = bin.plus(moments[i], 1);
       }
       int bin = 0;
       for (int64_t at = unit; at < count; at += unit) {
         const float wanted = float(at) * samples / count;
-        while (bin < kBins - 1 && left.first[3] + bins[bin].first[3] < wanted) left = left.plus(bins[bin++], 1);
+        while (bin < kBins - 1 && left.first[3] + bins[bin].first[3] < wanted)
+          left = left.plus(bins[bin++], 1);
         // Very uneven cuts make the build slow.
         if (8 * wanted < samples || (8 * wanted > 7 * samples && count > 2 * unit)) continue;
         const Moments part = left.plus(bins[bin], (wanted - left.first[3]) / bins[bin].first[3]);

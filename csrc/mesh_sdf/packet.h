@@ -28,7 +28,8 @@ class Packet {
   // Finds, for the listed queries, the nearest face within `limit`, or -1. Ties go to the lowest face.
   void search(const Tree<T>& tree, const uint16_t* list, int count, double limit) {
     const T best = initial_best<T>(limit);
-    for (int i = 0; i < count; ++i) best_[list[i]] = best, queries[list[i]].limit = search_limit(best), faces[list[i]] = -1;
+    for (int i = 0; i < count; ++i)
+      best_[list[i]] = best, queries[list[i]].limit = search_limit(best), faces[list[i]] = -1;
     tree_ = &tree;
     if (count) search_below(tree.mesh.depth(), 0, list, count);
   }
@@ -63,7 +64,8 @@ class Packet {
 
   // Calls descend(child, queries, count) with the queries that want each child and that `keep` lets through.
   template <class Keep, class Descend>
-  GEOMOPS_INLINE void for_wanted(Level& state, unsigned children, const uint16_t* list, int count, Keep keep, Descend descend) {
+  GEOMOPS_INLINE void for_wanted(Level& state, unsigned children, const uint16_t* list, int count, Keep keep,
+                                 Descend descend) {
     using Flags = Vec<int32_t>;
     for (int i = 0; i < 32; i += kLanes<Flags>) store(state.wanted + count + i, Flags{});
     for (; children; children &= children - 1) {
@@ -72,7 +74,8 @@ class Packet {
       for (int first = 0; first < count; first += 32) {
         unsigned bits = 0;
         unroll<32 / kLanes<Flags>>([&](auto p) GEOMOPS_LAMBDA {
-          bits |= bits_sharing(load<Flags>(state.wanted + first + p * kLanes<Flags>), 1 << child) << (p * kLanes<Flags>);
+          bits |= bits_sharing(load<Flags>(state.wanted + first + p * kLanes<Flags>), 1 << child)
+                  << (p * kLanes<Flags>);
         });
         for (; bits; bits &= bits - 1) {
           const int i = first + lowest_bit(bits);
@@ -111,7 +114,8 @@ class Packet {
       // Non-negative floats order as integers do, which lets this update compile without branches.
       const uint32_t face = leaf.face[lowest_bit(lanes | 1u << (kWidth - 1))], known = faces[q];
       using Unsigned = std::make_unsigned_t<Key>;
-      const uint32_t better = -uint32_t(bit_cast<Unsigned>(least[0]) < bit_cast<Unsigned>(best_[q]) + (face < known));
+      const uint32_t better =
+          -uint32_t(bit_cast<Unsigned>(least[0]) < bit_cast<Unsigned>(best_[q]) + (face < known));
       faces[q] = (face & better) | (known & ~better);
       queries[q].limit = search_limit(best_[q] = vmin(least[0], best_[q]));
     }
@@ -122,12 +126,15 @@ class Packet {
     const Node<T>& node = tree_->node(level, index);
     const unsigned present = tree_->mesh.children(level, index);
     const auto descend = [&](int child, const uint16_t* members, int size) GEOMOPS_LAMBDA {
-      level == 1 ? search_leaf(tree_->leaves[index * kWidth + child], members, size) : search_below(level - 1, index * kWidth + child, members, size);
+      level == 1 ? search_leaf(tree_->leaves[index * kWidth + child], members, size)
+                 : search_below(level - 1, index * kWidth + child, members, size);
     };
     Boxes<V> boxes[kParts];
     load_parts(boxes, [&](int first) GEOMOPS_LAMBDA { return Boxes<V>(node, first); });
     V missing[kParts];  // The least square of a child that exists keeps keys normal, and so fast to compare.
-    load_parts(missing, [&](int first) GEOMOPS_LAMBDA { return load<V>(node.half[0] + first) < 0 ? splat<V>(kInfinity<T>) : splat<V>(kTiny<T>); });
+    load_parts(missing, [&](int first) GEOMOPS_LAMBDA {
+      return load<V>(node.half[0] + first) < 0 ? splat<V>(kInfinity<T>) : splat<V>(kTiny<T>);
+    });
     int reached = 0;
     uint16_t members[kPacket];
     for (int i = 0; i < count; ++i) {
@@ -162,20 +169,26 @@ class Packet {
       state.wanted[members[r]] &= ~(1 << child);
       used |= 1u << child;
     }
-    for (used &= present; used; used &= used - 1) descend(lowest_bit(used), state.buckets[lowest_bit(used)], sizes[lowest_bit(used)]);
+    for (used &= present; used; used &= used - 1)
+      descend(lowest_bit(used), state.buckets[lowest_bit(used)], sizes[lowest_bit(used)]);
 
     for (int r = 0; r < reached; ++r) {
       const int i = members[r];
       const V limit = splat<V>(queries[list[i]].limit);
-      used |= state.wanted[i] &= all_bits([&](int p) GEOMOPS_LAMBDA { return bits_below(load<V>(state.squares[i] + p * kLanes<V>), limit); });
+      used |= state.wanted[i] &= all_bits(
+          [&](int p) GEOMOPS_LAMBDA { return bits_below(load<V>(state.squares[i] + p * kLanes<V>), limit); });
     }
-    for_wanted(state, used & present, list, count, [&](int i, int child) GEOMOPS_LAMBDA { return state.squares[i][child] < queries[list[i]].limit; }, descend);
+    for_wanted(
+        state, used & present, list, count,
+        [&](int i, int child) GEOMOPS_LAMBDA { return state.squares[i][child] < queries[list[i]].limit; },
+        descend);
   }
 
   __attribute__((noinline)) void cast_at_leaf(const Leaf<T>& leaf, const uint16_t* list, int count) {
     for (int first = 0; first < kWidth; first += kLanes<V>) {
       const RayTriangles<V> triangles(leaf, first);
-      for (int i = 0; i < count; ++i) crossings[list[i]] += triangles.crossings(leaf, first, queries[list[i]].point);
+      for (int i = 0; i < count; ++i)
+        crossings[list[i]] += triangles.crossings(leaf, first, queries[list[i]].point);
     }
   }
 
@@ -189,9 +202,12 @@ class Packet {
       const Vec3<V> origin = splat3<V>(queries[list[i]].point);
       used |= state.wanted[i] = all_bits([&](auto p) GEOMOPS_LAMBDA { return boxes[p].hits(origin); });
     }
-    for_wanted(state, used & tree_->mesh.children(level, index), list, count, [](int, int) { return true; }, [&](int child, const uint16_t* members, int size) GEOMOPS_LAMBDA {
-      level == 1 ? cast_at_leaf(tree_->leaves[index * kWidth + child], members, size) : cast_below(level - 1, index * kWidth + child, members, size);
-    });
+    for_wanted(
+        state, used & tree_->mesh.children(level, index), list, count, [](int, int) { return true; },
+        [&](int child, const uint16_t* members, int size) GEOMOPS_LAMBDA {
+          level == 1 ? cast_at_leaf(tree_->leaves[index * kWidth + child], members, size)
+                     : cast_below(level - 1, index * kWidth + child, members, size);
+        });
   }
 
   const Tree<T>* tree_;

@@ -6,7 +6,9 @@
 namespace geomops {
 
 // a.x b.y - a.y b.x, with the exact sign.
-GEOMOPS_INLINE double plan_cross(Vec3<float> a, Vec3<float> b) { return double(a.x) * b.y - double(a.y) * b.x; }
+GEOMOPS_INLINE double plan_cross(Vec3<float> a, Vec3<float> b) {
+  return double(a.x) * b.y - double(a.y) * b.x;
+}
 GEOMOPS_INLINE double plan_cross(Vec3<double> a, Vec3<double> b) {
   const double product = a.y * b.x;
   return fma(a.x, b.y, -product) - fma(a.y, b.x, -product);
@@ -52,7 +54,8 @@ struct RayBoxes {
     V gap[3];
     GEOMOPS_UNROLL
     for (int i = 0; i < 3; ++i) {
-      gap[i] = vmax(vabs(rising[i].y * offset.x - rising[i].x * offset.y) - shadow[i], dot(offset, rising[i]) - half[i]);
+      gap[i] = vmax(vabs(rising[i].y * offset.x - rising[i].x * offset.y) - shadow[i],
+                    dot(offset, rising[i]) - half[i]);
     }
     return bits_at_most(vmax(gap[0], vmax(gap[1], gap[2])), V{});
   }
@@ -68,9 +71,12 @@ struct RayTriangles {
 
   RayTriangles() = default;
   GEOMOPS_INLINE RayTriangles(const Leaf<T>& leaf, int first)
-      : corners{load3<V>(leaf.corners[0], first), load3<V>(leaf.corners[1], first), load3<V>(leaf.corners[2], first)},
-        bottom(vmin(corners[0].z, vmin(corners[1].z, corners[2].z))), top(vmax(corners[0].z, vmax(corners[1].z, corners[2].z))),
-        kept(bits_below(V{}, load<V>(leaf.orientation + first))), flipped(bits_below(load<V>(leaf.orientation + first), V{})) {}
+      : corners{load3<V>(leaf.corners[0], first), load3<V>(leaf.corners[1], first),
+                load3<V>(leaf.corners[2], first)},
+        bottom(vmin(corners[0].z, vmin(corners[1].z, corners[2].z))),
+        top(vmax(corners[0].z, vmax(corners[1].z, corners[2].z))),
+        kept(bits_below(V{}, load<V>(leaf.orientation + first))),
+        flipped(bits_below(load<V>(leaf.orientation + first), V{})) {}
 
   GEOMOPS_INLINE int crossings(const Leaf<T>& leaf, int first, Vec3<T> point) const {
     // Rounding keeps the order of two products, so comparing them never gives a wrong side.
@@ -82,12 +88,17 @@ struct RayTriangles {
       left[k] = bits_below(a.y * b.x, a.x * b.y), right[k] = bits_below(a.x * b.y, a.y * b.x);
     }
     const unsigned above = bits_below(origin.z, bottom);
-    const unsigned leaves = left[0] & left[1] & left[2] & above, enters = right[0] & right[1] & right[2] & above;
-    int total = count_bits((leaves & kept) | (enters & flipped)) - count_bits((enters & kept) | (leaves & flipped));
-    const unsigned misses = ((left[0] | left[1] | left[2]) & (right[0] | right[1] | right[2])) | bits_below(top, origin.z);
+    const unsigned leaves = left[0] & left[1] & left[2] & above,
+                   enters = right[0] & right[1] & right[2] & above;
+    int total =
+        count_bits((leaves & kept) | (enters & flipped)) - count_bits((enters & kept) | (leaves & flipped));
+    const unsigned misses =
+        ((left[0] | left[1] | left[2]) & (right[0] | right[1] | right[2])) | bits_below(top, origin.z);
     for (unsigned unsure = (kept | flipped) & ~(misses | leaves | enters); unsure; unsure &= unsure - 1) {
       const int lane = first + lowest_bit(unsure);
-      const int sign = crossing(load3<T>(leaf.corners[0], lane) - point, load3<T>(leaf.corners[1], lane) - point, load3<T>(leaf.corners[2], lane) - point);
+      const int sign =
+          crossing(load3<T>(leaf.corners[0], lane) - point, load3<T>(leaf.corners[1], lane) - point,
+                   load3<T>(leaf.corners[2], lane) - point);
       total += leaf.orientation[lane] > 0 ? sign : -sign;
     }
     return total;
@@ -101,11 +112,13 @@ GEOMOPS_SHARED int count_crossings(const Tree<Lane<V>>& tree, Vec3<Lane<V>> poin
       tree,
       [&](const Node<Lane<V>>& node) {
         unsigned hits = 0;
-        for (int first = 0; first < kWidth; first += kLanes<V>) hits |= RayBoxes<V>(Boxes<V>(node, first)).hits(splat3<V>(point)) << first;
+        for (int first = 0; first < kWidth; first += kLanes<V>)
+          hits |= RayBoxes<V>(Boxes<V>(node, first)).hits(splat3<V>(point)) << first;
         return hits;
       },
       [&](const Leaf<Lane<V>>& leaf) {
-        for (int first = 0; first < kWidth; first += kLanes<V>) total += RayTriangles<V>(leaf, first).crossings(leaf, first, point);
+        for (int first = 0; first < kWidth; first += kLanes<V>)
+          total += RayTriangles<V>(leaf, first).crossings(leaf, first, point);
       });
   return total;
 }

@@ -16,7 +16,8 @@ GEOMOPS_INLINE void fit_triangles(Leaf<Lane<V>>& leaf, int first, Vec3<V> a, Vec
   const V longest = vmax(facing_a, vmax(facing_b, facing_c));
   const auto from_a = facing_a == longest, from_b = facing_b == longest;
   const Vec3<V> origin = select(from_a, a, select(from_b, b, c));
-  const Vec3<V> ends[2] = {(select(from_a, b, select(from_b, c, a)) - origin) * shrink, (select(from_a, c, select(from_b, a, b)) - origin) * shrink};
+  const Vec3<V> ends[2] = {(select(from_a, b, select(from_b, c, a)) - origin) * shrink,
+                           (select(from_a, c, select(from_b, a, b)) - origin) * shrink};
   const Vec3<V> x = direction_or(ends[1] - ends[0], Vec3<V>{splat<V>(1), V{}, V{}});
   // y is built from two exact perpendiculars, so that the frame is orthonormal even for a sliver.
   const Vec3<V> p = perpendicular(x), q = cross(x, p);
@@ -53,7 +54,8 @@ GEOMOPS_SHARED void fit_leaf(const Tree<Lane<V>>& tree, const int32_t* slots, in
     }
   }
   Vec3<V> corner[3];
-  for (int k = 0; k < 3; ++k) store3(leaf.corners[k], first, corner[k] = gather3<V>([&](int lane) { return corners[k][lane]; }));
+  for (int k = 0; k < 3; ++k)
+    store3(leaf.corners[k], first, corner[k] = gather3<V>([&](int lane) { return corners[k][lane]; }));
   const Vec3<V> zeros = (corner[1] - corner[0]) * T(0) + (corner[2] - corner[0]) * T(0);
   if (!valid || reduce_sum(zeros.x + zeros.y + zeros.z) != 0) tree.condition->broken = 1;
   fit_triangles(leaf, first, corner[0], corner[1], corner[2]);
@@ -62,8 +64,10 @@ GEOMOPS_SHARED void fit_leaf(const Tree<Lane<V>>& tree, const int32_t* slots, in
 // Calls on_triangles(leaf, first lane) for the triangles under a child at `level`, if it is a leaf or just
 // above them, and otherwise on_boxes(node, first lane) for its grandchildren. Either way at most 256 items.
 template <class V, class OnTriangles, class OnBoxes>
-GEOMOPS_INLINE void for_contents(const Tree<Lane<V>>& tree, int level, int index, OnTriangles on_triangles, OnBoxes on_boxes) {
-  const int begin = level ? index * kWidth : index, end = level ? vmin(begin + kWidth, tree.mesh.count(level - 1)) : index + 1;
+GEOMOPS_INLINE void for_contents(const Tree<Lane<V>>& tree, int level, int index, OnTriangles on_triangles,
+                                 OnBoxes on_boxes) {
+  const int begin = level ? index * kWidth : index,
+            end = level ? vmin(begin + kWidth, tree.mesh.count(level - 1)) : index + 1;
   for (int i = begin; i < end; ++i) {
     for (int first = 0; first < kWidth; first += kLanes<V>) {
       level <= 1 ? on_triangles(tree.leaves[i], first) : on_boxes(tree.node(level - 1, i), first);
@@ -72,14 +76,16 @@ GEOMOPS_INLINE void for_contents(const Tree<Lane<V>>& tree, int level, int index
 }
 
 template <class V>
-GEOMOPS_SHARED void fit_moments(const Tree<Lane<V>>& tree, int level, int index, Vec3<Lane<V>> center, Node<Lane<V>>& parent) {
+GEOMOPS_SHARED void fit_moments(const Tree<Lane<V>>& tree, int level, int index, Vec3<Lane<V>> center,
+                                Node<Lane<V>>& parent) {
   using T = Lane<V>;
   Vec3<V> area{};
   Symmetric<V> moment{};
   for_contents<V>(
       tree, level, index,
       [&](const Leaf<T>& leaf, int first) {
-        const Vec3<V> a = load3<V>(leaf.corners[0], first), ab = load3<V>(leaf.corners[1], first) - a, ac = load3<V>(leaf.corners[2], first) - a;
+        const Vec3<V> a = load3<V>(leaf.corners[0], first), ab = load3<V>(leaf.corners[1], first) - a,
+                      ac = load3<V>(leaf.corners[2], first) - a;
         const Vec3<V> own = cross(ab, ac) * (load<V>(leaf.orientation + first) * T(0.5));
         area += own;
         moment.add_outer(a - splat3<V>(center) + (ab + ac) * T(1.0 / 3), own);
@@ -95,30 +101,36 @@ GEOMOPS_SHARED void fit_moments(const Tree<Lane<V>>& tree, int level, int index,
   store3(parent.moment[1], index % kWidth, reduce_sum3(moment.off));
 }
 
-// Fits the box of child `index` at `level`, which is stored in its parent. A missing child has a negative size.
+// Fits the box of child `index` at `level`, which is stored in its parent. A missing child has a negative
+// size.
 template <class V>
 GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
   using T = Lane<V>;
   Node<T>& parent = tree.node(level + 1, index / kWidth);
   const int lane = index % kWidth;
   Vec3<T> center{}, axes[3] = {}, half{-1, -1, -1};
-  store3(parent.area, lane, center), store3(parent.moment[0], lane, center), store3(parent.moment[1], lane, center);
+  store3(parent.area, lane, center), store3(parent.moment[0], lane, center),
+      store3(parent.moment[1], lane, center);
   if (index < tree.mesh.count(level)) {
     const Vec3<T> origin = load3<T>(tree.leaves[index << (4 * level)].origin, 0);
     V count{};
     Vec3<V> sum{};
     Symmetric<V> squares{};
-    const auto add_point = [&](Vec3<V> offset, V weight) { count += weight, sum += offset, squares.add_square(offset); };
+    const auto add_point = [&](Vec3<V> offset, V weight) {
+      count += weight, sum += offset, squares.add_square(offset);
+    };
     for_contents<V>(
         tree, level, index,
         [&](const Leaf<T>& leaf, int first) {
-          for (int k = 0; k < 3; ++k) add_point(load3<V>(leaf.corners[k], first) - splat3<V>(origin), splat<V>(1));
+          for (int k = 0; k < 3; ++k)
+            add_point(load3<V>(leaf.corners[k], first) - splat3<V>(origin), splat<V>(1));
         },
         [&](const Node<T>& node, int first) {
           const Boxes<V> boxes(node, first);
           const V present = boxes.half.x >= 0 ? splat<V>(1) : V{};
           add_point((boxes.center - splat3<V>(origin)) * present, present);
-          for (int k = 0; k < 3; ++k) squares.add_square(boxes.axes[k] * (vmax(boxes.half[k], V{}) * T(0.577)));
+          for (int k = 0; k < 3; ++k)
+            squares.add_square(boxes.axes[k] * (vmax(boxes.half[k], V{}) * T(0.577)));
         });
     Symmetric<T> spread{reduce_sum3(squares.diagonal), reduce_sum3(squares.off)};
     const Vec3<T> total = reduce_sum3(sum);
@@ -141,8 +153,10 @@ GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
           const Boxes<V> boxes(node, first);
           for (int axis = 0; axis < 3; ++axis) {
             const Vec3<V> along = splat3<V>(axes[axis]);
-            const Vec3<V> shares{vabs(dot(boxes.axes[0], along)), vabs(dot(boxes.axes[1], along)), vabs(dot(boxes.axes[2], along))};
-            cover(axis, dot(boxes.center - splat3<V>(origin), along), boxes.half.x >= 0 ? dot(shares, boxes.half) : splat<V>(-kInfinity<T>));
+            const Vec3<V> shares{vabs(dot(boxes.axes[0], along)), vabs(dot(boxes.axes[1], along)),
+                                 vabs(dot(boxes.axes[2], along))};
+            cover(axis, dot(boxes.center - splat3<V>(origin), along),
+                  boxes.half.x >= 0 ? dot(shares, boxes.half) : splat<V>(-kInfinity<T>));
           }
         });
     const Vec3<T> lowest{reduce_min(low[0]), reduce_min(low[1]), reduce_min(low[2])};
@@ -164,8 +178,10 @@ GEOMOPS_SHARED void fit_edge(const Tree<T>& tree, const Structure& structure, in
   const bool split = tree.condition->split;
   const int edges = tree.mesh.edges(split);
   if (!tree.mesh.is_exact(split) || index >= round_up(edges, kWidth)) return;
-  const int32_t* pair = structure.pair(tree.mesh.first_pair + (split ? tree.mesh.welded_edges : 0) + vmin(index, edges - 1));
-  const Vec3<T> from = read3<T>(tree.positions.vertex(pair[0])), to = read3<T>(tree.positions.vertex(pair[index < edges]));
+  const int32_t* pair =
+      structure.pair(tree.mesh.first_pair + (split ? tree.mesh.welded_edges : 0) + vmin(index, edges - 1));
+  const Vec3<T> from = read3<T>(tree.positions.vertex(pair[0])),
+                to = read3<T>(tree.positions.vertex(pair[index < edges]));
   EdgeBlock<T>& block = tree.blocks[index / kWidth];
   store3(block.from, index % kWidth, from), store3(block.to, index % kWidth, to);
   block.length[index % kWidth] = norm(to - from);
@@ -173,15 +189,17 @@ GEOMOPS_SHARED void fit_edge(const Tree<T>& tree, const Structure& structure, in
 
 // Calls body(tree, index within the mesh) for `per_unit` indices of each leaf, node, block or pair.
 template <class T, class Body>
-void launch_over(const Forest<T> forest, int32_t Mesh::* first, int64_t units, int per_unit, double cycles, Body body) {
+void launch_over(const Forest<T> forest, int32_t Mesh::* first, int64_t units, int per_unit, double cycles,
+                 Body body) {
   const int64_t per_item = units * per_unit;
-  launch(forest.items * per_item, cycles, GEOMOPS_BODY(int64_t i) {
-    const int64_t position = i % per_item, mesh = forest.structure.owner(first, position / per_unit);
-    if (forest.uses_cache() || !forest.structure.fits(forest.structure.mesh(mesh))) return;
-    const Tree<T> tree = forest.tree(i / per_item, mesh);
-    const int64_t index = position - int64_t{tree.mesh.*first} * per_unit;
-    if (index >= 0) body(tree, index);
-  });
+  launch(
+      forest.items * per_item, cycles, GEOMOPS_BODY(int64_t i) {
+        const int64_t position = i % per_item, mesh = forest.structure.owner(first, position / per_unit);
+        if (forest.uses_cache() || !forest.structure.fits(forest.structure.mesh(mesh))) return;
+        const Tree<T> tree = forest.tree(i / per_item, mesh);
+        const int64_t index = position - int64_t{tree.mesh.*first} * per_unit;
+        if (index >= 0) body(tree, index);
+      });
 }
 
 // Marks the cache stale unless it was fitted to these very vertices.
@@ -189,18 +207,22 @@ template <class T>
 void compare_with_cache(const Forest<T> forest) {
   constexpr int64_t kRun = kIsCudaModule ? 1 : 4096;
   const int64_t numbers = 3 * forest.structure.vertex_count, runs = ceil_div(numbers, kRun);
-  launch(forest.items * runs, kRun / 4.0, GEOMOPS_BODY(int64_t i) {
-    const T* snapshot = reinterpret_cast<const T*>(forest.cached + i / runs * forest.row_bytes + forest.snapshot_offset);
-    const T* vertices = forest.vertices + i / runs * numbers;
-    int differs = 0;
-    for (int64_t at = i % runs * kRun, end = vmin(at + kRun, numbers); at < end; ++at) differs |= snapshot[at] != vertices[at];
-    if (differs) *forest.stale = 1;
-  });
+  launch(
+      forest.items * runs, kRun / 4.0, GEOMOPS_BODY(int64_t i) {
+        const T* snapshot =
+            reinterpret_cast<const T*>(forest.cached + i / runs * forest.row_bytes + forest.snapshot_offset);
+        const T* vertices = forest.vertices + i / runs * numbers;
+        int differs = 0;
+        for (int64_t at = i % runs * kRun, end = vmin(at + kRun, numbers); at < end; ++at)
+          differs |= snapshot[at] != vertices[at];
+        if (differs) *forest.stale = 1;
+      });
 }
 
 // Fits `fitted`, unless `cached` already fits. On CUDA that choice is made on the device, through `stale`.
 template <class T>
-void mesh_refit(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes, const Tensor& fitted, const Tensor& cached, const Tensor& stale) {
+void mesh_refit(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
+                const Tensor& fitted, const Tensor& cached, const Tensor& stale) {
   using V = Wide<T>;
   const Forest<T> forest = Forest<T>(vertices, faces, tree, sizes).with_geometry(fitted, cached, stale);
   const Structure structure = forest.structure;
@@ -208,44 +230,59 @@ void mesh_refit(const Tensor& vertices, const Tensor& faces, const Tensor& tree,
   if (!kIsCudaModule && forest.uses_cache()) return;
   fitted.output<uint8_t>();
 
-  launch(forest.items * structure.vertex_count, 2, GEOMOPS_BODY(int64_t i) {
-    if (forest.uses_cache()) return;
-    T* snapshot = reinterpret_cast<T*>(forest.fitted + i / structure.vertex_count * forest.row_bytes + forest.snapshot_offset);
-    write3(snapshot + i % structure.vertex_count * 3, read3<T>(forest.vertices + 3 * i));
-  });
-  launch(forest.trees(), 10, GEOMOPS_BODY(int64_t i) {
-    if (!forest.uses_cache()) *forest.tree(i).condition = {0, 0};
-  });
-  launch_over(forest, &Mesh::first_pair, structure.pairs, 1, 30, GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
-    const int64_t seam = index - tree.mesh.welded_edges - tree.mesh.open_edges;
-    if (seam < 0 || seam >= tree.mesh.seams) return;
-    const int32_t* pair = structure.pair(tree.mesh.first_pair + index);
-    if (max_abs(read3<T>(tree.positions.vertex(pair[0])) - read3<T>(tree.positions.vertex(pair[1]))) != 0) tree.condition->split = 1;
-  });
-  launch_over(forest, &Mesh::first_block, structure.blocks, kWidth, 50, GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
-    if (index < int64_t{tree.mesh.blocks()} * kWidth) fit_edge(tree, structure, index);
-  });
+  launch(
+      forest.items * structure.vertex_count, 2, GEOMOPS_BODY(int64_t i) {
+        if (forest.uses_cache()) return;
+        T* snapshot = reinterpret_cast<T*>(forest.fitted + i / structure.vertex_count * forest.row_bytes +
+                                           forest.snapshot_offset);
+        write3(snapshot + i % structure.vertex_count * 3, read3<T>(forest.vertices + 3 * i));
+      });
+  launch(
+      forest.trees(), 10, GEOMOPS_BODY(int64_t i) {
+        if (!forest.uses_cache()) *forest.tree(i).condition = {0, 0};
+      });
+  launch_over(
+      forest, &Mesh::first_pair, structure.pairs, 1, 30, GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
+        const int64_t seam = index - tree.mesh.welded_edges - tree.mesh.open_edges;
+        if (seam < 0 || seam >= tree.mesh.seams) return;
+        const int32_t* pair = structure.pair(tree.mesh.first_pair + index);
+        if (max_abs(read3<T>(tree.positions.vertex(pair[0])) - read3<T>(tree.positions.vertex(pair[1]))) != 0)
+          tree.condition->split = 1;
+      });
+  launch_over(
+      forest, &Mesh::first_block, structure.blocks, kWidth, 50,
+      GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
+        if (index < int64_t{tree.mesh.blocks()} * kWidth) fit_edge(tree, structure, index);
+      });
   constexpr int kParts = kWidth / kLanes<V>;
-  launch_over(forest, &Mesh::first_leaf, structure.leaves, kParts, 400, GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
-    const int32_t* slots = structure.slots() + int64_t{tree.mesh.first_leaf} * kWidth;
-    if (index / kParts < tree.mesh.leaves()) fit_leaf<V>(tree, slots, index / kParts, index % kParts * kLanes<V>);
-  });
+  launch_over(
+      forest, &Mesh::first_leaf, structure.leaves, kParts, 400,
+      GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
+        const int32_t* slots = structure.slots() + int64_t{tree.mesh.first_leaf} * kWidth;
+        if (index / kParts < tree.mesh.leaves())
+          fit_leaf<V>(tree, slots, index / kParts, index % kParts * kLanes<V>);
+      });
   // Two levels per pass, since a box is fitted to its grandchildren.
   for (int pass = 0; 2 * pass < structure.depth; ++pass) {
-    launch_over(forest, &Mesh::first_node, structure.nodes, kWidth, pass ? 60 : 600, GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
-      for (int level = 2 * pass; level < vmin(2 * pass + 2, tree.mesh.depth()); ++level) {
-        const int64_t child = index - int64_t{kWidth} * tree.mesh.nodes_below(level + 1);
-        if (child >= 0 && child < int64_t{kWidth} * tree.mesh.count(level + 1)) fit_box<V>(tree, level, child);
-      }
-    });
+    launch_over(
+        forest, &Mesh::first_node, structure.nodes, kWidth, pass ? 60 : 600,
+        GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
+          for (int level = 2 * pass; level < vmin(2 * pass + 2, tree.mesh.depth()); ++level) {
+            const int64_t child = index - int64_t{kWidth} * tree.mesh.nodes_below(level + 1);
+            if (child >= 0 && child < int64_t{kWidth} * tree.mesh.count(level + 1))
+              fit_box<V>(tree, level, child);
+          }
+        });
   }
   for (int64_t i = 0; !kIsCudaModule && i < forest.trees(); ++i) {
-    if (!forest.is_usable(i)) fail("vertices must be finite, and faces must index them; mesh ", i, " breaks this");
+    if (!forest.is_usable(i))
+      fail("vertices must be finite, and faces must index them; mesh ", i, " breaks this");
   }
 }
 
 template <class T>
-int64_t mesh_geometry_bytes(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes) {
+int64_t mesh_geometry_bytes(const Tensor& vertices, const Tensor& faces, const Tensor& tree,
+                            const Numbers& sizes) {
   return Forest<T>(vertices, faces, tree, sizes).row_bytes;
 }
 

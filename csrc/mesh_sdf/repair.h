@@ -13,15 +13,18 @@ namespace geomops {
 // The sides of all faces, grouped by the edge that they lie on. Side 3f + k runs from corner k to the next.
 class EdgeGroups {
  public:
-  EdgeGroups(const int32_t* faces, int64_t count, int64_t vertices) : faces_(faces), starts_(vertices + 1), sides_(3 * count) {
+  EdgeGroups(const int32_t* faces, int64_t count, int64_t vertices)
+      : faces_(faces), starts_(vertices + 1), sides_(3 * count) {
     group_by_key(vertices, starts_.data(), sides_.data(), [&](auto emit) {
       for (int64_t f = 0; f < count; ++f) {
         const int32_t* v = faces + 3 * f;
         if (v[0] == v[1] || v[1] == v[2] || v[2] == v[0]) continue;  // Its sides cancel each other.
-        for (int k = 0; k < 3; ++k) emit(std::min(v[k], v[(k + 1) % 3]), uint64_t(std::max(v[k], v[(k + 1) % 3])) << 32 | (3 * f + k));
+        for (int k = 0; k < 3; ++k)
+          emit(std::min(v[k], v[(k + 1) % 3]), uint64_t(std::max(v[k], v[(k + 1) % 3])) << 32 | (3 * f + k));
       }
     });
-    for (int64_t v = 0; v < vertices; ++v) std::sort(sides_.begin() + starts_[v], sides_.begin() + starts_[v + 1]);
+    for (int64_t v = 0; v < vertices; ++v)
+      std::sort(sides_.begin() + starts_[v], sides_.begin() + starts_[v + 1]);
   }
 
   // Calls body(low vertex, high vertex, the edge's sides, their count).
@@ -42,8 +45,10 @@ class EdgeGroups {
     const size_t before = pairs.size();
     for_each([&](int32_t low, int32_t high, const uint64_t* sides, int count) {
       int net = 0;
-      for (int i = 0; i < count; ++i) net += (2 * ascends(sides[i]) - 1) * orientation[uint32_t(sides[i]) / 3];
-      for (int i = 0; i < std::abs(net); ++i) pairs.push_back(net > 0 ? low : high), pairs.push_back(net > 0 ? high : low);
+      for (int i = 0; i < count; ++i)
+        net += (2 * ascends(sides[i]) - 1) * orientation[uint32_t(sides[i]) / 3];
+      for (int i = 0; i < std::abs(net); ++i)
+        pairs.push_back(net > 0 ? low : high), pairs.push_back(net > 0 ? high : low);
     });
     return (pairs.size() - before) / 2;
   }
@@ -60,14 +65,16 @@ struct Repair {
   int32_t welded_edges, open_edges;
 
   // Also fills `rivals`, as in Structure.
-  Repair(const double* points, int64_t vertices, const int32_t* faces, int64_t count, int32_t* rivals) : orientation(count) {
+  Repair(const double* points, int64_t vertices, const int32_t* faces, int64_t count, int32_t* rivals)
+      : orientation(count) {
     std::vector<int32_t> welded(faces, faces + 3 * count);
     const std::vector<int32_t> seams = weld(points, vertices, welded);
     const EdgeGroups edges(welded.data(), count, vertices);
     orient(points, faces, edges);
     find_rivals(welded, vertices, edges, rivals);
     welded_edges = edges.append_boundary(orientation, pairs);
-    open_edges = seams.empty() ? edges.append_boundary(orientation, pairs) : EdgeGroups(faces, count, vertices).append_boundary(orientation, pairs);
+    open_edges = seams.empty() ? edges.append_boundary(orientation, pairs)
+                               : EdgeGroups(faces, count, vertices).append_boundary(orientation, pairs);
     pairs.insert(pairs.end(), seams.begin(), seams.end());
   }
 
@@ -89,7 +96,9 @@ struct Repair {
         hash = (hash ^ hash >> 29 ^ word ^ word >> 32) * 0x9e3779b97f4a7c15;
       }
       size_t slot = hash >> (64 - bits);
-      while (table[slot] >= 0 && !std::equal(points + 3 * v, points + 3 * v + 3, points + int64_t{3} * table[slot])) slot = (slot + 1) & (table.size() - 1);
+      while (table[slot] >= 0 &&
+             !std::equal(points + 3 * v, points + 3 * v + 3, points + int64_t{3} * table[slot]))
+        slot = (slot + 1) & (table.size() - 1);
       if (table[slot] < 0) table[slot] = v;
       if ((merged[v] = table[slot]) != v) seams.push_back(v), seams.push_back(merged[v]);
     }
@@ -97,7 +106,8 @@ struct Repair {
     return seams;
   }
 
-  static void find_rivals(const std::vector<int32_t>& welded, int64_t vertices, const EdgeGroups& edges, int32_t* rivals) {
+  static void find_rivals(const std::vector<int32_t>& welded, int64_t vertices, const EdgeGroups& edges,
+                          int32_t* rivals) {
     std::vector<int32_t> lowest(vertices);
     for (int64_t corner = welded.size() - 1; corner >= 0; --corner) lowest[welded[corner]] = corner / 3;
     for (size_t face = 0; face < welded.size() / 3; ++face) {
@@ -114,7 +124,8 @@ struct Repair {
 
   // Spreads orientation across edges with exactly two faces. Each patch keeps that of most of its area.
   void orient(const double* points, const int32_t* faces, const EdgeGroups& edges) {
-    std::vector<int32_t> across(3 * orientation.size(), -1), patch;  // Twice the face, plus 1 if the two disagree.
+    std::vector<int32_t> across(3 * orientation.size(), -1),
+        patch;  // Twice the face, plus 1 if the two disagree.
     bool consistent = true;
     edges.for_each([&](int32_t, int32_t, const uint64_t* sides, int count) {
       if (count != 2) return;

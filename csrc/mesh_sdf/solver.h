@@ -8,7 +8,8 @@
 
 namespace geomops {
 
-// One per worker. add() queues queries of one tree, each near the one before if possible; flush() answers them.
+// One per worker. add() queues queries of one tree, each near the one before if possible; flush() answers
+// them.
 template <class T>
 class Solver {
   using D = Vec<double>;
@@ -29,7 +30,8 @@ class Solver {
     uint16_t list[kPacket];
     std::iota(list, list + count_, 0);
     const double limit = options_.first_limit(), larger = vmax(options_.inside, options_.outside);
-    packet_.search(tree_, list, clustered_ ? search_clusters(tree_, packet_, count_, limit, list) : count_, limit);
+    packet_.search(tree_, list, clustered_ ? search_clusters(tree_, packet_, count_, limit, list) : count_,
+                   limit);
     measure();
     std::fill_n(negative_, count_, false);
     if (options_.is_signed) find_signs(limit);
@@ -61,7 +63,8 @@ class Solver {
       }
       const auto widened = [&](int k) GEOMOPS_LAMBDA {
         const auto narrow = gather_triples<Vec<T, kLanes<D>>>(addresses[k]);
-        return Vec3<D>{__builtin_convertvector(narrow.x, D), __builtin_convertvector(narrow.y, D), __builtin_convertvector(narrow.z, D)};
+        return Vec3<D>{__builtin_convertvector(narrow.x, D), __builtin_convertvector(narrow.y, D),
+                       __builtin_convertvector(narrow.z, D)};
       };
       const Vec3<D> point = widened(3);
       const Projection<D> closest = project(widened(0) - point, widened(1) - point, widened(2) - point);
@@ -81,7 +84,8 @@ class Solver {
     for (int q = 0; q < count_; ++q) {
       const int before = std::max(q - 1, 0);
       const T span = (vmin(distance_[q], limit) + vmin(distance_[before], limit)) * 0.99;
-      joined[q] = (dot(point(q) - point(before), point(q) - point(before)) < span * span) & (q > 0) & (distance_[before] > 0);
+      joined[q] = (dot(point(q) - point(before), point(q) - point(before)) < span * span) & (q > 0) &
+                  (distance_[before] > 0);
       alone[rays] = q;
       rays += !joined[q];
     }
@@ -100,8 +104,11 @@ class Solver {
         negative_[q] = negative_[anchor];
         continue;
       }
-      const Winding<T> winding = exact && !joined[q] ? exact_winding<Vec<T>>(tree_, point(q), packet_.crossings[q]) : winding_number<Vec<T>>(tree_, point(q), true);
-      trusted = winding.reach > 0 ? vmin(winding.reach, vabs(vabs(winding.value) - T(0.5)) / winding.slope) : 0;
+      const Winding<T> winding = exact && !joined[q]
+                                     ? exact_winding<Vec<T>>(tree_, point(q), packet_.crossings[q])
+                                     : winding_number<Vec<T>>(tree_, point(q), true);
+      trusted =
+          winding.reach > 0 ? vmin(winding.reach, vabs(vabs(winding.value) - T(0.5)) / winding.slope) : 0;
       negative_[anchor = q] = is_inside(winding);
     }
   }
@@ -117,9 +124,11 @@ class Solver {
       if (distance_[q] > limits[negative]) {
         results.write_clamped(places_[q], point, sign * limits[negative], negative);
       } else if (results.weights || distance_[q] == 0 || (options.settles && corners_[q] != int{kInterior})) {
-        results.template write<Vec<T>>(places_[q], tree_, point, face(q), project(tree_.positions, face(q), point), negative, options);
+        results.template write<Vec<T>>(places_[q], tree_, point, face(q),
+                                       project(tree_.positions, face(q), point), negative, options);
       } else {
-        results.write_choice(places_[q], sign * distance_[q], face(q), state_off_surface(corners_[q], above_[q], negative));
+        results.write_choice(places_[q], sign * distance_[q], face(q),
+                             state_off_surface(corners_[q], above_[q], negative));
       }
     }
   }

@@ -1,6 +1,6 @@
 // The triangle tree: a complete 16-ary tree of oriented boxes over leaves of 16 triangles.
-// Child i of node j is node (or leaf) 16 j + i of the level below, so there are no pointers to follow or check.
-// Its structure is built once. Its geometry is refitted for each set of vertices.
+// Child i of node j is node (or leaf) 16 j + i of the level below, so there are no pointers to follow or
+// check. Its structure is built once. Its geometry is refitted for each set of vertices.
 #pragma once
 
 #include "common/kernel.h"
@@ -65,7 +65,9 @@ struct Mesh {
   }
   GEOMOPS_INLINE int edges(bool split) const { return split ? open_edges : welded_edges; }
   GEOMOPS_INLINE bool is_exact(bool split) const { return edges(split) <= exact_edges; }
-  GEOMOPS_INLINE int blocks() const { return ceil_div(vmax(is_exact(false) * welded_edges, is_exact(true) * open_edges), kWidth); }
+  GEOMOPS_INLINE int blocks() const {
+    return ceil_div(vmax(is_exact(false) * welded_edges, is_exact(true) * open_edges), kWidth);
+  }
 };
 
 // What a refit found.
@@ -74,18 +76,30 @@ struct Condition {
   int32_t split;   // Welded vertices have moved apart.
 };
 
-// The integer half, in one array: the meshes, then each leaf slot's face (~face if flipped), the pairs, and the
-// rivals: for each corner and side of each face, in the order of their corner bits, the lowest face that shares
-// the corner or the lowest other face that shares the side.
+// The integer half, in one array: the meshes, then each leaf slot's face (~face if flipped), the pairs, and
+// the rivals: for each corner and side of each face, in the order of their corner bits, the lowest face that
+// shares the corner or the lowest other face that shares the side.
 struct Structure {
   int64_t meshes, leaves, nodes, blocks, pairs, depth, most_open_edges;
   int64_t face_count, vertex_count;
   const int32_t *faces, *data;
 
   Structure(const Tensor& vertices, const Tensor& face_tensor, const Tensor& tree, const Numbers& sizes)
-      : meshes(sizes[0]), leaves(sizes[1]), nodes(sizes[2]), blocks(sizes[3]), pairs(sizes[4]), depth(sizes[5]), most_open_edges(sizes[6]),
-        face_count(face_tensor.size(0)), vertex_count(vertices.size(-2)), faces(face_tensor.data<int32_t>()), data(tree.data<int32_t>()) {
-    if (tree.numel() != meshes * int64_t(sizeof(Mesh) / 4) + leaves * kWidth + 2 * pairs + kRivals * face_count || depth > kMaxDepth) fail("tree does not match its sizes");
+      : meshes(sizes[0]),
+        leaves(sizes[1]),
+        nodes(sizes[2]),
+        blocks(sizes[3]),
+        pairs(sizes[4]),
+        depth(sizes[5]),
+        most_open_edges(sizes[6]),
+        face_count(face_tensor.size(0)),
+        vertex_count(vertices.size(-2)),
+        faces(face_tensor.data<int32_t>()),
+        data(tree.data<int32_t>()) {
+    if (tree.numel() !=
+            meshes * int64_t(sizeof(Mesh) / 4) + leaves * kWidth + 2 * pairs + kRivals * face_count ||
+        depth > kMaxDepth)
+      fail("tree does not match its sizes");
   }
 
   GEOMOPS_INLINE const Mesh& mesh(int64_t index) const { return reinterpret_cast<const Mesh*>(data)[index]; }
@@ -94,9 +108,13 @@ struct Structure {
 
   // Any tensor can arrive through torch.ops, so a mesh is used only if it lies within the arrays.
   GEOMOPS_SHARED bool fits(const Mesh& m) const {
-    if ((m.first_leaf | m.first_node | m.first_block | m.first_pair | m.welded_edges | m.open_edges | m.seams | m.first_face) < 0) return false;
-    return m.faces > 0 && int64_t{m.first_face} + m.faces <= face_count && int64_t{m.first_leaf} + m.leaves() <= leaves &&
-           int64_t{m.first_node} + m.nodes_below(m.depth() + 1) <= nodes && int64_t{m.first_block} + m.blocks() <= blocks &&
+    if ((m.first_leaf | m.first_node | m.first_block | m.first_pair | m.welded_edges | m.open_edges |
+         m.seams | m.first_face) < 0)
+      return false;
+    return m.faces > 0 && int64_t{m.first_face} + m.faces <= face_count &&
+           int64_t{m.first_leaf} + m.leaves() <= leaves &&
+           int64_t{m.first_node} + m.nodes_below(m.depth() + 1) <= nodes &&
+           int64_t{m.first_block} + m.blocks() <= blocks &&
            int64_t{m.first_pair} + m.welded_edges + m.open_edges + m.seams <= pairs && m.depth() <= depth;
   }
 
@@ -115,8 +133,12 @@ struct Positions {
   const int32_t* faces;
   uint32_t last_vertex, last_face;
 
-  GEOMOPS_INLINE int64_t index(int32_t face, int k) const { return vmin<uint32_t>(faces[int64_t{3} * vmin<uint32_t>(face, last_face) + k], last_vertex); }
-  GEOMOPS_INLINE const T* vertex(int32_t index) const { return vertices + int64_t{3} * vmin<uint32_t>(index, last_vertex); }
+  GEOMOPS_INLINE int64_t index(int32_t face, int k) const {
+    return vmin<uint32_t>(faces[int64_t{3} * vmin<uint32_t>(face, last_face) + k], last_vertex);
+  }
+  GEOMOPS_INLINE const T* vertex(int32_t index) const {
+    return vertices + int64_t{3} * vmin<uint32_t>(index, last_vertex);
+  }
   GEOMOPS_INLINE const T* corner(int32_t face, int k) const { return vertices + 3 * index(face, k); }
 };
 
@@ -142,10 +164,13 @@ struct Forest {
   const T* vertices;
   int64_t items, node_offset, block_offset, condition_offset, snapshot_offset, row_bytes;
   uint8_t *fitted = nullptr, *cached = nullptr;
-  int32_t* stale = nullptr;  // Set when the cached geometry is for other vertices, and `fitted` is to be used.
+  int32_t* stale =
+      nullptr;  // Set when the cached geometry is for other vertices, and `fitted` is to be used.
 
   Forest(const Tensor& vertex_tensor, const Tensor& faces, const Tensor& tree, const Numbers& sizes)
-      : structure(vertex_tensor, faces, tree, sizes), vertices(vertex_tensor.data<T>()), items(vertex_tensor.size(0)) {
+      : structure(vertex_tensor, faces, tree, sizes),
+        vertices(vertex_tensor.data<T>()),
+        items(vertex_tensor.size(0)) {
     node_offset = structure.leaves * sizeof(Leaf<T>);
     block_offset = node_offset + structure.nodes * sizeof(Node<T>);
     condition_offset = block_offset + structure.blocks * sizeof(EdgeBlock<T>);
@@ -153,18 +178,23 @@ struct Forest {
     row_bytes = round_up(snapshot_offset + 3 * structure.vertex_count * sizeof(T), 64);
   }
 
-  Forest& with_geometry(const Tensor& fitted_tensor, const Tensor& cached_tensor, const Tensor& stale_tensor) {
-    fitted = fitted_tensor.data<uint8_t>(), cached = cached_tensor.data<uint8_t>(), stale = stale_tensor.data<int32_t>();
+  Forest& with_geometry(const Tensor& fitted_tensor, const Tensor& cached_tensor,
+                        const Tensor& stale_tensor) {
+    fitted = fitted_tensor.data<uint8_t>(), cached = cached_tensor.data<uint8_t>(),
+    stale = stale_tensor.data<int32_t>();
     if (reinterpret_cast<uintptr_t>(cached) % 16) fail("geometry must be aligned");
     return *this;
   }
 
   GEOMOPS_INLINE bool uses_cache() const { return cached && !*stale; }
   GEOMOPS_INLINE int64_t trees() const { return items * structure.meshes; }
-  GEOMOPS_INLINE bool has(int64_t index) const { return uint64_t(index) < uint64_t(trees()) && structure.fits(structure.mesh(index % structure.meshes)); }
+  GEOMOPS_INLINE bool has(int64_t index) const {
+    return uint64_t(index) < uint64_t(trees()) && structure.fits(structure.mesh(index % structure.meshes));
+  }
 
   GEOMOPS_INLINE Positions<T> positions(int64_t item) const {
-    return {vertices + item * 3 * structure.vertex_count, structure.faces, uint32_t(structure.vertex_count - 1), uint32_t(structure.face_count - 1)};
+    return {vertices + item * 3 * structure.vertex_count, structure.faces,
+            uint32_t(structure.vertex_count - 1), uint32_t(structure.face_count - 1)};
   }
 
   GEOMOPS_SHARED Tree<T> tree(int64_t item, int64_t mesh_index) const {
@@ -176,10 +206,12 @@ struct Forest {
             reinterpret_cast<Node<T>*>(row + node_offset) + mesh.first_node,
             reinterpret_cast<EdgeBlock<T>*>(row + block_offset) + mesh.first_block,
             reinterpret_cast<Condition*>(row + condition_offset) + mesh_index,
- structure.pair(structure.pairs)};
+            structure.pair(structure.pairs)};
   }
 
-  GEOMOPS_INLINE Tree<T> tree(int64_t index) const { return tree(index / structure.meshes, index % structure.meshes); }
+  GEOMOPS_INLINE Tree<T> tree(int64_t index) const {
+    return tree(index / structure.meshes, index % structure.meshes);
+  }
   GEOMOPS_INLINE bool is_usable(int64_t index) const { return has(index) && !tree(index).condition->broken; }
 };
 
@@ -210,7 +242,8 @@ GEOMOPS_INLINE void walk(const Tree<T>& tree, Open open, OnLeaf on_leaf) {
 template <class V>
 GEOMOPS_INLINE V excess(V x, V half) {
 #ifdef GEOMOPS_AVX512
-  if constexpr (std::is_same_v<V, Vec<float>>) return x - _mm512_range_ps(x, half, 2);  // The smaller size, with x's sign.
+  if constexpr (std::is_same_v<V, Vec<float>>)
+    return x - _mm512_range_ps(x, half, 2);  // The smaller size, with x's sign.
 #endif
   return x - vmax(vmin(x, half), -half);
 }
@@ -222,13 +255,15 @@ struct Boxes {
 
   Boxes() = default;
   GEOMOPS_INLINE Boxes(const Node<Lane<V>>& node, int first)
-      : center(load3<V>(node.center, first)), axes{load3<V>(node.axes[0], first), load3<V>(node.axes[1], first), load3<V>(node.axes[2], first)},
+      : center(load3<V>(node.center, first)),
+        axes{load3<V>(node.axes[0], first), load3<V>(node.axes[1], first), load3<V>(node.axes[2], first)},
         half(load3<V>(node.half, first)) {}
 
   // From the closest point to `point`, in the box's frame.
   GEOMOPS_INLINE Vec3<V> local_residual(Vec3<V> point) const {
     const Vec3<V> offset = point - center;
-    return {excess(dot(offset, axes[0]), half.x), excess(dot(offset, axes[1]), half.y), excess(dot(offset, axes[2]), half.z)};
+    return {excess(dot(offset, axes[0]), half.x), excess(dot(offset, axes[1]), half.y),
+            excess(dot(offset, axes[2]), half.z)};
   }
 
   GEOMOPS_INLINE V squared_distance(Vec3<V> point, V plus = V{}) const {
@@ -264,7 +299,8 @@ struct Triangles {
   GEOMOPS_INLINE void read(const Leaf<Lane<V>>& leaf, Take take) {
     origin = {take(leaf.origin[0]), take(leaf.origin[1]), take(leaf.origin[2])}, height = take(leaf.height);
     GEOMOPS_UNROLL
-    for (int k = 0; k < 3; ++k) axes[k] = {take(leaf.axes[k][0]), take(leaf.axes[k][1]), take(leaf.axes[k][2])};
+    for (int k = 0; k < 3; ++k)
+      axes[k] = {take(leaf.axes[k][0]), take(leaf.axes[k][1]), take(leaf.axes[k][2])};
     GEOMOPS_UNROLL
     for (int side = 0; side < 2; ++side) {
       slant_x[side] = take(leaf.slant[side].x), slant_y[side] = take(leaf.slant[side].y);
@@ -284,22 +320,27 @@ struct Triangles {
   // The angles at the longest side are acute, so the signs of x and of y - height pick the nearest side.
   GEOMOPS_INLINE Parts measure(Vec3<V> point) const {
     const Vec3<V> offset = point - origin;
-    const V signed_x = dot(offset, axes[0]), y = dot(offset, axes[1]), z = dot(offset, axes[2]), x = vabs(signed_x);
+    const V signed_x = dot(offset, axes[0]), y = dot(offset, axes[1]), z = dot(offset, axes[2]),
+            x = vabs(signed_x);
     const auto left = signed_x < 0;
     const V along_x = left ? slant_x[0] : slant_x[1], along_y = left ? slant_y[0] : slant_y[1];
     const V along = x * along_x + y * along_y;
     const auto past_base = y > height;
     const V across = past_base ? y - height : vmax(x * along_y - y * along_x, V{});
-    const V run = past_base ? x : along, beyond = run - vclamp(run, V{}, past_base ? (left ? reach[0] : reach[1]) : (left ? length[0] : length[1]));
-    const V out_x = past_base ? beyond : beyond * along_x + across * along_y, out_y = past_base ? across : beyond * along_y - across * along_x;
-    return {across * across + beyond * beyond + z * z, axes[0] * (left ? -out_x : out_x) + axes[1] * out_y + axes[2] * z};
+    const V run = past_base ? x : along,
+            beyond = run - vclamp(run, V{},
+                                  past_base ? (left ? reach[0] : reach[1]) : (left ? length[0] : length[1]));
+    const V out_x = past_base ? beyond : beyond * along_x + across * along_y,
+            out_y = past_base ? across : beyond * along_y - across * along_x;
+    return {across * across + beyond * beyond + z * z,
+            axes[0] * (left ? -out_x : out_x) + axes[1] * out_y + axes[2] * z};
   }
 };
 
 // The squared distance below which a box may still hold a triangle as close as `best`, despite rounding.
 template <class T>
 GEOMOPS_INLINE T search_limit(T best) {
-  return best * (1 + 64 * kEpsilon<T>) + 2 * kTiny<T>;
+  return best * (1 + 64 * kEpsilon<T>)+2 * kTiny<T>;
 }
 
 template <class T>

@@ -14,8 +14,9 @@ GEOMOPS_INLINE V vatan2(V y, V x) {
   const auto steep = low > high * T(0.4142135623730951);
   const V ratio = (steep ? low - high : low) / (steep ? low + high : high), square = -ratio * ratio;
   V series{};
-GEOMOPS_UNROLL
-  for (int term = std::is_same_v<T, float> ? 7 : 19; term >= 0; --term) series = series * square + T(1) / T(2 * term + 1);
+  GEOMOPS_UNROLL
+  for (int term = std::is_same_v<T, float> ? 7 : 19; term >= 0; --term)
+    series = series * square + T(1) / T(2 * term + 1);
   V angle = series * ratio + (steep ? splat<V>(kPi / 4) : V{});
   angle = vabs(y) > vabs(x) ? T(kPi / 2) - angle : angle;
   angle = x < 0 ? T(kPi) - angle : angle;
@@ -42,7 +43,8 @@ GEOMOPS_SHARED double tied_edge_angle(Vec3<T> from, Vec3<T> to) {
 template <class T>
 struct Winding {
   T value;
-  // Along a path that crosses no face and stays within `reach`, the value changes by at most `slope` per length.
+  // Along a path that crosses no face and stays within `reach`, the value changes by at most `slope` per
+  // length.
   T reach, slope;
 };
 
@@ -56,12 +58,15 @@ GEOMOPS_SHARED Winding<Lane<V>> exact_winding(const Tree<Lane<V>>& tree, Vec3<La
   for (int edge = 0; edge < edges; edge += kLanes<V>) {
     const EdgeBlock<T>& block = tree.blocks[edge / kWidth];
     const int first = edge % kWidth;
-    const Vec3<V> a = load3<V>(block.from, first) - splat3<V>(point), b = load3<V>(block.to, first) - splat3<V>(point);
+    const Vec3<V> a = load3<V>(block.from, first) - splat3<V>(point),
+                  b = load3<V>(block.to, first) - splat3<V>(point);
     const V to_a = norm(a), to_b = norm(b), forward = a.x * b.y, backward = a.y * b.x;
     const V cosine = depth_below_ray(a, to_a) * depth_below_ray(b, to_b) + a.x * b.x + a.y * b.y;
     const V angle = vatan2(vabs(forward - backward), cosine);
     angles += forward > backward ? angle : forward < backward ? -angle : V{};
-    for (unsigned bits = bits_at_most(forward, backward) & bits_at_most(backward, forward) & bits_at_most(cosine, V{}); bits; bits &= bits - 1) {
+    for (unsigned bits =
+             bits_at_most(forward, backward) & bits_at_most(backward, forward) & bits_at_most(cosine, V{});
+         bits; bits &= bits - 1) {
       const int lane = first + lowest_bit(bits);
       tied += tied_edge_angle(load3<T>(block.from, lane) - point, load3<T>(block.to, lane) - point);
     }
@@ -69,13 +74,16 @@ GEOMOPS_SHARED Winding<Lane<V>> exact_winding(const Tree<Lane<V>>& tree, Vec3<La
     nearest = vmin(nearest, clearance);
     pull += length / (clearance * clearance);
   }
-  // By Biot-Savart the gradient is at most the sum of length / (4 pi clearance²); a third nearer, 9/4 of that.
-  return {T(crossings - (reduce_sum(angles) + tied) / (2 * kPi)), reduce_min(nearest) / 3, reduce_sum(pull) * T(2.25 / (4 * kPi))};
+  // By Biot-Savart the gradient is at most the sum of length / (4 pi clearance²); a third nearer, 9/4 of
+  // that.
+  return {T(crossings - (reduce_sum(angles) + tied) / (2 * kPi)), reduce_min(nearest) / 3,
+          reduce_sum(pull) * T(2.25 / (4 * kPi))};
 }
 
 // Boxes farther than `separation` times their radius count as a dipole with its first moment.
 template <class V>
-GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point, Lane<V> separation) {
+GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point,
+                                           Lane<V> separation) {
   using T = Lane<V>;
   const Vec3<V> origin = splat3<V>(point);
   V solid_angle{};
@@ -85,10 +93,13 @@ GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<
         unsigned near = 0;
         for (int first = 0; first < kWidth; first += kLanes<V>) {
           const Vec3<V> offset = load3<V>(node.center, first) - origin, half = load3<V>(node.half, first);
-          const V square = dot(offset, offset), threshold = dot(half, half) * (separation * separation), inverse = 1 / vsqrt(square);
+          const V square = dot(offset, offset), threshold = dot(half, half) * (separation * separation),
+                  inverse = 1 / vsqrt(square);
           const Vec3<V> toward = offset * inverse;
           const Symmetric<V> moment{load3<V>(node.moment[0], first), load3<V>(node.moment[1], first)};
-          const V field = (dot(load3<V>(node.area, first), toward) + (moment.trace() - 3 * dot(toward, moment * toward)) * inverse) * inverse * inverse;
+          const V field = (dot(load3<V>(node.area, first), toward) +
+                           (moment.trace() - 3 * dot(toward, moment * toward)) * inverse) *
+                          inverse * inverse;
           solid_angle += (half.x < 0 ? threshold : square) <= threshold ? V{} : field;
           near |= bits_at_most(square, threshold) << first;
         }
@@ -96,7 +107,9 @@ GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<
       },
       [&](const Leaf<T>& leaf) {
         for (int first = 0; first < kWidth; first += kLanes<V>) {
-          const Vec3<V> a = load3<V>(leaf.corners[0], first) - origin, b = load3<V>(leaf.corners[1], first) - origin, c = load3<V>(leaf.corners[2], first) - origin;
+          const Vec3<V> a = load3<V>(leaf.corners[0], first) - origin,
+                        b = load3<V>(leaf.corners[1], first) - origin,
+                        c = load3<V>(leaf.corners[2], first) - origin;
           const V to_a = norm(a), to_b = norm(b), to_c = norm(c);
           const V cosine = to_a * to_b * to_c + dot(a, b) * to_c + dot(b, c) * to_a + dot(c, a) * to_b;
           solid_angle += 2 * load<V>(leaf.orientation + first) * vatan2(dot(a, cross(b - a, c - a)), cosine);
@@ -107,9 +120,11 @@ GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<
 
 // With `sign_only`, an approximate value is refined only where it could be on the wrong side of 1/2.
 template <class V>
-GEOMOPS_SHARED Winding<Lane<V>> winding_number(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point, bool sign_only) {
+GEOMOPS_SHARED Winding<Lane<V>> winding_number(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point,
+                                               bool sign_only) {
   using T = Lane<V>;
-  if (tree.mesh.is_exact(tree.condition->split)) return exact_winding<V>(tree, point, count_crossings<V>(tree, point));
+  if (tree.mesh.is_exact(tree.condition->split))
+    return exact_winding<V>(tree, point, count_crossings<V>(tree, point));
   T value = 0;
   for (int pass = !sign_only; pass < 2; ++pass) {
     value = approximate_winding<V>(tree, point, pass ? 4 : 2);

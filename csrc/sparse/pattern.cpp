@@ -19,7 +19,8 @@ int64_t group_positions(const Tensor& keys, const Tensor& starts, const Tensor& 
 
 // The sorted, distinct neighbours of each vertex, from triangles or edges, and for each such entry the
 // sides that give it. Side 3f + k lies opposite corner k of face f. Returns the number of entries.
-int64_t mesh_adjacency(const Tensor& cells, const Tensor& starts, const Tensor& neighbors, const Tensor& side_starts, const Tensor& sides) {
+int64_t mesh_adjacency(const Tensor& cells, const Tensor& starts, const Tensor& neighbors,
+                       const Tensor& side_starts, const Tensor& sides) {
   const int32_t* cell = cells.data<int32_t>();
   const int64_t width = cells.size(1), count = cells.size(0), vertices = starts.numel() - 1;
   Buffer<int32_t> ranges(vertices + 1);
@@ -45,7 +46,8 @@ int64_t mesh_adjacency(const Tensor& cells, const Tensor& starts, const Tensor& 
   for (int64_t v = 0; v < vertices; ++v) {
     start[v] = entries;
     for (int32_t i = ranges[v]; i < ranges[v + 1]; ++i) {
-      if (i == ranges[v] || ends[i] >> 32 != ends[i - 1] >> 32) neighbor[entries] = ends[i] >> 32, side_start[entries++] = i;
+      if (i == ranges[v] || ends[i] >> 32 != ends[i - 1] >> 32)
+        neighbor[entries] = ends[i] >> 32, side_start[entries++] = i;
       side[i] = uint32_t(ends[i]);
     }
   }

@@ -34,20 +34,10 @@ struct Output {
   }
 };
 
-// Sums the workers' equally sized parts, in a fixed order, into the first.
-template <class T>
-void sum_parts(T* parts, int workers, int64_t size) {
-  constexpr int64_t kBlock = 4096;
-  parallel_for(ceil_div(size, kBlock), workers * 500, [&](int64_t block) {
-    for (int worker = 1; worker < workers; ++worker) {
-      for (int64_t i = block * kBlock, end = std::min(size, i + kBlock); i < end; ++i) parts[i] += parts[worker * size + i];
-    }
-  });
-}
-
 // The gradient before the activation, into `before` if there is one, and its sum over rows into `grad_bias`.
 template <class T>
-void undo_activation(const T* upstream, const T* out, int64_t rows, int64_t channels, Activation activation, T* before, T* grad_bias) {
+void undo_activation(const T* upstream, const T* out, int64_t rows, int64_t channels, Activation activation,
+                     T* before, T* grad_bias) {
   using V = Vec<T>;
   constexpr int64_t kBlock = 64;
   const int64_t blocks = ceil_div(rows, kBlock), padded = round_up(channels, 16);
@@ -59,7 +49,9 @@ void undo_activation(const T* upstream, const T* out, int64_t rows, int64_t chan
       if (activation != Activation::None) {
         for_vectors<V>(count * channels, [&](int64_t i, auto lanes) GEOMOPS_LAMBDA {
           const V g = load_first<V>(upstream + offset + i, lanes), y = load_first<V>(out + offset + i, lanes);
-          const V below = activation == Activation::Relu ? V{} : g * (activation == Activation::Elu ? y + 1 : splat<V>(kLeak));
+          const V below = activation == Activation::Relu
+                              ? V{}
+                              : g * (activation == Activation::Elu ? y + 1 : splat<V>(kLeak));
           store_first(before + offset + i, y <= 0 ? below : g, lanes);
         });
       }

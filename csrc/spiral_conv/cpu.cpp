@@ -5,23 +5,27 @@
 namespace geomops {
 namespace {
 
-void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& weight, const Tensor& bias, Activation activation, bool is_depthwise, const Tensor& out) {
+void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& weight, const Tensor& bias,
+                 Activation activation, bool is_depthwise, const Tensor& out) {
   dispatch_real(x, [&](auto real) {
     using T = decltype(real);
     const SpiralLists lists(x, spirals);
     const Output<T> output{out.output<T>(), out.size(-1), bias.data<T>(), activation};
     const T* source = x.data<T>();
     if (out.numel() == 0) return;
-    if (is_depthwise) return depthwise<SpiralLists, T>(lists, source, weight.data<T>(), output, nullptr, nullptr);
+    if (is_depthwise)
+      return depthwise<SpiralLists, T>(lists, source, weight.data<T>(), output, nullptr, nullptr);
     const auto view = WeightView<const T>::forward(weight.data<T>(), lists.slots, x.size(-1), out.size(-1));
-    if (is_narrow<T>(view.gathered, view.other) && lists.sources <= 4 * lists.rows) return multiply_and_gather(lists, source, view, output);
+    if (is_narrow<T>(view.gathered, view.other) && lists.sources <= 4 * lists.rows)
+      return multiply_and_gather(lists, source, view, output);
     gather_and_multiply<SpiralLists, T>(lists, source, view, output, nullptr, {});
   });
 }
 
-void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& starts, const Tensor& readers, const Tensor& owners,
-                          const Tensor& weight, Activation activation, bool is_depthwise, const Tensor& out, const Tensor& upstream,
-                          const Tensor& grad_x, const Tensor& grad_weight, const Tensor& grad_bias) {
+void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& starts, const Tensor& readers,
+                          const Tensor& owners, const Tensor& weight, Activation activation,
+                          bool is_depthwise, const Tensor& out, const Tensor& upstream, const Tensor& grad_x,
+                          const Tensor& grad_weight, const Tensor& grad_bias) {
   dispatch_real(x, [&](auto real) {
     using T = decltype(real);
     const SpiralLists lists(x, spirals);
@@ -30,11 +34,13 @@ void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& 
     const bool activated = activation != Activation::None;
     Buffer<T> before(activated ? upstream.numel() : 0);
     if (activated || grad_bias) {
-      undo_activation(upstream.data<T>(), out.data<T>(), lists.total_rows(), channels, activation, before.data(), grad_bias.data<T>());
+      undo_activation(upstream.data<T>(), out.data<T>(), lists.total_rows(), channels, activation,
+                      before.data(), grad_bias.data<T>());
     }
     const T *gradient = activated ? before.data() : upstream.data<T>(), *input = x.data<T>();
     Output<T> by_x{grad_x.output<T>(), in};
-    if (is_depthwise) return depthwise(inverse, gradient, weight.data<T>(), by_x, input, grad_weight.data<T>());
+    if (is_depthwise)
+      return depthwise(inverse, gradient, weight.data<T>(), by_x, input, grad_weight.data<T>());
 
     const auto view = WeightView<const T>::forward(weight.data<T>(), lists.slots, in, channels);
     const auto by_weight = WeightView<T>::forward(grad_weight.output<T>(), lists.slots, in, channels);
@@ -43,11 +49,14 @@ void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& 
       by_x.data = nullptr;
     }
     // The gathered gradient that gives grad_x gives the weight's gradient too, unless some inputs are unread.
-    const bool shares_gather = by_weight.data && lists.rows >= lists.sources && (by_x.data || is_narrow<T>(in, channels));
+    const bool shares_gather =
+        by_weight.data && lists.rows >= lists.sources && (by_x.data || is_narrow<T>(in, channels));
     if (by_x.data || shares_gather) {
-      gather_and_multiply(inverse, gradient, view.flipped(), by_x, input, shares_gather ? by_weight.flipped() : WeightView<T>{});
+      gather_and_multiply(inverse, gradient, view.flipped(), by_x, input,
+                          shares_gather ? by_weight.flipped() : WeightView<T>{});
     }
-    if (by_weight.data && !shares_gather) gather_and_multiply(lists, input, view, Output<T>{}, gradient, by_weight);
+    if (by_weight.data && !shares_gather)
+      gather_and_multiply(lists, input, view, Output<T>{}, gradient, by_weight);
   });
 }
 

@@ -9,9 +9,11 @@ namespace geomops {
 // out[r] = sum over slots of weight * source, if `out.data` is set, and the weight's gradient against the
 // rows of `partner`, if `gradient` is.
 template <class Lists, class T>
-void depthwise(const Lists& lists, const T* source, const T* weight, Output<T> out, const T* partner, T* gradient) {
+void depthwise(const Lists& lists, const T* source, const T* weight, Output<T> out, const T* partner,
+               T* gradient) {
   using V = Vec<T>;
-  const int64_t channels = out.channels, slots = lists.slots, pitch = round_up(channels, kLanes<V>), rows = lists.total_rows();
+  const int64_t channels = out.channels, slots = lists.slots, pitch = round_up(channels, kLanes<V>),
+                rows = lists.total_rows();
   const int64_t height = std::clamp<int64_t>(4096 / pitch, 16, 128), tiles = ceil_div(rows, height);
   Buffer<T> by_slot(slots * pitch, 0);
   for (int64_t i = 0; i < channels * slots; ++i) by_slot[i % slots * pitch + i / slots] = weight[i];
@@ -41,7 +43,8 @@ void depthwise(const Lists& lists, const T* source, const T* weight, Output<T> o
     }
   });
   sum_parts(parts.data(), workers, slots * pitch);
-  for (int64_t i = 0; gradient && i < channels * slots; ++i) gradient[i] = parts[i % slots * pitch + i / slots];
+  for (int64_t i = 0; gradient && i < channels * slots; ++i)
+    gradient[i] = parts[i % slots * pitch + i / slots];
 }
 
 }  // namespace geomops

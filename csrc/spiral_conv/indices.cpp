@@ -14,10 +14,16 @@ namespace {
 class Fans {
  public:
   Fans(const int32_t* faces, int64_t face_count, int64_t vertices)
-      : starts_(vertices + 1), degrees_(vertices), links_(3 * face_count), clockwise_(6 * face_count), sorted_(6 * face_count), places_(6 * face_count) {
+      : starts_(vertices + 1),
+        degrees_(vertices),
+        links_(3 * face_count),
+        clockwise_(6 * face_count),
+        sorted_(6 * face_count),
+        places_(6 * face_count) {
     group_by_key(vertices, starts_.data(), links_.data(), [&](auto emit) {
       for (int64_t f = face_count - 1; f >= 0; --f) {
-        for (int k = 0; k < 3; ++k) emit(faces[3 * f + k], Link{faces[3 * f + (k + 2) % 3], faces[3 * f + (k + 1) % 3]});
+        for (int k = 0; k < 3; ++k)
+          emit(faces[3 * f + k], Link{faces[3 * f + (k + 2) % 3], faces[3 * f + (k + 1) % 3]});
       }
     });
     parallel_ranges(vertices, workers_for(vertices, 500), [&](int64_t begin, int64_t end, int) {
@@ -47,15 +53,19 @@ class Fans {
     int32_t *sorted = &sorted_[offset(v)], *places = &places_[offset(v)], *clockwise = &clockwise_[offset(v)];
     int count = 0;
     for (int i = 0; i < starts_[v + 1] - starts_[v]; ++i) {
-      const Link link{links[i].from == v ? links[i].to : links[i].from, links[i].to == v ? links[i].from : links[i].to};
-      if (link.from != v) sorted[2 * count] = link.from, sorted[2 * count + 1] = link.to, links[count++] = link;
+      const Link link{links[i].from == v ? links[i].to : links[i].from,
+                      links[i].to == v ? links[i].from : links[i].to};
+      if (link.from != v)
+        sorted[2 * count] = link.from, sorted[2 * count + 1] = link.to, links[count++] = link;
     }
     std::sort(sorted, sorted + 2 * count);
     const int degree = degrees_[v] = std::unique(sorted, sorted + 2 * count) - sorted;
     scratch.assign(2 * degree + count, -1);
     int32_t *leaving = scratch.data(), *entering = leaving + degree, *next = entering + degree;
     for (int i = count - 1; i >= 0; --i) {
-      const auto rank = [&](int32_t vertex) { return int32_t(std::lower_bound(sorted, sorted + degree, vertex) - sorted); };
+      const auto rank = [&](int32_t vertex) {
+        return int32_t(std::lower_bound(sorted, sorted + degree, vertex) - sorted);
+      };
       links[i] = {rank(links[i].from), rank(links[i].to)};
       next[i] = std::exchange(leaving[links[i].from], i);
       entering[links[i].to] = i;
@@ -83,18 +93,25 @@ class Walker {
  public:
   std::vector<int32_t> spiral;
 
-  Walker(const Fans& fans, const double* points, int64_t vertices) : fans_(fans), points_(points), marks_(vertices, Mark{-1, 0}) {}
+  Walker(const Fans& fans, const double* points, int64_t vertices)
+      : fans_(fans), points_(points), marks_(vertices, Mark{-1, 0}) {}
 
   // Counter-clockwise from the closest neighbour. Each vertex goes on from the one that found it.
   void nearest_order(int32_t v, size_t wanted) {
     start(v);
     const auto key = [&](int32_t other) {
-      const Vec3<double> gap = read3<double>(points_ + int64_t{3} * other) - read3<double>(points_ + int64_t{3} * v);
+      const Vec3<double> gap =
+          read3<double>(points_ + int64_t{3} * other) - read3<double>(points_ + int64_t{3} * v);
       return std::pair(dot(gap, gap), other);
     };
     const int32_t* ring = fans_.neighbors(v);
-    take(v, std::min_element(ring, ring + fans_.degree(v), [&](int32_t a, int32_t b) { return key(a) < key(b); }) - ring, -1, wanted);
-    for (size_t i = 1; i < spiral.size() && spiral.size() < wanted; ++i) take(spiral[i], fans_.place(spiral[i], finders_[i]), -1, wanted);
+    take(v,
+         std::min_element(ring, ring + fans_.degree(v),
+                          [&](int32_t a, int32_t b) { return key(a) < key(b); }) -
+             ring,
+         -1, wanted);
+    for (size_t i = 1; i < spiral.size() && spiral.size() < wanted; ++i)
+      take(spiral[i], fans_.place(spiral[i], finders_[i]), -1, wanted);
   }
 
   // Returns false where SpiralNet++ turns to the nearest vertices in space.
@@ -143,10 +160,13 @@ class Walker {
       return first;
     }
     const int32_t* ring = fans_.neighbors(v);
-    return std::find_if(ring, ring + first, [&](int32_t other) {
-             const Mark mark = marks_[other];
-             return mark.owner == spiral[0] && size_t(mark.position) >= begin && size_t(mark.position) < end;
-           }) - ring;
+    return std::find_if(ring, ring + first,
+                        [&](int32_t other) {
+                          const Mark mark = marks_[other];
+                          return mark.owner == spiral[0] && size_t(mark.position) >= begin &&
+                                 size_t(mark.position) < end;
+                        }) -
+           ring;
   }
 
   const Fans& fans_;
@@ -155,7 +175,8 @@ class Walker {
   std::vector<int32_t> finders_;
 };
 
-void spiral_indices(const Tensor& vertices, const Tensor& faces, int64_t dilation, bool like_spiralnet, const Tensor& out) {
+void spiral_indices(const Tensor& vertices, const Tensor& faces, int64_t dilation, bool like_spiralnet,
+                    const Tensor& out) {
   const double* points = vertices.data<double>();
   const int64_t count = vertices.size(0), length = out.size(1), wanted = length * dilation;
   const Fans fans(faces.data<int32_t>(), faces.size(0), count);
@@ -174,7 +195,8 @@ void spiral_indices(const Tensor& vertices, const Tensor& faces, int64_t dilatio
         walker.spiral.resize(1);
         for (const auto& found : nearest) walker.spiral.push_back(found.second);
       }
-      for (int64_t i = 0; i < length; ++i) rows[v * length + i] = size_t(i * dilation) < walker.spiral.size() ? walker.spiral[i * dilation] : -1;
+      for (int64_t i = 0; i < length; ++i)
+        rows[v * length + i] = size_t(i * dilation) < walker.spiral.size() ? walker.spiral[i * dilation] : -1;
     }
   });
 }

@@ -16,7 +16,8 @@ struct ListShape {
   template <class Body>
   GEOMOPS_INLINE void for_items(int64_t begin, int64_t end, Body body) const {
     for (int64_t item = begin / rows, start = item * rows; start < end; ++item, start += rows) {
-      body(item * sources, std::max(begin, start) - start, std::min(end, start + rows) - start, start - begin);
+      body(item * sources, std::max(begin, start) - start, std::min(end, start + rows) - start,
+           start - begin);
     }
   }
 };
@@ -27,7 +28,9 @@ struct SpiralLists : ListShape {
   const int32_t* indices;
   bool has_gaps;
 
-  SpiralLists(const Tensor& x, const Tensor& spirals) : ListShape{x.items(2), spirals.size(0), x.size(-2), spirals.size(1)}, indices(spirals.data<int32_t>()) {
+  SpiralLists(const Tensor& x, const Tensor& spirals)
+      : ListShape{x.items(2), spirals.size(0), x.size(-2), spirals.size(1)},
+        indices(spirals.data<int32_t>()) {
     check_indices("spirals", indices, rows * slots, sources, -1);
     int32_t signs = 0;
     for (int64_t i = 0; i < rows * slots; ++i) signs |= indices[i];
@@ -51,9 +54,12 @@ struct InverseLists : ListShape {
   static constexpr bool kRepeatsRows = true, has_gaps = true;
   const int32_t *starts, *readers, *owners;
 
-  InverseLists(const SpiralLists& forward, const Tensor& start_tensor, const Tensor& reader_tensor, const Tensor& owner_tensor)
+  InverseLists(const SpiralLists& forward, const Tensor& start_tensor, const Tensor& reader_tensor,
+               const Tensor& owner_tensor)
       : ListShape{forward.items, forward.sources, forward.rows, forward.slots},
-        starts(start_tensor.data<int32_t>()), readers(reader_tensor.data<int32_t>()), owners(owner_tensor.data<int32_t>()) {
+        starts(start_tensor.data<int32_t>()),
+        readers(reader_tensor.data<int32_t>()),
+        owners(owner_tensor.data<int32_t>()) {
     check_starts(starts, slots * rows, reader_tensor.numel());
     check_indices("readers", readers, reader_tensor.numel(), sources);
   }

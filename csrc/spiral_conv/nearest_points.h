@@ -13,7 +13,8 @@ class NearestPoints {
  public:
   using Found = std::pair<double, int32_t>;  // Squared distance and index.
 
-  NearestPoints(const double* points, int32_t count) : points_(points), order_(count), boxes_(4 * (count / kLeaf + 1)) {
+  NearestPoints(const double* points, int32_t count)
+      : points_(points), order_(count), boxes_(4 * (count / kLeaf + 1)) {
     std::iota(order_.begin(), order_.end(), 0);
     build(1, 0, count);
   }
@@ -35,28 +36,36 @@ class NearestPoints {
   const double* point(int64_t index) const { return points_ + 3 * index; }
 
   void build(int64_t node, int64_t begin, int64_t end) {
-    Box box{{kHuge<double>, kHuge<double>, kHuge<double>}, {-kHuge<double>, -kHuge<double>, -kHuge<double>}, INT32_MAX};
+    Box box{{kHuge<double>, kHuge<double>, kHuge<double>},
+            {-kHuge<double>, -kHuge<double>, -kHuge<double>},
+            INT32_MAX};
     for (int64_t i = begin; i < end; ++i) {
       box.lowest_index = std::min(box.lowest_index, order_[i]);
-      for (int a = 0; a < 3; ++a) box.low[a] = std::min(box.low[a], point(order_[i])[a]), box.high[a] = std::max(box.high[a], point(order_[i])[a]);
+      for (int a = 0; a < 3; ++a)
+        box.low[a] = std::min(box.low[a], point(order_[i])[a]),
+        box.high[a] = std::max(box.high[a], point(order_[i])[a]);
     }
     boxes_[node] = box;
     if (end - begin <= kLeaf) return;
     int axis = 0;
     for (int a = 1; a < 3; ++a) axis = box.high[a] - box.low[a] > box.high[axis] - box.low[axis] ? a : axis;
     const int64_t middle = (begin + end) / 2;
-    std::nth_element(&order_[begin], &order_[middle], order_.data() + end, [&](int32_t a, int32_t b) { return Found{point(a)[axis], a} < Found{point(b)[axis], b}; });
+    std::nth_element(&order_[begin], &order_[middle], order_.data() + end, [&](int32_t a, int32_t b) {
+      return Found{point(a)[axis], a} < Found{point(b)[axis], b};
+    });
     build(2 * node, begin, middle);
     build(2 * node + 1, middle, end);
   }
 
   Found bound(int64_t node, const double* query) const {
     double gap[3];
-    for (int a = 0; a < 3; ++a) gap[a] = std::clamp(query[a], boxes_[node].low[a], boxes_[node].high[a]) - query[a];
+    for (int a = 0; a < 3; ++a)
+      gap[a] = std::clamp(query[a], boxes_[node].low[a], boxes_[node].high[a]) - query[a];
     return {dot(read3<double>(gap), read3<double>(gap)), boxes_[node].lowest_index};
   }
 
-  void search(int64_t node, int64_t begin, int64_t end, int32_t self, size_t count, std::vector<Found>& heap) const {
+  void search(int64_t node, int64_t begin, int64_t end, int32_t self, size_t count,
+              std::vector<Found>& heap) const {
     const auto wanted = [&](Found candidate) { return heap.size() < count || candidate < heap.front(); };
     if (end - begin > kLeaf) {
       const Found bounds[2] = {bound(2 * node, point(self)), bound(2 * node + 1, point(self))};

@@ -27,7 +27,8 @@ def check_tensor(name: str, value: object) -> None:
 
 
 def check_floating(name: str, tensor: Tensor) -> None:
-    check_tensor(name, tensor)
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        check_tensor(name, tensor)
     if tensor.dtype not in FLOATING:
         raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, got {tensor.dtype}")
 

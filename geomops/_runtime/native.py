@@ -5,7 +5,7 @@ import functools
 import importlib
 import importlib.util
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -68,6 +68,11 @@ def cuda_module() -> ModuleType:
     )
 
 
+def signature(arguments: tuple[Any, ...]) -> Hashable | None:
+    """Equal for calls whose tensors have equal devices, dtypes and shapes. None if one is a subclass."""
+    return cpu_module().signature(arguments)
+
+
 def run_cpu(kernel: str, *arguments: Any) -> int:
     return getattr(cpu_module(), kernel)(torch.get_num_threads(), -1, 0, *arguments)
 
@@ -95,8 +100,11 @@ def _triton_kernels(family: str) -> ModuleType:
 
 def run_widened(family: str, kernel: str, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
     """`run`, for a CPU kernel that does not read or write the 16-bit types itself."""
-    if inputs[0].dtype not in _NARROW or on_gpu(inputs[0]):
+    if on_gpu(inputs[0]):
         return run(family, kernel, *inputs, *outputs)
+    if inputs[0].dtype not in _NARROW:
+        run_cpu(kernel, *inputs, *outputs)
+        return
     wide = [
         y if y is None or y.dtype not in _NARROW else torch.empty_like(y, dtype=torch.float32)
         for y in outputs

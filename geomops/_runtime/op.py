@@ -1,12 +1,14 @@
 """The one helper that defines an op. docs/adding-an-op.md walks through its use."""
 
+import operator
 from collections import namedtuple
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
 
+from . import native
 from . import torch_private as private
 from .checks import check_exact, check_tensor
 
@@ -15,6 +17,7 @@ Spec = tuple[Sequence[int], torch.dtype]
 Tensors = Sequence[Any]  # Tensors, with None where one is absent or unwanted.
 
 KERNEL_DEVICES = {"cpu", "cuda", "meta"}
+_MOST_PLANS = 256
 _LIBRARY = torch.library.Library("geomops", "DEF")
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
@@ -30,6 +33,15 @@ _SCHEMA_TYPES: dict[object, str] = {
 
 def contiguous(*tensors: Tensor | None) -> Tensors:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def define_unbatched(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Registers an op of integer results whose size depends on the data."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.dynamic_output_shape,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"geomops::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.geomops, name).default
 
 
 def pullback(function: Callable[..., Tensors], inputs: Tensors, cotangents: Tensors) -> Tensors:
@@ -116,6 +128,9 @@ class Op(Generic[A]):
         self._inputs = [self._fields.index(name) for name in self.differentiable]
         self._constants = [i for i in self._tensors if i not in self._inputs]
         self._kept = [i for i in self._tensors if self._fields[i] not in self.forward_only]
+        # Other tensors are indices and constants, of which only the type is checked.
+        self._screened = operator.itemgetter(0, *[i for i in self._inputs if i] or [-1])
+        self._runs: dict[Hashable, Callable[[A], Tensors]] = {}
         self._function = self._autograd_function()
         parameters = ", ".join(f"{kind} {name}" for name, kind in self._types.items())
         returns = ", ".join(["Tensor"] * (len(self.outputs) + len(self.notes)))
@@ -131,17 +146,41 @@ class Op(Generic[A]):
 
     def __call__(self, *arguments: Any) -> Any:
         """The outputs and notes, as a tuple."""
-        if not torch.compiler.is_compiling() and private.is_plain_eager(arguments):
+        if not torch.compiler.is_compiling() and private.is_plain_eager(self._screened(arguments)):
             # The dispatcher would only lead here, at several times the cost of a small kernel.
-            if self._needs_gradient(arguments):
-                return self._function.apply(self._run, *arguments)
-            return self._run(self.Arguments(*arguments))
+            key = native.signature(arguments)
+            if key is not None:
+                run = self._runs.get(key) or self._remember(key, self.Arguments(*arguments))
+                if self._needs_gradient(arguments):
+                    return self._function.apply(run, *arguments)
+                return run(tuple.__new__(self.Arguments, arguments))
         if arguments[0].device.type not in KERNEL_DEVICES:
             a = self.Arguments(*arguments)
             self.describe(a)
             notes = self.reference_notes(a)
             return (*self.formula(a, notes), *notes)
         return self._as_tuple(self.overload(*arguments))
+
+    def _remember(self, key: Hashable, a: A) -> Callable[[A], Tensors]:
+        """Checks depend only on shapes, dtypes and options, so a repeated call skips them."""
+        if len(self._runs) >= _MOST_PLANS:
+            self._runs.clear()
+        return self._runs.setdefault(key, self._plan(a))
+
+    def _plan(self, a: A) -> Callable[[A], Tensors]:
+        """Checks the arguments, and returns what runs the kernel on any like them."""
+        device, forward = a[0].device, self.forward
+        # empty_like is the fastest way to allocate. A template of one stored number gives a contiguous result.
+        templates = [
+            torch.empty((), dtype=dtype, device=device).expand(shape) for shape, dtype in self._check(a)
+        ]
+
+        def run(a: A) -> Tensors:
+            results = tuple(map(torch.empty_like, templates))
+            forward(a, results)
+            return results
+
+        return run
 
     def _schema_types(self) -> dict[str, str]:
         return {name: _SCHEMA_TYPES[kind] for name, kind in get_type_hints(self.Arguments).items()}
@@ -170,9 +209,8 @@ class Op(Generic[A]):
         return tuple([a[0].new_empty(shape, dtype=dtype) for shape, dtype in self._check(a)])
 
     def _run(self, a: A) -> Tensors:
-        results = self._allocate(a)
-        self.forward(a, results)
-        return results
+        key = native.signature(a)
+        return (self._plan(a) if key is None else self._runs.get(key) or self._remember(key, a))(a)
 
     def _needs_gradient(self, arguments: Sequence[Any]) -> bool:
         if torch.is_grad_enabled():
@@ -351,9 +389,9 @@ class _GradientOp(Op[Any]):
         self._check(a)
         return self._filled(a, self.primal.new_gradients(a, a.needs))
 
-    def _run(self, a: Any) -> Tensors:
+    def _plan(self, a: Any) -> Callable[[Any], Tensors]:
         self._check(a)
-        return self._filled(a, self.primal.backward(*self._split(a)))
+        return lambda b: self._filled(b, self.primal.backward(*self._split(b)))
 
     def formula(self, a: Any, notes: Tensors) -> Tensors:
         return self._filled(a, self.primal.formula_gradients(*self._split(a)))

@@ -30,7 +30,7 @@ def is_plain_eager(arguments: Iterable[object]) -> bool:
     """Whether nothing (a transform, mode, subclass, tracer or profiler) needs to see the call dispatched."""
     keys = _thread_keys().raw_repr()
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if argument is not None and isinstance(argument, Tensor):
             keys |= _tensor_keys(argument).raw_repr()
     return not (keys & _UNUSUAL_KEYS or forward_ad._current_level >= 0 or profiler._is_profiler_enabled)
 

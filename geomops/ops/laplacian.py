@@ -105,10 +105,10 @@ _laplacian = _Laplacian()
 def make_factors(
     topology: Topology, weights: str, normalize: str | None, vertices: Tensor | None, like: Tensor
 ) -> Factors:
+    if weights == "uniform" and normalize in ("degree", None):
+        return Factors(None, topology.inverse_degrees.like(like) if normalize else None)
     check_option("weights", weights, ("uniform", "cotangent"))
     check_option("normalize", normalize, ("degree", "area", None))
-    if weights == "uniform" and normalize != "area":
-        return Factors(None, topology.inverse_degrees.like(like) if normalize else None)
     if vertices is None:
         raise ValueError(f"weights={weights!r} with normalize={normalize!r} needs vertices")
     values = None
@@ -128,6 +128,13 @@ def fit_factors(
     x: Tensor, factors: Factors, batch: Sequence[int] = ()
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """x, the weights and the scale, on one batch shape and with the factors in x's precision."""
+    if (
+        x.dim() == 2
+        and not batch
+        and factors.weights is None
+        and (factors.scale is None or (factors.scale.dim(), factors.scale.dtype) == (1, x.dtype))
+    ):
+        return x, None, factors.scale
     own = x.shape[:-2]
     for factor in factors:
         if factor is not None and factor.dim() > 1:

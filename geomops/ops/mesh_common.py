@@ -13,7 +13,6 @@ from torch import Tensor
 from .._runtime import native
 from .._runtime.checks import (
     accumulation_dtype,
-    broadcast_batches,
     check_exact,
     check_floating,
     check_integer,
@@ -23,6 +22,7 @@ from .._runtime.op import Op, Spec, Tensors, contiguous
 from ..prepared.topology import as_faces
 from ..prepared.triangle_tree import MESHES, SIZES, TriangleTree, face_orientations
 from ..reference.winding_number import first_mesh_orientation
+from .point_queries import as_points, pair_with_items
 
 
 def _check_vertices_and_faces(a: Any) -> None:
@@ -139,16 +139,8 @@ def query_arguments(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """points, index and vertices as the ops take them, with the batch shapes broadcast."""
     items = as_items(vertices)
-    check_floating("points", points)
-    check_shape("points", points, ..., "P", 3)
-    if points.dtype != items.dtype and torch.float16 != points.dtype != torch.bfloat16:
-        raise TypeError(f"points is {points.dtype}, but vertices is {vertices.dtype}; convert one of them")
-    if vertices.dim() > 2:
-        index = torch.arange(items.shape[0], device=items.device).view(vertices.shape[:-2])
-    if index is not None:
-        batch = broadcast_batches(points=points.shape[:-2], meshes=index.shape)
-        points, index = points.expand(*batch, -1, 3), index.expand(batch)
-    return points.to(items.dtype), index, items
+    points = as_points(points, 3, "vertices", vertices)
+    return *pair_with_items(points, "the meshes", vertices.shape[:-2], index), items
 
 
 def unprepared_arguments(points: Tensor, vertices: Tensor, faces: Any) -> tuple[Any, ...]:

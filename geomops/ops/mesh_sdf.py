@@ -63,9 +63,7 @@ class _MeshSDF(Op[_Arguments]):
             return
         mesh, queries = common.refit(common.structure_of(a), a.geometry), contiguous(a.points, a.index)
         outputs = *self._padded(results[:-2]), *results[-2:]
-        native.run_native(
-            "mesh_sdf", *mesh, *a[7:], *queries, _coherent_order(*queries), *outputs
-        )
+        native.run_native("mesh_sdf", *mesh, *a[7:], *queries, _coherent_order(*queries), *outputs)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         by_points = self.new_gradient("points", a.points) if needs[0] else None

@@ -17,7 +17,9 @@ PLAIN, LAPLACIAN, TRANSPOSED = range(3)  # The forms of csrc/sparse/cpu.cpp.
 
 def contiguous_rows(tensor: Tensor | None) -> Tensor | None:
     """Contiguous along the last axis. A batch that was only expanded stays so."""
-    return tensor if tensor is None or tensor.stride(-1) == 1 else tensor.contiguous()
+    return (
+        tensor if tensor is None or tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
+    )
 
 
 def run_product(

@@ -133,7 +133,7 @@ class Topology(Prepared):
 
 
 def check_on_topology(name: str, x: Tensor, topology: Topology, channels: int | None = None) -> None:
-    """x must be (..., V, channels) for the topology's V, on its device."""
+    """x must be (..., V, channels) for the topology's V."""
     check_type("topology", topology, Topology)
     check_floating(name, x)
     shape = x.shape
@@ -149,10 +149,6 @@ def check_on_topology(name: str, x: Tensor, topology: Topology, channels: int | 
         raise ValueError(
             f"{name} has {shape[-2]} vertices in shape {tuple(shape)}, but the topology has {count}, "
             f"with indices up to {count - 1} ({hint})"
-        )
-    if x.device != topology.faces.device:
-        raise ValueError(
-            f"{name} is on {x.device}, but the topology is on {topology.device}; use topology.to(device)"
         )
 
 

@@ -1,9 +1,12 @@
 """The functions that have kernels, again in plain PyTorch. These are the specification."""
 
 from .face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
+from .gaussian_field import gaussian_field
+from .grid_sdf import grid_sdf
 from .heatmap_divergence import heatmap_divergence
 from .heatmap_moments import heatmap_moments
 from .laplacian import laplacian, laplacian_loss
+from .marching_cubes import marching_cubes
 from .mesh_sdf import closest_points, mesh_sdf
 from .soft_argmax import soft_argmax
 from .sparse_product import sparse_product
@@ -14,10 +17,13 @@ __all__ = [
     "closest_points",
     "face_areas",
     "face_normals",
+    "gaussian_field",
+    "grid_sdf",
     "heatmap_divergence",
     "heatmap_moments",
     "laplacian",
     "laplacian_loss",
+    "marching_cubes",
     "mesh_sdf",
     "soft_argmax",
     "sparse_product",

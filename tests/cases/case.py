@@ -25,6 +25,8 @@ class Case:
     units: tuple | None = None
     # Whether the output is one number for the whole batch.
     reduces: bool = False
+    # Whether its GPU kernels are CUDA C++ rather than Triton.
+    cuda_module: bool = False
     # Inductor takes seconds per graph, so it compiles one case of each op.
     main: bool = False
 

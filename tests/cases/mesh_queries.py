@@ -26,6 +26,7 @@ def query(op, function, variant, powers, shared=False, main=False, **options):
         kernels=WINDING if op == "winding_number" else ("mesh_sdf", "mesh_sdf_backward"),
         batched=1 if shared else 2,
         units=powers and ((1, 1), powers),
+        cuda_module=True,
         main=main,
     )
 
@@ -55,6 +56,7 @@ CASES = [
         from_pack,
         lambda: geomops.MeshSDF.pack([cube(VERTICES.dtype), (VERTICES, FACES)]),
         batched=1,
+        cuda_module=True,
     ),
     Case(
         "winding_number",
@@ -63,5 +65,6 @@ CASES = [
         updated,
         lambda: geomops.MeshSDF(VERTICES, FACES),
         kernels=WINDING,
+        cuda_module=True,
     ),
 ]

@@ -1,0 +1,1 @@
+#include "marching_cubes/marching_cubes.h"

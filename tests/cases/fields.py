@@ -1,0 +1,80 @@
+import torch
+
+import geomops
+
+from .case import Case, normal, uniform
+
+
+def lookup(mode, shape, shared=False, main=False):
+    grid = geomops.Grid((-1, -0.5, 0)[: len(shape)], (1, 1, 0.7)[: len(shape)], shape)
+    return Case(
+        "grid_sdf",
+        f"{mode}-{'x'.join(map(str, shape))}",
+        lambda batch: [0.7 * normal(*batch, 21, len(shape)), normal(*(() if shared else batch), *shape)],
+        lambda api, _, points, values: api.grid_sdf(points, values, grid, mode=mode),
+        batched=1 if shared else None,
+        cuda_module=True,
+        main=main,
+    )
+
+
+def gaussians(ndim, shared=False, main=False):
+    def inputs(batch):
+        own = (*(() if shared else batch), 5)
+        rotations = normal(*own, 4) if ndim == 3 else normal(*own)
+        return [
+            normal(*batch, 19, ndim),
+            normal(*own, ndim),
+            uniform(0.5, 2, *own, ndim),
+            rotations,
+            normal(*own),
+        ]
+
+    def call(api, _, points, means, scales, rotations, weights):
+        return api.gaussian_field(points, means, scales=scales, rotations=rotations, weights=weights)
+
+    return Case(
+        "gaussian_field",
+        f"{ndim}d",
+        inputs,
+        call,
+        batched=1 if shared else None,
+        units=((1, 1, 1, 0, 0), (0,)),
+        main=main,
+    )
+
+
+def from_covariances(ndim):
+    return Case(
+        "gaussian_field",
+        f"covariances-{ndim}d",
+        lambda batch: [
+            normal(*batch, 9, ndim),
+            normal(*batch, 3, ndim),
+            torch.eye(ndim) + uniform(-0.25, 0.25, *batch, 3, ndim, ndim),
+        ],
+        lambda api, _, points, means, covariances: api.gaussian_field(points, means, covariances=covariances),
+        units=((1, 1, 2), (0,)),
+    )
+
+
+CASES = [
+    lookup("linear", (4, 3, 5), main=True),
+    lookup("linear", (5, 2), shared=True),
+    lookup("cubic", (6, 2, 3), shared=True),
+    lookup("cubic", (4, 7)),
+    gaussians(3, main=True),
+    gaussians(2, shared=True),
+    from_covariances(2),
+    from_covariances(3),
+]
+
+FULL_SIZE = [
+    (
+        "gaussian_field",
+        lambda points, means, scales: geomops.gaussian_field(points, means, scales=scales),
+        [(65536, ndim), (1000, ndim), (1000, ndim)],
+        dtypes,
+    )
+    for ndim, dtypes in ((3, (torch.float32, torch.float64)), (2, (torch.float32,)))
+]

@@ -1,0 +1,171 @@
+import math
+
+import pytest
+import torch
+
+import geomops
+from geomops import Grid, gaussian_field, grid_sdf, reference
+
+from .support import assert_close, assert_matches_reference, with_gradients
+
+MODES = pytest.mark.parametrize("mode", ["linear", "cubic"])
+
+
+@MODES
+def test_the_upper_corner(backend, mode):
+    grid = Grid(0, (1, 2, 3), (2, 3, 4))
+    values = backend.tensor(grid.points() @ torch.tensor([100.0, 10, 1]))
+    assert grid_sdf(backend.tensor([[1, 2, 3]]), values, grid, mode=mode).item() == pytest.approx(123)
+
+
+@MODES
+@pytest.mark.parametrize("shape", [(2, 2, 2), (3, 4, 9), (7, 5), (5, 1, 6)], ids=str)
+def test_a_linear_field_is_exact_up_to_the_border(backend, mode, shape):
+    upper, slope = (
+        torch.tensor(shape).double().sub(1).sign() * 2,
+        torch.randn(len(shape), dtype=torch.float64),
+    )
+    grid, points = Grid(0, upper, shape), torch.rand(200, len(shape)) * upper
+    values = backend.tensor(grid.points(dtype=torch.float64) @ slope, torch.float64)
+    assert_close(
+        grid_sdf(backend.tensor(points, torch.float64), values, grid, mode=mode), points @ slope, 1e-13
+    )
+
+
+def test_linear_mode_is_grid_sample_inside_the_box():
+    points, values = 2 * torch.rand(500, 3) - 1, torch.randn(4, 5, 6)
+    expected = torch.nn.functional.grid_sample(
+        values[None, None], points.flip(-1).view(1, 1, 1, -1, 3), align_corners=True
+    )
+    assert_close(grid_sdf(points, values, Grid(-1, 1, values.shape)), expected.flatten())
+
+
+def test_the_cubic_gradient_is_continuous_across_cells():
+    grid, values = Grid(0, 5, (6, 6, 6)), torch.randn(6, 6, 6, dtype=torch.float64)
+    on_faces = torch.randint(1, 5, (50, 3)).double()
+    sides = [
+        torch.func.grad(lambda p: grid_sdf(p, values, grid, mode="cubic").sum())(on_faces + step)
+        for step in (-1e-9, 1e-9)
+    ]
+    assert_close(*sides, 1e-7)
+
+
+def test_far_queries_keep_growing(backend):
+    grid = Grid(-1, 1, (9, 9, 9))
+    points = backend.tensor([[2, 0, 0], [30, 0, 0], [0, -1e6, 0], [math.inf, 0, 0]])
+    values = grid_sdf(points, backend.tensor(grid.points().norm(dim=-1) - 0.5), grid)
+    assert values.tolist() == pytest.approx([1.5, 29.5, 1e6 - 0.5, math.inf])
+
+
+@MODES
+def test_an_eikonal_loss_trains_the_values(mode):
+    grid = Grid(-1, 1, (12, 12))
+    values = (3 * (grid.points().norm(dim=-1) - 0.5)).requires_grad_()
+    optimizer, losses = torch.optim.Adam([values], lr=0.03), []
+    for _ in range(120):
+        points = (2 * torch.rand(500, 2) - 1).requires_grad_()
+        (slopes,) = torch.autograd.grad(
+            grid_sdf(points, values, grid, mode=mode).sum(), points, create_graph=True
+        )
+        optimizer.zero_grad()
+        losses.append((slopes.norm(dim=-1) - 1).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 30
+
+
+@MODES
+def test_many_points_on_threads_in_deterministic_mode(backend, mode, threads):
+    grid = Grid(-1, 1, (9, 8, 7))
+    functions = [lambda p, v, api=api: api.grid_sdf(p, v, grid, mode=mode) for api in (geomops, reference)]
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_matches_reference(
+            *functions,
+            [backend.tensor(x, torch.float64) for x in (torch.randn(3, 4000, 3), torch.randn(3, 9, 8, 7))],
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_tiny_gaussian_one_scale_from_its_mean(backend):
+    means, scales = backend.tensor([[0.5, -2, 0]]), backend.tensor([[1e-4] * 3])
+    points = backend.tensor([[0.5, -2, 1e-4]])
+    for shape in {"scales": scales}, {"covariances": torch.diag_embed(scales**2)}:
+        assert gaussian_field(points, means, **shape).item() == pytest.approx(math.exp(-0.5))
+
+
+def test_rotations_turn_the_long_axis_counter_clockwise():
+    point, scales = torch.tensor([[3 * math.cos(0.4), 3 * math.sin(0.4), 0]]), torch.tensor([[3, 0.1, 0.1]])
+    quaternion = 5 * torch.tensor([[math.cos(0.2), 0, 0, math.sin(0.2)]])
+    for ndim, rotations in (3, quaternion), (2, torch.tensor([0.4])):
+        value = gaussian_field(
+            point[:, :ndim], torch.zeros(1, ndim), scales=scales[:, :ndim], rotations=rotations
+        )
+        assert value.item() == pytest.approx(math.exp(-0.5))
+
+
+def test_covariances_follow_the_textbook_formula():
+    points, means, roots = (
+        torch.randn(9, 3).double(),
+        torch.randn(4, 3).double(),
+        torch.randn(4, 3, 3).double(),
+    )
+    covariances, offsets = roots @ roots.mT + 0.1 * torch.eye(3), points[:, None] - means
+    expected = torch.exp(-torch.einsum("pgi,gij,pgj->pg", offsets, covariances.inverse(), offsets) / 2).sum(1)
+    assert_close(gaussian_field(points, means, covariances=covariances), expected, 1e-12)
+
+
+@pytest.mark.parametrize("ndim", [2, 3])
+def test_culling_changes_nothing_above_rounding(backend, ndim, threads, monkeypatch):
+    if backend.is_gpu:
+        monkeypatch.setattr(pytest.importorskip("geomops.kernels.gaussian_field"), "_SORTED_FROM", 0)
+    point_count, count = (260, 90) if backend.is_rehearsal else (5000, 700)
+    points, means = torch.rand(point_count, ndim) ** 3, torch.rand(count, ndim) ** 3
+    points[:70], weights = points[0], torch.randn(count).relu()
+    scales, rotations = (
+        0.02 * torch.rand(count, ndim) + 1e-3,
+        torch.randn(count, 4) if ndim == 3 else torch.randn(count),
+    )
+
+    def call(api):
+        return lambda p, m, s, r, w: api.gaussian_field(p, m, scales=s, rotations=r, weights=w)
+
+    inputs = [backend.tensor(x, torch.float64) for x in (points, means, scales, rotations, weights)]
+    assert_matches_reference(call(geomops), call(reference), inputs)
+
+
+def test_no_gaussians_give_zero(device_backend):
+    inputs = [device_backend.tensor(x) for x in (torch.ones(4, 3), torch.ones(0, 3))]
+    (values,), (by_points, _) = with_gradients(lambda p, m: gaussian_field(p, m, scales=m), inputs)
+    assert values.tolist() == [0] * 4
+    assert not by_points.any()
+
+
+POINTS, CUBE = torch.ones(5, 3), Grid(0, 1, (2, 3, 4))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: grid_sdf(POINTS, torch.ones(4, 3, 2), CUBE), r"\(\.\.\., 2, 3, 4\), got \(4, 3, 2\)"),
+        (lambda: grid_sdf(POINTS[:, :2], torch.ones(2, 3, 4), CUBE), "points must have shape"),
+        (lambda: grid_sdf(POINTS, torch.ones(2, 3, 4), CUBE, mode="nearest"), "mode"),
+        (lambda: grid_sdf(POINTS[:, :1], torch.ones(4), Grid(0, 1, 4)), "2 or 3 axes"),
+        (lambda: gaussian_field(POINTS, POINTS), "either covariances"),
+        (lambda: gaussian_field(POINTS, POINTS, covariances=torch.ones(5, 3, 3)), "positive definite"),
+        (
+            lambda: gaussian_field(POINTS, POINTS, covariances=-torch.eye(3).expand(5, 3, 3)),
+            "positive definite",
+        ),
+        (
+            lambda: gaussian_field(POINTS, POINTS, scales=POINTS * torch.arange(5.0).sub(2).view(5, 1)),
+            "Gaussian 2",
+        ),
+        (lambda: gaussian_field(POINTS, POINTS, scales=POINTS, rotations=POINTS), r"rotations.*5, 4"),
+        (lambda: gaussian_field(POINTS, POINTS, scales=POINTS, weights=torch.ones(4)), "weights"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

@@ -1,0 +1,175 @@
+import math
+
+import pytest
+import torch
+from torch.nn.functional import pad
+
+import geomops
+from geomops import Grid, MeshSDF, extract_surface, marching_cubes, reference
+from geomops.plot import new_figure
+from geomops.shapes import blob
+
+from .support import assert_close, assert_matches_reference
+
+
+def assert_closed_manifold(vertices, faces):
+    """Every directed edge occurs once and its reverse once, and every vertex is used."""
+    keys, reverse = faces * len(vertices) + faces.roll(-1, 1), faces.roll(-1, 1) * len(vertices) + faces
+    assert torch.equal(keys.flatten().sort().values, reverse.unique())
+    assert len(faces.sort(1).values.unique(dim=0)) == len(faces)
+    assert len(faces.unique()) == len(vertices)
+
+
+def volume(vertices, faces):
+    return torch.linalg.det(vertices[faces].double()).sum().item() / 6
+
+
+def test_a_block_gives_a_closed_outward_surface(backend):
+    occupancy = pad(torch.ones(2, 2, 2), (1,) * 6).bool().to(backend.device)
+    for values in 1.0 - 2 * occupancy, occupancy:
+        vertices, faces = marching_cubes(values)
+        assert_closed_manifold(vertices, faces)
+        assert volume(vertices, faces) == pytest.approx(17 / 3)
+    assert backend.ran == {"count_surface", "emit_surface"}
+
+
+def test_no_sign_change_gives_an_empty_mesh(backend):
+    for values in torch.ones(3, 4, 5), -torch.ones(3, 4, 5), torch.zeros(2, 2, 2):
+        assert [x.shape for x in marching_cubes(backend.tensor(values))] == [(0, 3), (0, 3)]
+
+
+@pytest.mark.parametrize("shape", [(14, 15, 16), (3, 4, 62), (2, 3, 63), (4, 2, 130)], ids=str)
+@pytest.mark.parametrize("ties", [False, True])
+def test_random_values_give_no_holes_and_equal_the_reference(backend, shape, ties, threads):
+    values = pad(torch.randint(-1, 2, shape).float() if ties else torch.randn(shape), (1,) * 6, value=1)
+    vertices, faces = marching_cubes(backend.tensor(values))
+    assert_closed_manifold(vertices, faces)
+    assert volume(vertices, faces) > 0
+    assert_close((vertices, faces), reference.marching_cubes(values), 1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_gradients_world_coordinates_and_strides(backend, dtype):
+    grid, values = (
+        Grid((-1, 0, 5), (1, 3, 6), (5, 6, 70)),
+        backend.tensor(torch.randn(70, 6, 5), dtype).permute(2, 1, 0),
+    )
+    assert_matches_reference(
+        *(lambda v, api=api: api.marching_cubes(v, grid, level=0.25) for api in (geomops, reference)),
+        [values],
+    )
+
+
+def test_derivatives_of_every_kind_and_the_op_check():
+    values = torch.randn(3, 3, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda v: marching_cubes(v)[0], values, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(lambda v: marching_cubes(v)[0], values)
+    assert_close(
+        *(
+            transform(lambda v: marching_cubes(v)[0])(values)
+            for transform in (torch.func.jacfwd, torch.func.jacrev)
+        )
+    )
+    torch.library.opcheck(torch.ops.geomops.marching_cubes.default, (values, 0.0))
+
+
+def test_nan_never_becomes_a_face_and_infinity_is_only_large(backend):
+    values = torch.randn(9, 9, 70)
+    for special in math.nan, math.inf, -math.inf:
+        values[torch.rand(values.shape) < 0.08] = special
+    vertices, faces = marching_cubes(backend.tensor(values))
+    assert vertices.isfinite().all()
+    assert len(faces.unique()) == len(vertices)
+    assert_close((vertices, faces), reference.marching_cubes(values), 1e-7)
+
+
+def counted(field):
+    def wrapper(points):
+        wrapper.count += len(points)
+        return field(points)
+
+    wrapper.count = 0
+    return wrapper
+
+
+@pytest.mark.parametrize("shape", [(65, 65, 65), (70, 37, 50), (2, 2, 2), (3, 90, 2)], ids=str)
+@pytest.mark.parametrize(("level", "lipschitz"), [(0, 1), (0.1, 2.5), (-5, 1)])
+def test_a_true_bound_gives_the_dense_mesh(device_backend, shape, level, lipschitz):
+    vertices, faces = blob(2)
+    sdf = (
+        MeshSDF(vertices, faces)
+        if device_backend.device == "cpu" and not device_backend.is_gpu
+        else lambda p: (p - 0.2).norm(dim=-1) - 0.7
+    )
+    grid = Grid((-1.3, -0.6, -0.9), (1.4, 1.2, 0.1), shape, device=device_backend.device)
+    dense, sparse = (
+        extract_surface(sdf, grid, level=level),
+        extract_surface(sdf, grid, level=level, lipschitz=lipschitz),
+    )
+    assert_close(dense, marching_cubes(geomops.sample_grid(sdf, grid), grid, level=level), 0)
+    assert_close(sparse, dense, 1e-7)
+
+
+def test_nodes_exactly_on_the_level_with_the_bound_just_met():
+    def box(points):
+        return points.abs().amax(-1) - 0.5
+
+    grid = Grid(-1, 1, (129, 129, 129))
+    assert_close(extract_surface(box, grid, lipschitz=1), extract_surface(box, grid), 0)
+
+
+def test_spot_needs_forty_times_fewer_evaluations(real_mesh):
+    vertices, faces = real_mesh("spot.obj")
+    field = counted(MeshSDF(vertices, faces))
+    mesh = extract_surface(field, Grid.around(vertices, 257, padding=0.05 / 0.9), lipschitz=1)
+    assert field.count < 257**3 / 40
+    assert_closed_manifold(*mesh)
+    assert volume(*mesh) == pytest.approx(volume(vertices, faces), rel=1e-3)
+
+
+@pytest.mark.parametrize("lipschitz", [None, 1])
+def test_gradients_reach_the_field(lipschitz):
+    radius = torch.tensor(0.6)
+    grid = Grid(-1, 1, (40, 40, 40))
+    assert_matches_reference(
+        lambda r: extract_surface(lambda p: p.norm(dim=-1) - r, grid, lipschitz=lipschitz, dtype=r.dtype),
+        lambda r: reference.marching_cubes(grid.points(dtype=r.dtype).norm(dim=-1) - r, grid),
+        [radius.double()],
+    )
+
+
+def test_a_plot_is_red_inside_and_blue_outside():
+    pytest.importorskip("matplotlib")
+    grid = Grid(-1, (1, 2, 1), (9, 13, 11))
+    axes = geomops.plot_field(grid.points().norm(dim=-1) - 0.5, grid, axis=0, ax=new_figure().subplots())
+    image, contour = axes.collections
+    (red, _, blue, _), (far_red, _, far_blue, _) = image.to_rgba(torch.tensor([-0.3, 1]).numpy())
+    assert red > blue and far_blue > far_red
+    assert (axes.get_xlabel(), axes.get_ylabel(), list(contour.levels)) == ("y", "z", [0])
+
+
+CUBE = Grid(-1.5, 1.5, (65, 65, 65))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: marching_cubes(torch.ones(3, 3)), r"\(X, Y, Z\)"),
+        (lambda: marching_cubes(torch.ones(3, 3, 1)), "2 nodes per axis"),
+        (lambda: marching_cubes(torch.ones(3, 3, 3), CUBE), r"\(65, 65, 65\)"),
+        (lambda: marching_cubes(torch.ones(3, 3, 3).long()), "values must be float"),
+        (lambda: extract_surface(lambda p: p.T, CUBE), "one floating value per point"),
+        (lambda: extract_surface(lambda p: p[:, 0], CUBE, lipschitz=0), "lipschitz"),
+        (
+            lambda: extract_surface(lambda p: 1.2 * p.norm(dim=1) - 1, CUBE, lipschitz=1),
+            "faster than lipschitz=1",
+        ),
+        (
+            lambda: extract_surface(MeshSDF(blob(2)[0], blob(2)[1][:-60]), CUBE, lipschitz=1),
+            "faster than lipschitz=1",
+        ),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

@@ -1,0 +1,83 @@
+"""The build, the GPU check and the benchmarks, as their commands run them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import report
+from geomops._runtime import native
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, **environment):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env=inherited | environment,
+        capture_output=True,
+        text=True,
+    )
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_a_missing_compiler_gives_the_fix(tmp_path):
+    status, output = python(
+        "setup.py", "build_ext", "-t", tmp_path, "-b", tmp_path, CXX="no-such-compiler", GEOMOPS_CUDA="0"
+    )
+    assert status != 0
+    assert "needs a C++17 compiler" in output
+
+
+def test_a_missing_native_module_gives_the_fix(monkeypatch):
+    monkeypatch.setitem(sys.modules, "geomops._runtime._cuda", None)
+    with pytest.raises(ImportError, match="put nvcc on PATH"):
+        native.cuda_module.__wrapped__()
+    monkeypatch.setitem(sys.modules, "geomops._runtime._baseline", None)
+    with pytest.raises(ImportError, match="pip install"):
+        native.cpu_module.__wrapped__()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files")
+def test_the_native_modules_link_to_no_torch_or_cuda_library():
+    for module in (ROOT / "geomops" / "_runtime").glob("*.so"):
+        linked = subprocess.run(["ldd", module], capture_output=True, text=True, check=True).stdout
+        assert not any(name in linked for name in ("libtorch", "libc10", "libcudart"))
+
+
+def test_importing_loads_no_heavy_module():
+    heavy = "torch._dynamo", "sympy", "triton", "trimesh", "matplotlib", "scipy"
+    code = "import sys, torch, geomops; geomops.soft_argmax(torch.ones(3), 1)"
+    code += f"; print([name for name in {heavy} if name in sys.modules])"
+    assert python("-c", code) == (0, "[]\n")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_the_check_of_the_card_fails_without_one():
+    status, output = python("tools/gpu_check.py")
+    assert status != 0
+    assert "needs a GPU" in output
+
+
+def test_the_check_of_the_card_is_rehearsed(tmp_path):
+    status, output = python(
+        "tools/gpu_check.py", "--rehearse", "--op", "soft_argmax", "--results", tmp_path / "cpu.csv"
+    )
+    assert status == 0, output
+    assert "| 64 × 17 × 64 × 48 | F+B |" in output
+
+
+def test_every_benchmark_agrees_with_its_peers():
+    status, output = python(
+        "-m", "pytest", "-q", "benchmarks", "--tiny", "--benchmark-quiet", "-k", "not compiled"
+    )
+    assert status == 0, output
+
+
+def test_the_benchmark_tables_are_those_of_the_results_files():
+    assert (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8") == report.updated_page()

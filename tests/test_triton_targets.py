@@ -1,0 +1,52 @@
+"""Triton kernels compile for real cards, in the configurations that their launchers pick."""
+
+import importlib
+import json
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+import geomops.kernels
+
+
+def compile_for(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.compile_triton", *arguments]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def launched_kernels():
+    for module in pkgutil.iter_modules(geomops.kernels.__path__):
+        source = Path(importlib.import_module(f"geomops.kernels.{module.name}").__file__).read_text(
+            encoding="utf-8"
+        )
+        for name in set(re.findall(r"launch\(\s*(_\w+),", source)):
+            yield f"geomops.kernels.{module.name}.{name}"
+
+
+@pytest.mark.parametrize("architecture", ["80", "86", "90"])
+def test_full_sizes_fit_the_card(architecture):
+    kernels = compile_for(architecture)
+    assert {kernel["kernel"] for kernel in kernels} == set(launched_kernels())
+    for kernel in kernels:
+        assert kernel["shared"] <= 99 * 1024, kernel
+        assert kernel["spilled"] == 0, kernel
+        if kernel["op"] == "spiral_conv" and kernel["dtype"] != "torch.float64":
+            assert kernel["tensor_cores"] == (kernel["dtype"] != "torch.float32"), kernel
+        assert kernel["tf32"] == (kernel["dtype"] == "tf32"), kernel
+
+
+def test_every_contract_case_compiles():
+    """Their sizes of one and odd strides make Triton specialise in ways that full sizes do not."""
+    assert len(compile_for("90", "--contract")) > 50
