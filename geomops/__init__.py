@@ -7,11 +7,14 @@ from .fields.surface import extract_surface
 from .fields.voxelize import voxelize
 from .files import load_mesh, load_sdf, save_mesh, save_sdf
 from .models.hierarchy import MeshHierarchy, mesh_hierarchy
+from .models.pca import PCA
+from .models.trajectories import BilinearModel, dct_basis, trajectory_basis
 from .ops.face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
 from .ops.gaussian_field import gaussian_field
 from .ops.grid_sdf import grid_sdf
 from .ops.heatmap_divergence import heatmap_divergence
 from .ops.heatmap_moments import heatmap_moments
+from .ops.kinematics import axis_angle_to_matrix, kinematic_chain
 from .ops.laplacian import laplacian
 from .ops.laplacian_loss import laplacian_loss
 from .ops.laplacian_matrix import LaplacianMatrix
@@ -19,6 +22,7 @@ from .ops.marching_cubes import marching_cubes
 from .ops.mesh_losses import edge_length_loss, normal_consistency_loss
 from .ops.mesh_sdf import closest_points, mesh_sdf
 from .ops.sample_surface import SurfaceSamples, sample_surface
+from .ops.skin import skin
 from .ops.smoothing import laplacian_smooth, taubin_smooth
 from .ops.soft_argmax import soft_argmax
 from .ops.sparse_product import sparse_product
@@ -26,6 +30,7 @@ from .ops.spiral_conv import spiral_conv, spiral_depthwise_conv
 from .ops.winding_number import winding_number
 from .plot import plot_field, plot_mesh
 from .prepared.grid import Grid
+from .prepared.skeleton import Skeleton
 from .prepared.sparse_matrix import SparseMatrix
 from .prepared.spirals import Spirals, spiral_indices
 from .prepared.topology import Topology
@@ -35,17 +40,22 @@ from .shapes import icosphere
 
 __version__ = "0.1.0"
 __all__ = [
+    "PCA",
+    "BilinearModel",
     "Closest",
     "Grid",
     "HeatmapMoments",
     "LaplacianMatrix",
     "MeshHierarchy",
     "MeshSDF",
+    "Skeleton",
     "SparseMatrix",
     "Spirals",
     "SurfaceSamples",
     "Topology",
+    "axis_angle_to_matrix",
     "closest_points",
+    "dct_basis",
     "edge_length_loss",
     "extract_surface",
     "face_areas",
@@ -55,6 +65,7 @@ __all__ = [
     "heatmap_divergence",
     "heatmap_moments",
     "icosphere",
+    "kinematic_chain",
     "laplacian",
     "laplacian_loss",
     "laplacian_smooth",
@@ -72,12 +83,14 @@ __all__ = [
     "sample_surface",
     "save_mesh",
     "save_sdf",
+    "skin",
     "soft_argmax",
     "sparse_product",
     "spiral_conv",
     "spiral_depthwise_conv",
     "spiral_indices",
     "taubin_smooth",
+    "trajectory_basis",
     "vertex_areas",
     "vertex_normals",
     "voxelize",

@@ -178,10 +178,8 @@ class _Sorted:
 
     def sum_pairs(self, upstream: Tensor | None, out: Tensor, by_gaussians: bool) -> None:
         own, other = (self.boxes, self.point_boxes) if by_gaussians else (self.point_boxes, self.boxes)
-        order, groups = (
-            self.order if by_gaussians else self.point_order,
-            _boxes(*other.chunk(2, dim=-1), GROUP.value),
-        )  # type: ignore[call-arg]
+        order = self.order if by_gaussians else self.point_order
+        groups = _boxes(other[..., : self.axes], other[..., self.axes :], GROUP.value)
         blocks, width = self.items * own.shape[1], 1 if upstream is None else out.shape[-1]
         splits, columns = (
             min(ceil_div(_PROGRAMS_WANTED, blocks), groups.shape[1]),

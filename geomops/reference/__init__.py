@@ -5,15 +5,18 @@ from .gaussian_field import gaussian_field
 from .grid_sdf import grid_sdf
 from .heatmap_divergence import heatmap_divergence
 from .heatmap_moments import heatmap_moments
+from .kinematics import axis_angle_to_matrix, kinematic_chain
 from .laplacian import laplacian, laplacian_loss
 from .marching_cubes import marching_cubes
 from .mesh_sdf import closest_points, mesh_sdf
+from .skin import skin
 from .soft_argmax import soft_argmax
 from .sparse_product import sparse_product
 from .spiral_conv import spiral_conv, spiral_depthwise_conv
 from .winding_number import winding_number
 
 __all__ = [
+    "axis_angle_to_matrix",
     "closest_points",
     "face_areas",
     "face_normals",
@@ -21,10 +24,12 @@ __all__ = [
     "grid_sdf",
     "heatmap_divergence",
     "heatmap_moments",
+    "kinematic_chain",
     "laplacian",
     "laplacian_loss",
     "marching_cubes",
     "mesh_sdf",
+    "skin",
     "soft_argmax",
     "sparse_product",
     "spiral_conv",

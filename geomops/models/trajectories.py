@@ -1,0 +1,116 @@
+"""Bases over time, and the bilinear model of moving shapes."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import as_count, check_floating, check_option, check_shape
+from ..prepared.base import check_version
+from .eigenspace import leading
+from .pca import PCA, STATE_VERSION, VersionedModule
+from .sample_stream import as_samples
+
+
+def dct_basis(
+    num_frames: int,
+    num_components: int,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """The first orthonormal DCT-II vectors, (frames, components). The first is constant."""
+    frames, count = as_count("num_frames", num_frames, 1), as_count("num_components", num_components, 1)
+    if count > frames:
+        raise ValueError(f"num_components is {count}, but {frames} frames allow at most {frames}")
+    times, frequencies = (torch.arange(n, dtype=torch.float64, device="cpu") for n in (frames, count))
+    basis = torch.cos(math.pi / frames * torch.outer(times + 0.5, frequencies)) * math.sqrt(2 / frames)
+    basis[:, 0] /= math.sqrt(2)
+    return basis.to(device, dtype or torch.get_default_dtype())
+
+
+def trajectory_basis(clips: Iterable[Any], num_frames: int, num_components: int) -> Tensor:
+    """An orthonormal (frames, components) basis learned from every window of every coordinate of the clips.
+
+    Each clip is (T, ...), with T at least `num_frames`. The first vector is constant, and the others are the
+    principal components of what remains, each signed to agree with its DCT vector.
+    """
+    dct, scatter, like = dct_basis(num_frames, num_frames, dtype=torch.float64), None, None
+    dct_basis(num_frames, num_components)  # Checks the count.
+    for given in clips:
+        like = as_samples(given)
+        if len(like) < num_frames or not like.isfinite().all():
+            raise ValueError(
+                f"each clip must be finite and have at least {num_frames} frames, got {len(like)}"
+            )
+        dct = dct.to(like.device)
+        for windows in (
+            like.flatten(1).unfold(0, num_frames, 1).split(max(2**22 // (like[0].numel() * num_frames), 1))
+        ):
+            varying = windows.flatten(0, 1).double() @ dct[:, 1:]
+            scatter = varying.T @ varying + (0 if scatter is None else scatter)
+    if scatter is None or like is None:
+        raise ValueError("clips is empty")
+    mixtures = leading(scatter, num_components - 1)[1]
+    mixtures = mixtures * torch.where(mixtures.diagonal() < 0, -1, 1).unsqueeze(1)
+    return torch.cat([dct[:, :1], dct[:, 1:] @ mixtures.T], dim=1).to(like)
+
+
+class BilinearModel(VersionedModule):
+    """A sequence of shapes as S ≈ Θ C Bᵀ (Akhter et al. 2012), about the mean shape.
+
+    Θ is `trajectories`, an orthonormal (frames, K_t) basis, and B the K_s components of `shapes`.
+    """
+
+    trajectories: Tensor
+
+    def __init__(self, trajectories: Tensor, shapes: PCA) -> None:
+        super().__init__()
+        check_floating("trajectories", trajectories)
+        check_shape("trajectories", trajectories, "frames", "components")
+        self.shapes = shapes
+        self.register_buffer("trajectories", trajectories.to(shapes.mean))
+
+    @classmethod
+    def fit(
+        cls,
+        clips: Iterable[Any],
+        num_frames: int,
+        num_trajectories: int,
+        num_shapes: int,
+        *,
+        basis: str = "dct",
+    ) -> "BilinearModel":
+        """From (T, *shape) clips. `basis` is "dct", or "pca" for one learned from them."""
+        check_option("basis", basis, ("dct", "pca"))
+        clips = list(clips)
+        shapes = PCA.fit_batches(clips, num_shapes)
+        if basis == "pca":
+            return cls(trajectory_basis(clips, num_frames, num_trajectories), shapes)
+        return cls(dct_basis(num_frames, num_trajectories, dtype=shapes.mean.dtype), shapes)
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor]) -> "BilinearModel":
+        check_version(
+            "BilinearModel state", int(state["version"]) if "version" in state else None, STATE_VERSION
+        )
+        shapes = {name.removeprefix("shapes."): x for name, x in state.items() if name.startswith("shapes.")}
+        return cls(state["trajectories"], PCA.from_state_dict(shapes))
+
+    def encode(self, sequences: Tensor) -> Tensor:
+        """(..., frames, *shape) to the coefficients C, (..., K_t, K_s)."""
+        check_floating("sequences", sequences)
+        check_shape("sequences", sequences, ..., len(self.trajectories), *self.shapes.mean.shape)
+        codes = self.shapes.encode(sequences)
+        return self.trajectories.T.to(codes.dtype) @ codes
+
+    def decode(self, coefficients: Tensor) -> Tensor:
+        check_floating("coefficients", coefficients)
+        check_shape("coefficients", coefficients, ..., self.trajectories.shape[1], len(self.shapes.variance))
+        return self.shapes.decode(self.trajectories.to(coefficients.dtype) @ coefficients)
+
+    def forward(self, sequences: Tensor) -> Tensor:
+        """The projection on the model."""
+        return self.decode(self.encode(sequences))

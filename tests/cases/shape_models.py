@@ -1,0 +1,68 @@
+import torch
+
+import geomops
+
+from .case import Case, normal, uniform
+
+VERTICES, JOINTS = 19, 5
+
+
+def rigid(*batch):
+    motion = torch.cat(
+        [geomops.reference.axis_angle_to_matrix(1.5 * normal(*batch, 3)), normal(*batch, 3, 1)], dim=-1
+    )
+    return torch.cat([motion, torch.eye(4)[3:].expand(*batch, 1, 4)], dim=-2)
+
+
+def sparse_weights():
+    return geomops.SparseMatrix(
+        (normal(VERTICES, JOINTS).relu() + torch.eye(JOINTS)[torch.arange(VERTICES) % JOINTS]).bfloat16()
+    )
+
+
+def skinning(method, sparse, main=False):
+    def inputs(batch):
+        return [
+            normal(*batch, VERTICES, 3),
+            rigid(*batch, JOINTS),
+            *([] if sparse else [uniform(0, 0.4, VERTICES, JOINTS)]),
+        ]
+
+    return Case(
+        "skin",
+        f"{method}-{'sparse' if sparse else 'dense'}",
+        inputs,
+        lambda api, rows, vertices, transforms, dense=None: api.skin(
+            vertices, transforms, rows if sparse else dense, method=method
+        ),
+        sparse_weights if sparse else lambda: None,
+        batched=None if sparse else 2,
+        cuda_module=True,
+        main=main,
+    )
+
+
+CASES = [
+    skinning("linear", sparse=True),
+    skinning("linear", sparse=False, main=True),
+    skinning("dual_quaternion", sparse=True),
+    skinning("dual_quaternion", sparse=False),
+    Case(
+        "convert_joints",
+        "axis-angle",
+        lambda batch: [normal(*batch, 6, 3) * torch.logspace(-3, 0.5, 6).unsqueeze(1)],
+        lambda api, _, vectors: api.axis_angle_to_matrix(vectors),
+        kernels=("convert_joints",),
+        cuda_module=True,
+        main=True,
+    ),
+    Case(
+        "kinematic_chain",
+        "unordered",
+        lambda batch: [rigid(*batch, 7)[..., :3, :3].contiguous(), normal(*batch, 7, 3)],
+        lambda api, skeleton, rotations, joints: api.kinematic_chain(rotations, joints, skeleton),
+        lambda: geomops.Skeleton([99, 4, 0, -1, 2, 1, 2]),
+        cuda_module=True,
+        main=True,
+    ),
+]

@@ -1,0 +1,318 @@
+import json
+import os
+import pickle
+import struct
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import geomops
+from geomops import SparseMatrix, axis_angle_to_matrix, reference, skin
+from geomops.nn import BodyModel
+
+from .cases.shape_models import rigid
+from .support import assert_close, assert_matches_reference, with_gradients
+
+
+def skew(vectors):
+    return torch.linalg.cross(
+        torch.eye(3).to(vectors).expand(*vectors.shape[:-1], 3, 3),
+        vectors.unsqueeze(-2).expand(*vectors.shape[:-1], 3, 3),
+    )
+
+
+def model_arrays(joints=6, count=40, betas=4):
+    parents = [2**32 - 1, *(int(torch.randint(joint, ())) for joint in range(1, joints))]
+    arrays = {
+        "v_template": torch.randn(count, 3),
+        "shapedirs": 0.1 * torch.randn(count, 3, betas),
+        "posedirs": 0.02 * torch.randn(count, 3, 9 * (joints - 1)),
+        "J_regressor": torch.nn.functional.normalize((torch.randn(joints, count) - 1).relu(), 1),
+        "weights": (4 * torch.randn(count, joints).double()).softmax(1),
+    }
+    table = np.array([parents, range(joints)], dtype=np.uint32)
+    return {name: x.double().numpy() for name, x in arrays.items()} | {
+        "kintree_table": table,
+        "f": np.array([[0, 1, 2]], np.uint32),
+    }
+
+
+def from_arrays(arrays):
+    names = "v_template", "shapedirs", "posedirs", "J_regressor"
+    return BodyModel(*(arrays[name] for name in names), arrays["kintree_table"][0], arrays["weights"])
+
+
+def by_the_paper(arrays, betas, pose, translation):
+    a = {name: torch.tensor(x) for name, x in arrays.items() if x.dtype == np.float64}
+    shaped = a["v_template"] + a["shapedirs"][..., : len(betas)] @ betas
+    joints, rotations = a["J_regressor"] @ shaped, torch.linalg.matrix_exp(skew(pose.view(-1, 3)))
+    shaped = shaped + a["posedirs"] @ (rotations[1:] - torch.eye(3)).flatten()
+    world = []
+    for joint, parent in enumerate(arrays["kintree_table"][0].tolist()):
+        turn, place = world[parent] if joint else (torch.eye(3).double(), translation)
+        world.append(
+            (turn @ rotations[joint], place + turn @ (joints[joint] - (joints[parent] if joint else 0)))
+        )
+    moved = torch.stack(
+        [(shaped - rest) @ turn.T + place for rest, (turn, place) in zip(joints, world, strict=True)], dim=1
+    )
+    return (a["weights"].unsqueeze(-1) * moved).sum(1), torch.stack([place for _, place in world])
+
+
+@pytest.mark.parametrize("size", [0, -1e-8, 0.49 / 3**0.5, 0.51 / 3**0.5, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_model_follows_the_paper_even_at_the_zero_pose(backend, size, dtype):
+    arrays = model_arrays()
+    model = from_arrays(arrays).to(backend.device)
+    inputs = [backend.tensor(x, dtype) for x in (torch.randn(3), torch.full((18,), size), torch.randn(3))]
+    assert_matches_reference(lambda *x: model(*x)[:2], lambda *x: by_the_paper(arrays, *x), inputs)
+
+
+def test_batches_broadcast_and_the_transforms_give_the_joints():
+    arrays = model_arrays()
+    model, pose, translation = from_arrays(arrays).half(), torch.randn(2, 3, 18), torch.randn(3, 3)
+    with torch.autocast("cpu"):
+        body = model(torch.zeros(0), pose, translation)
+    assert_close(
+        body.vertices[1, 2],
+        by_the_paper(arrays, torch.zeros(0).double(), pose[1, 2].double(), translation[2].double())[0],
+    )
+    rest = torch.tensor(arrays["J_regressor"] @ arrays["v_template"]).float()
+    assert_close(
+        (body.transforms[..., :3, :3] @ rest.unsqueeze(-1))[..., 0] + body.transforms[..., :3, 3], body.joints
+    )
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_close(
+        with_gradients(compiled, [torch.ones(4), pose]), with_gradients(model, [torch.ones(4), pose])
+    )
+
+
+def test_second_derivatives_of_a_rotation_at_zero():
+    zero = torch.zeros(3, dtype=torch.float64)
+    hessians = [
+        torch.func.hessian(f)(zero)
+        for f in (axis_angle_to_matrix, lambda r: torch.eye(3) + skew(r) + skew(r) @ skew(r) / 2)
+    ]
+    assert_close(*hessians, 1e-14)
+
+
+@pytest.mark.parametrize("method", ["linear", "dual_quaternion"])
+def test_a_rigid_motion_of_every_joint_moves_the_result_rigidly(backend, method):
+    vertices, weights, transforms, motion = (
+        torch.randn(50, 3),
+        torch.rand(50, 4).softmax(1),
+        rigid(20, 4),
+        rigid(20, 1),
+    )
+    before, after = (
+        skin(*(backend.tensor(x) for x in (vertices, t, weights)), method=method).cpu()
+        for t in (transforms, motion @ transforms)
+    )
+    assert_close(after, before.double() @ motion[:, 0, :3, :3].mT + motion[:, :, :3, 3])
+
+
+def test_dual_quaternions_keep_the_radius_of_a_twisted_limb(backend):
+    transforms = torch.eye(4).repeat(2, 1, 1)
+    transforms[:, :3, :3] = axis_angle_to_matrix(torch.tensor([[0, 0, 2.8], [0, 0, -2.8]]))
+    inputs = [backend.tensor(x) for x in ([[1, 0, 0]], transforms, [[0.5, 0.5]])]
+    assert_close(skin(*inputs, method="dual_quaternion"), [[-1, 0, 0]])
+
+
+@pytest.mark.parametrize("method", ["linear", "dual_quaternion"])
+def test_many_vertices_with_any_number_of_joints_each(backend, method, threads):
+    weights = (torch.randn(4500, 30) - torch.rand(4500, 1) * 3).relu().double()
+    weights[:, 7] += 0.1
+    inputs = [backend.tensor(x, torch.float64) for x in (torch.randn(4500, 3), rigid(3, 30), weights)]
+    assert_matches_reference(
+        *(lambda *x, api=api: api.skin(*x, method=method) for api in (geomops, reference)), inputs
+    )
+    rows = SparseMatrix(weights).to(backend.device)
+    assert_matches_reference(
+        lambda *x: skin(*x, rows, method=method),
+        lambda *x: reference.skin(*x, weights, method=method),
+        inputs[:2],
+    )
+
+
+def test_a_nan_joint_spoils_only_its_vertices(backend):
+    transforms = torch.eye(4).repeat(2, 1, 1)
+    transforms[1] = torch.nan
+    assert skin(*map(backend.tensor, (torch.ones(2, 3), transforms, torch.eye(2)))).isnan().any(
+        1
+    ).tolist() == [False, True]
+
+
+def test_a_real_rig_moves_as_gltf_says(data_file):
+    content = data_file("CesiumMan.glb").read_bytes()
+    (size,) = struct.unpack_from("<I", content, 12)
+    scene, binary = json.loads(content[20 : 20 + size]), content[28 + size :]
+
+    def read(index):
+        accessor = scene["accessors"][index]
+        view, dtype = (
+            scene["bufferViews"][accessor["bufferView"]],
+            np.dtype({5123: "<u2", 5126: "<f4"}[accessor["componentType"]]),
+        )
+        width, offset = (
+            {"VEC3": 3, "VEC4": 4, "MAT4": 16}[accessor["type"]],
+            view.get("byteOffset", 0) + accessor.get("byteOffset", 0),
+        )
+        strides = view.get("byteStride", width * dtype.itemsize), dtype.itemsize
+        return torch.tensor(
+            np.ndarray((accessor["count"], width), dtype, binary, offset, strides).astype(np.float64)
+        )
+
+    attributes, rig, animation = (
+        scene["meshes"][0]["primitives"][0]["attributes"],
+        scene["skins"][0],
+        scene["animations"][0],
+    )
+    vertices, joints, shares = (read(attributes[name]) for name in ("POSITION", "JOINTS_0", "WEIGHTS_0"))
+    keys = {
+        (c["target"]["node"], c["target"]["path"]): read(animation["samplers"][c["sampler"]]["output"])
+        for c in animation["channels"]
+    }
+    parents = {child: node for node in rig["joints"] for child in scene["nodes"][node].get("children", ())}
+
+    def world(node):
+        local, xyzw = torch.eye(4).double().repeat(48, 1, 1), keys[node, "rotation"]
+        half_angle = torch.atan2(xyzw[:, :3].norm(dim=1, keepdim=True), xyzw[:, 3:])
+        local[:, :3, :3] = axis_angle_to_matrix(2 * half_angle * torch.nn.functional.normalize(xyzw[:, :3]))
+        local[:, :3, 3] = keys[node, "translation"]
+        return world(parents[node]) @ local if node in parents else local
+
+    transforms = (
+        torch.stack([world(node) for node in rig["joints"]], dim=1)
+        @ read(rig["inverseBindMatrices"]).view(-1, 4, 4).mT
+    )
+    weights = SparseMatrix(torch.zeros(len(vertices), 19).double().scatter_add(1, joints.long(), shares))
+    blended = (shares[..., None, None] * transforms[:, joints.long(), :3]).sum(2)
+    expected = (blended[..., :3] @ vertices.unsqueeze(-1))[..., 0] + blended[..., 3]
+    assert_close(skin(vertices.float(), transforms.float(), weights), expected)
+    assert_close(
+        skin(vertices.float(), transforms.float(), weights, method="dual_quaternion"), expected, 0.01
+    )
+    assert (expected[10] - expected[30]).norm(dim=1).max() > 0.1
+
+
+class Python2Pickler(pickle._Pickler):
+    """Writes bytes as Python 2 wrote its strings, and NumPy and SciPy under their old module names."""
+
+    def save_bytes(self, data):
+        self.write(pickle.BINSTRING + struct.pack("<i", len(data)) + data)
+
+    def save_global(self, target, name=None):
+        module = {"builtins": "__builtin__", "copyreg": "copy_reg"}.get(target.__module__, target.__module__)
+        self.write(pickle.GLOBAL + f"{module.replace('._', '.')}\n{name or target.__name__}\n".encode())
+
+    dispatch = pickle._Pickler.dispatch | {bytes: save_bytes, types.FunctionType: save_global}
+
+
+def as_chumpy(arrays, monkeypatch):
+    def wrap(module, name, **state):
+        monkeypatch.setitem(sys.modules, module, types.ModuleType(module))
+        kind = type(name, (), {"__module__": module})
+        setattr(sys.modules[module], name, kind)
+        wrapped = kind()
+        wrapped.__dict__.update(state, _dirty_vars=set())
+        return wrapped
+
+    padded = np.pad(arrays["shapedirs"], ((0, 0), (0, 0), (0, 3)))
+    selected = np.arange(padded.size).reshape(padded.shape)[..., :-3]
+    return arrays | {
+        "shapedirs": wrap(
+            "chumpy.reordering",
+            "Select",
+            a=wrap("chumpy.ch", "Ch", x=padded),
+            idxs=selected.ravel(),
+            preferred_shape=selected.shape,
+        ),
+        "posedirs": wrap("chumpy.ch", "Ch", x=np.asfortranarray(arrays["posedirs"])),
+        "bs_style": "lbs",
+    }
+
+
+@pytest.mark.parametrize("form", ["npz", "python2-0", "python2-2", "2", "4", "5"])
+def test_model_files_of_every_form(tmp_path, monkeypatch, form):
+    sparse, arrays = pytest.importorskip("scipy.sparse"), model_arrays()
+    path = tmp_path / ("MODEL.NPZ" if form == "npz" else "model.pkl")
+    matrix = {"4": sparse.csr_matrix, "5": sparse.coo_matrix}.get(form, sparse.csc_matrix)(
+        arrays["J_regressor"]
+    )
+    with path.open("wb") as file:
+        if form == "npz":
+            np.savez(file, **arrays, joint2num={"pelvis": 0})
+        elif form.startswith("python2"):
+            Python2Pickler(file, int(form[-1])).dump(as_chumpy(arrays, monkeypatch) | {"J_regressor": matrix})
+        else:
+            pickle.dump(
+                arrays | {"J_regressor": matrix, "weights": arrays["weights"].astype(">f8")}, file, int(form)
+            )
+    model, inputs = BodyModel.from_file(path), (torch.randn(4), torch.randn(18))
+    assert_close(model(*inputs), from_arrays(arrays)(*inputs))
+    assert model.faces.tolist() == [[0, 1, 2]]
+
+
+def test_a_file_cannot_run_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "model.pkl").write_bytes(pickle.dumps(model_arrays() | {"extra": Payload()}))
+    with pytest.raises(ValueError, match="mkdir"):
+        BodyModel.from_file(tmp_path / "model.pkl")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("sides", [("",), ("l", "r")])
+def test_hand_files_need_a_choice_of_mean(tmp_path, sides):
+    joints, means = 1 + 15 * len(sides), [np.full(45, 0.1 + i) for i in range(len(sides))]
+    hands = {f"hands_mean{s}": m for s, m in zip(sides, means, strict=True)} | {
+        f"hands_components{s}": np.eye(45) for s in sides
+    }
+    np.savez(tmp_path / "hand.npz", **model_arrays(joints), **hands)
+    with pytest.raises(ValueError, match="flat_hand_mean"):
+        BodyModel.from_file(tmp_path / "hand.npz")
+    flat, relaxed = (
+        BodyModel.from_file(tmp_path / "hand.npz", flat_hand_mean=choice) for choice in (True, False)
+    )
+    mean = torch.cat([torch.zeros(3), flat.hands_mean.flatten()])
+    assert flat.hands_components.shape == (*[2] * (len(sides) - 1), 45, 45)
+    assert_close(relaxed(torch.ones(2), 0 * mean), flat(torch.ones(2), mean))
+
+
+def test_a_missing_key_is_named(tmp_path):
+    np.savez(tmp_path / "model.npz", **{key: x for key, x in model_arrays().items() if key != "posedirs"})
+    with pytest.raises(ValueError, match="has no posedirs"):
+        BodyModel.from_file(tmp_path / "model.npz")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: geomops.Skeleton([0, 2, 3, 1]), "cycle"),
+        (lambda: geomops.Skeleton([0, 1]), "cycle"),
+        (lambda: geomops.Skeleton([0, 5]), "parent 5, but there are 2"),
+        (
+            lambda: from_arrays(model_arrays() | {"posedirs": np.zeros((45, 120))}),
+            r"posedirs must have shape \(40, 3, 45\)",
+        ),
+        (
+            lambda: from_arrays(model_arrays())(torch.ones(5), torch.ones(18)),
+            "5 coefficients, but the model has 4",
+        ),
+        (
+            lambda: from_arrays(model_arrays())(torch.ones(4), torch.ones(15)),
+            r"pose must have shape \(\.\.\., 18\)",
+        ),
+        (lambda: skin(torch.ones(5, 3), torch.ones(2, 4, 4), torch.ones(2, 5)), r"\(5, 2\), got \(2, 5\)"),
+        (lambda: skin(torch.ones(5, 3), torch.ones(2, 3, 4), torch.ones(5, 2)), "transforms must have shape"),
+        (lambda: skin(torch.ones(5, 3), torch.ones(2, 4, 4), torch.ones(5, 2), method="dq"), "method"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
