@@ -30,7 +30,7 @@ def test_a_block_gives_a_closed_outward_surface(backend):
         vertices, faces = marching_cubes(values)
         assert_closed_manifold(vertices, faces)
         assert volume(vertices, faces) == pytest.approx(17 / 3)
-    assert backend.ran == {"count_surface", "emit_surface"}
+    assert backend.ran >= {"count_surface", "emit_surface", "place_vertices"}
 
 
 def test_no_sign_change_gives_an_empty_mesh(backend):

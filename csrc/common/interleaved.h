@@ -25,9 +25,9 @@ struct FromTriples {
   static constexpr int of(int lane) { return 3 * lane + Axis; }
 };
 
-template <int Part, int N>
+template <int Part, int N, int Axes = 3>
 struct FromAxes {
-  static constexpr int of(int lane) { return (Part * N + lane) % 3 * N + (Part * N + lane) / 3; }
+  static constexpr int of(int lane) { return (Part * N + lane) % Axes * N + (Part * N + lane) / Axes; }
 };
 
 // The first `count` triples; zeros in the other lanes.
@@ -93,15 +93,28 @@ GEOMOPS_INLINE void load_points(const Lane<V>* source, int count, V (&point)[3])
   if constexpr (Axes == 3) {
     const Vec3<V> triples = load_triples<V>(source, count);
     point[0] = triples.x, point[1] = triples.y, point[2] = triples.z;
+  } else if (count == kLanes<V>) {
+    V pairs[2];
+    load_deinterleaved(source, pairs);
+    point[0] = pairs[0], point[1] = pairs[1];
   } else {
-    for (int axis = 0; axis < 2; ++axis) point[axis] = gather<V>([&](int lane) GEOMOPS_LAMBDA { return source[2 * std::min(lane, count - 1) + axis]; });
+    for (int axis = 0; axis < 2; ++axis)
+      point[axis] =
+          gather<V>([&](int lane) GEOMOPS_LAMBDA { return source[2 * std::min(lane, count - 1) + axis]; });
   }
 }
 
 template <int Axes, class V>
 GEOMOPS_INLINE void store_points(Lane<V>* target, int count, const V (&point)[3]) {
   if constexpr (Axes == 3) return store_triples(target, Vec3<V>{point[0], point[1], point[2]}, count);
-  for (int lane = 0; lane < count; ++lane) target[2 * lane] = point[0][lane], target[2 * lane + 1] = point[1][lane];
+  if (count == kLanes<V>) {
+    return unroll<2>([&](auto i) GEOMOPS_LAMBDA {
+      store(target + i * kLanes<V>, shuffle_three(point[0], point[1], V{}, FromAxes<i, kLanes<V>, 2>{},
+                                                  std::make_index_sequence<kLanes<V>>{}));
+    });
+  }
+  for (int lane = 0; lane < count; ++lane)
+    target[2 * lane] = point[0][lane], target[2 * lane + 1] = point[1][lane];
 }
 
 }  // namespace geomops

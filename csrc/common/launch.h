@@ -61,9 +61,11 @@ constexpr bool kIsCudaModule = false;
 template <class Body>
 void launch(int64_t count, double cycles, Body body) {
   const int64_t chunk = std::max(kCyclesWorthThreads / cycles, 1.0);
-  parallel_queue(ceil_div(count, chunk), workers_for(count, cycles), [&](int64_t task, int) {
-    for (int64_t i = task * chunk, end = std::min(i + chunk, count); i < end; ++i) body(i);
-  });
+  parallel_queue(
+      ceil_div(count, chunk), workers_for(count, cycles), [&](int64_t task, int) __attribute__((flatten)) {
+        const Body own = body;  // A local copy cannot alias the stores, so its fields stay in registers.
+        for (int64_t i = task * chunk, end = std::min(i + chunk, count); i < end; ++i) own(i);
+      });
 }
 
 #endif

@@ -124,6 +124,16 @@ GEOMOPS_INLINE V swap_lanes(V value, std::index_sequence<Index...>) {
 #endif
 }
 
+// The even or odd lanes of a, then those of b.
+template <int Odd, class V, size_t... Index>
+GEOMOPS_INLINE V alternate_lanes(V a, V b, std::index_sequence<Index...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * Index + Odd)...);
+#else
+  return __builtin_shuffle(a, b, Bits<V>{(2 * Index + Odd)...});
+#endif
+}
+
 // Combines all lanes, and leaves the result in each.
 template <int Distance, class V, class Combine>
 GEOMOPS_INLINE V fold(V value, Combine combine) {

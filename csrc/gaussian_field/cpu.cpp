@@ -28,7 +28,9 @@ struct Field {
       V square{};
       unroll<Axes>([&](auto j) GEOMOPS_LAMBDA { offset[j] = load<V>(tile.at[j] + first) - mean[j]; });
       unroll<Axes>([&](auto i) GEOMOPS_LAMBDA {
-        unroll<Axes>([&](auto j) GEOMOPS_LAMBDA { whitened[i] = j ? whitened[i] + factor[i][j] * offset[j] : factor[i][j] * offset[j]; });
+        unroll<Axes>([&](auto j) GEOMOPS_LAMBDA {
+          whitened[i] = j ? whitened[i] + factor[i][j] * offset[j] : factor[i][j] * offset[j];
+        });
         square = i ? square + whitened[i] * whitened[i] : whitened[i] * whitened[i];
       });
       return vexp2(square * T(-0.5 * kLog2e));
@@ -38,24 +40,44 @@ struct Field {
   const T *points, *means, *factors, *weights;
   int64_t point_count, count;
 
-  Field(const Tensor& point_tensor, const Tensor& mean_tensor, const Tensor& factor_tensor, const Tensor& weight_tensor, int64_t item)
-      : points(point_tensor.item<T>(item, 2)), means(mean_tensor.item<T>(item, 2)), factors(factor_tensor.item<T>(item, 3)),
-        weights(weight_tensor.item<T>(item, 1)), point_count(point_tensor.size(-2)), count(mean_tensor.size(-2)) {}
+  Field(const Tensor& point_tensor, const Tensor& mean_tensor, const Tensor& factor_tensor,
+        const Tensor& weight_tensor, int64_t item)
+      : points(point_tensor.item<T>(item, 2)),
+        means(mean_tensor.item<T>(item, 2)),
+        factors(factor_tensor.item<T>(item, 3)),
+        weights(weight_tensor.item<T>(item, 1)),
+        point_count(point_tensor.size(-2)),
+        count(mean_tensor.size(-2)) {}
 
   GEOMOPS_INLINE Gaussian gaussian(int64_t g) const {
     Gaussian result;
     unroll<Axes>([&](auto i) GEOMOPS_LAMBDA { result.mean[i] = splat<V>(means[g * Axes + i]); });
-    unroll<Axes * Axes>([&](auto k) GEOMOPS_LAMBDA { result.factor[k / Axes][k % Axes] = splat<V>(factors[g * Axes * Axes + k]); });
+    unroll<Axes * Axes>([&](auto k) GEOMOPS_LAMBDA {
+      result.factor[k / Axes][k % Axes] = splat<V>(factors[g * Axes * Axes + k]);
+    });
     return result;
+  }
+
+  void check_factor(int64_t g) const {
+    for (const T* row = factors + g * Axes * Axes; row < factors + (g + 1) * Axes * Axes; row += Axes) {
+      const T size = vabs(row[0]) + vabs(row[1]) + vabs(row[Axes - 1]);
+      if (size > 0 && is_finite(size)) continue;
+      fail("Gaussian ", g, " is degenerate: covariances must be positive definite, ",
+           "scales finite and not zero, and rotations finite with quaternions not zero");
+    }
   }
 
   int workers() const { return workers_for(ceil_div(point_count, 64), 64.0 * (10 + count / 2)); }
 
-  // Calls body(tile, worker) for all finite points, in an order fixed by the thread count, and skip(index) for the rest.
+  // Calls body(tile, worker) for all finite points, in an order fixed by the thread count, and skip(index)
+  // for the rest.
   template <class Body, class Skip>
   void for_tiles(double cutoff_square, Body body, Skip skip) const {
     Buffer<Reach<T>> reaches(count);
-    parallel_for(count, 100, [&](int64_t g) { reaches[g] = Reach<T>::of(means + g * Axes, factors + g * Axes * Axes, weights[g], Axes, cutoff_square); });
+    parallel_for(count, 100, [&](int64_t g) {
+      check_factor(g);
+      reaches[g] = Reach<T>::of(means + g * Axes, factors + g * Axes * Axes, weights[g], Axes, cutoff_square);
+    });
     Buffer<Entry> entries(point_count);
     int64_t finite = 0;
     for (int64_t i = 0; i < point_count; ++i) {
@@ -72,16 +94,19 @@ struct Field {
     std::vector<Region> regions;
     auto collect = [&](const Region& region) {
       const int64_t step = round_up(share, 64);
-      for (int64_t at = region.begin; at < region.end; at += step) regions.push_back({at, std::min(at + step, region.end), region.gaussians});
+      for (int64_t at = region.begin; at < region.end; at += step)
+        regions.push_back({at, std::min(at + step, region.end), region.gaussians});
     };
     tiler.split(0, finite, all, share, collect);
     run_workers(workers, [&](int worker) {
       auto evaluate = [&](const Region& region) {
         for (int64_t begin = region.begin; begin < region.end; begin += kTile) {
           Tile tile;
-          tile.entries = &entries[begin], tile.count = std::min<int64_t>(kTile, region.end - begin), tile.gaussians = &region.gaussians;
+          tile.entries = &entries[begin], tile.count = std::min<int64_t>(kTile, region.end - begin),
+          tile.gaussians = &region.gaussians;
           for (int i = 0; i < round_up(tile.count, kLanes<V>); ++i) {
-            for (int axis = 0; axis < Axes; ++axis) tile.at[axis][i] = tile.entries[std::min(i, tile.count - 1)].at[axis];
+            for (int axis = 0; axis < Axes; ++axis)
+              tile.at[axis][i] = tile.entries[std::min(i, tile.count - 1)].at[axis];
           }
           body(tile, worker);
         }
@@ -114,7 +139,8 @@ struct Field {
     for_tiles(cutoff_square, sum_tile, [&](int64_t i) { out[i] = kNaN<T>; });
   }
 
-  // `moments` gets, per Gaussian, the sums of e, e y and e y offset^T, for e = upstream * exponential and y = A offset.
+  // `moments` gets, per Gaussian, the sums of e, e y and e y offset^T, for e = upstream * exponential and y =
+  // A offset.
   template <bool ByPoints>
   void backward(double cutoff_square, const T* upstream, T* grad_points, T* moments) const {
     constexpr int kSums = 1 + Axes + Axes * Axes;
@@ -135,7 +161,8 @@ struct Field {
           sums[0] += share;
           unroll<Axes>([&](auto i) GEOMOPS_LAMBDA {
             sums[1 + i] += whitened[i] *= share;
-            unroll<Axes>([&](auto j) GEOMOPS_LAMBDA { sums[1 + Axes + Axes * i + j] += whitened[i] * offset[j]; });
+            unroll<Axes>([&](auto j)
+                             GEOMOPS_LAMBDA { sums[1 + Axes + Axes * i + j] += whitened[i] * offset[j]; });
           });
           unroll<ByPoints ? Axes : 0>([&](auto j) GEOMOPS_LAMBDA {
             V pull = g.factor[0][j] * whitened[0];
@@ -143,11 +170,16 @@ struct Field {
             store(by_point[j] + first, load<V>(by_point[j] + first) - weight * pull);
           });
         }
-        unroll<kSums>([&](auto k) GEOMOPS_LAMBDA { totals[(worker * count + index) * kSums + k] += reduce_sum(sums[k]); });
+        unroll<kSums>([&](auto k) GEOMOPS_LAMBDA {
+          totals[(worker * count + index) * kSums + k] += reduce_sum(sums[k]);
+        });
       }
-      for (int i = 0; ByPoints && i < tile.count * Axes; ++i) grad_points[int64_t{tile.entries[i / Axes].index} * Axes + i % Axes] = by_point[i % Axes][i / Axes];
+      for (int i = 0; ByPoints && i < tile.count * Axes; ++i)
+        grad_points[int64_t{tile.entries[i / Axes].index} * Axes + i % Axes] = by_point[i % Axes][i / Axes];
     };
-    for_tiles(cutoff_square, sum_tile, [&](int64_t i) { std::fill_n(grad_points + (ByPoints ? Axes * i : 0), ByPoints ? Axes : 0, kNaN<T>); });
+    for_tiles(cutoff_square, sum_tile, [&](int64_t i) {
+      std::fill_n(grad_points + (ByPoints ? Axes * i : 0), ByPoints ? Axes : 0, kNaN<T>);
+    });
     sum_parts(totals.data(), workers, count * kSums);
     std::copy_n(totals.data(), count * kSums, moments);
   }
@@ -155,29 +187,37 @@ struct Field {
 
 // Calls body(field, item) for each batch item.
 template <class T, class Body>
-void for_fields(const Tensor& points, const Tensor& means, const Tensor& factors, const Tensor& weights, Body body) {
+void for_fields(const Tensor& points, const Tensor& means, const Tensor& factors, const Tensor& weights,
+                Body body) {
   const int64_t items = points.items(2);
   with_constant<2, 3>(points.size(-1), [&](auto axes) {
-    parallel_ranges(items, outer_workers(items, points.size(-2) * (10.0 + means.size(-2) / 2)), [&](int64_t begin, int64_t end, int) {
-      for (int64_t item = begin; item < end; ++item) body(Field<T, axes>(points, means, factors, weights, item), item);
-    });
+    parallel_ranges(items, outer_workers(items, points.size(-2) * (10.0 + means.size(-2) / 2)),
+                    [&](int64_t begin, int64_t end, int) {
+                      for (int64_t item = begin; item < end; ++item)
+                        body(Field<T, axes>(points, means, factors, weights, item), item);
+                    });
   });
 }
 
 // Gaussians may be left out where |A (x - mean)|² exceeds `cutoff_square`.
 template <class T>
-void gaussian_field(const Tensor& points, const Tensor& means, const Tensor& factors, const Tensor& weights, double cutoff_square, const Tensor& out) {
+void gaussian_field(const Tensor& points, const Tensor& means, const Tensor& factors, const Tensor& weights,
+                    double cutoff_square, const Tensor& out) {
   T* values = out.output<T>();
-  for_fields<T>(points, means, factors, weights, [&](const auto& field, int64_t item) { field.forward(cutoff_square, values + item * field.point_count); });
+  for_fields<T>(points, means, factors, weights, [&](const auto& field, int64_t item) {
+    field.forward(cutoff_square, values + item * field.point_count);
+  });
 }
 
 template <class T>
-void gaussian_field_backward(const Tensor& points, const Tensor& means, const Tensor& factors, const Tensor& weights, double cutoff_square,
-                             const Tensor& upstream, const Tensor& grad_points, const Tensor& moments) {
+void gaussian_field_backward(const Tensor& points, const Tensor& means, const Tensor& factors,
+                             const Tensor& weights, double cutoff_square, const Tensor& upstream,
+                             const Tensor& grad_points, const Tensor& moments) {
   grad_points.output<T>();
   for_fields<T>(points, means, factors, weights, [&](const auto& field, int64_t item) {
     with_constant<0, 1>(grad_points.present, [&](auto by_points) {
-      field.template backward<bool(by_points)>(cutoff_square, upstream.item<T>(item, 1), grad_points.item<T>(item, 2), moments.item<T>(item, 2));
+      field.template backward<bool(by_points)>(cutoff_square, upstream.item<T>(item, 1),
+                                               grad_points.item<T>(item, 2), moments.item<T>(item, 2));
     });
   });
 }

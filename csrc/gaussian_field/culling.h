@@ -24,7 +24,11 @@ struct Reach {
     for (int i = 0; i < axes * axes; ++i) rows[i / axes][i % axes] = factor[i];
     const Vec3<double> a = read3<double>(rows[0]), b = read3<double>(rows[1]), c = read3<double>(rows[2]);
     Symmetric<double> covariance{};
-    for (int k = 0; k < axes; ++k) covariance.add_square((k == 0 ? cross(b, c) : k == 1 ? cross(c, a) : cross(a, b)) * (1 / dot(a, cross(b, c))));
+    for (int k = 0; k < axes; ++k)
+      covariance.add_square((k == 0   ? cross(b, c)
+                             : k == 1 ? cross(c, a)
+                                      : cross(a, b)) *
+                            (1 / dot(a, cross(b, c))));
     Reach reach{};
     double largest = 0, zero = 0 * weight;
     for (int k = 0; k < axes; ++k) {
@@ -57,14 +61,16 @@ class Tiler {
 
   // Calls body(region) for each part that is at most `largest` points, or that splitting cannot help.
   template <class Body>
-  void split(int64_t begin, int64_t end, const std::vector<int32_t>& candidates, int64_t largest, Body& body, int depth = 0) const {
+  void split(int64_t begin, int64_t end, const std::vector<int32_t>& candidates, int64_t largest, Body& body,
+             int depth = 0) const {
     Position<T> low = position(begin), high = low;
     for (int64_t i = begin; i < end; ++i) low = vmin(low, position(i)), high = vmax(high, position(i));
     Region region{begin, end, std::vector<int32_t>(candidates.size())};
     size_t kept = 0, covering = 0;
     for (int32_t gaussian : candidates) {
       const Reach<T>& reach = reaches_[gaussian];
-      const Position<T> gap = vmax(vmax(low - reach.mean, reach.mean - high), Position<T>{}), far = vmax(reach.mean - low, high - reach.mean);
+      const Position<T> gap = vmax(vmax(low - reach.mean, reach.mean - high), Position<T>{}),
+                        far = vmax(reach.mean - low, high - reach.mean);
       region.gaussians[kept] = gaussian;
       kept += (reduce_max(gap - reach.half) <= 0) & (reduce_sum(gap * gap) <= reach.radius_square);
       covering += reduce_max(far - reach.half) <= 0;

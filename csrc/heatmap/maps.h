@@ -101,9 +101,11 @@ class Maps {
  public:
   Maps(const Tensor& tensor, const Tiling<T>& tiling)
       : tensor_(tensor), tiling_(tiling), packed_(tensor.is_contiguous(tensor.ndim)) {
-    dense_ = tensor && tensor.is_contiguous(tiling.ndim);
-    direct_ = dense_ && tensor.dtype == dtype_of<T>();
-    for (int axis = 0; tensor && axis < tiling.ndim; ++axis) strides_[axis] = tensor.stride(-1 - axis);
+    direct_ = tensor && tensor.is_contiguous(tiling.ndim) && tensor.dtype == dtype_of<T>();
+    for (int axis = 0; tensor && axis < tiling.ndim; ++axis) {
+      strides_[axis] = tensor.stride(-1 - axis);
+      one_run_ &= axis == 0 || strides_[axis] == strides_[axis - 1] * tiling.size[axis - 1];
+    }
   }
 
   static Maps output(const Tensor& tensor, const Tiling<T>& tiling) {
@@ -140,7 +142,7 @@ class Maps {
   void for_rows(int64_t map, const Tile& tile, Body body) const {
     with_stored_type<T>(tensor_, [&](auto* data) {
       data += offset(map);
-      if (dense_) return body(data + tile.start, 1, tile.count, 0);
+      if (one_run_) return body(data + tile.start * strides_[0], strides_[0], tile.count, 0);
       for (int axis = 0; axis < 3; ++axis) data += tile.origin[axis] * strides_[axis];
       for (int z = 0, at = 0; z < tile.extent[2]; ++z) {
         for (int y = 0; y < tile.extent[1]; ++y, at += tile.extent[0]) {
@@ -161,7 +163,7 @@ class Maps {
 
   const Tensor& tensor_;
   const Tiling<T>& tiling_;
-  bool packed_, dense_, direct_;
+  bool packed_, direct_, one_run_ = true;  // One run: evenly strided, as channels-last maps are.
   int64_t strides_[3] = {0, 0, 0};
 };
 

@@ -14,7 +14,9 @@ struct Dual {
 
 GEOMOPS_INLINE Dual operator+(Dual a, Dual b) { return {a.value + b.value, a.slope + b.slope}; }
 GEOMOPS_INLINE Dual operator-(Dual a, Dual b) { return {a.value - b.value, a.slope - b.slope}; }
-GEOMOPS_INLINE Dual operator*(Dual a, Dual b) { return {a.value * b.value, a.slope * b.value + a.value * b.slope}; }
+GEOMOPS_INLINE Dual operator*(Dual a, Dual b) {
+  return {a.value * b.value, a.slope * b.value + a.value * b.slope};
+}
 
 GEOMOPS_INLINE Dual inverse_root(Dual a) {
   const double result = 1 / sqrt(a.value);
@@ -42,7 +44,8 @@ struct AxisAngleToMatrix {
     for (int i = 0; i < 3; ++i) {
       const int j = (i + 1) % 3, k = (i + 2) % 3;
       out[4 * i] = 1 - versine * (r[j] * r[j] + r[k] * r[k]);
-      out[3 * j + k] = versine * r[j] * r[k] - sine * r[i], out[3 * k + j] = versine * r[j] * r[k] + sine * r[i];
+      out[3 * j + k] = versine * r[j] * r[k] - sine * r[i],
+                  out[3 * k + j] = versine * r[j] * r[k] + sine * r[i];
     }
   }
 };
@@ -53,9 +56,12 @@ struct RigidToDualQuaternion {
 
   static GEOMOPS_INLINE void convert(const Dual (&m)[kInputs], Dual (&out)[kOutputs]) {
     // Row i of this matrix is the quaternion times 4 q_i. The largest row loses no digits.
-    const Dual wx = m[9] - m[6], wy = m[2] - m[8], wz = m[4] - m[1], xy = m[1] + m[4], xz = m[2] + m[8], yz = m[6] + m[9];
-    const Dual rows[4][4] = {{1 + m[0] + m[5] + m[10], wx, wy, wz}, {wx, 1 + m[0] - m[5] - m[10], xy, xz},
-                             {wy, xy, 1 - m[0] + m[5] - m[10], yz}, {wz, xz, yz, 1 - m[0] - m[5] + m[10]}};
+    const Dual wx = m[9] - m[6], wy = m[2] - m[8], wz = m[4] - m[1], xy = m[1] + m[4], xz = m[2] + m[8],
+               yz = m[6] + m[9];
+    const Dual rows[4][4] = {{1 + m[0] + m[5] + m[10], wx, wy, wz},
+                             {wx, 1 + m[0] - m[5] - m[10], xy, xz},
+                             {wy, xy, 1 - m[0] + m[5] - m[10], yz},
+                             {wz, xz, yz, 1 - m[0] - m[5] + m[10]}};
     int best = 0;
     for (int i = 1; i < 4; ++i) best = rows[i][i].value > rows[best][best].value ? i : best;
     const Dual* q = rows[best];
@@ -72,21 +78,25 @@ template <class Conversion, class T>
 void convert_each(const T* source, int64_t count, const T* upstream, T* target) {
   constexpr int kInputs = Conversion::kInputs, kOutputs = Conversion::kOutputs;
   const int per_joint = upstream ? kInputs : 1;
-  launch(count * per_joint, 150, GEOMOPS_BODY(int64_t task) {
-    const int64_t joint = task / per_joint;
-    Dual in[kInputs], out[kOutputs];
-    for (int k = 0; k < kInputs; ++k) in[k] = Dual(source[joint * kInputs + k], k == task % per_joint);
-    Conversion::convert(in, out);
-    double sum = 0;
-    for (int k = 0; k < kOutputs; ++k) upstream ? void(sum += upstream[joint * kOutputs + k] * out[k].slope) : void(target[joint * kOutputs + k] = out[k].value);
-    if (upstream) target[task] = sum;
-  });
+  launch(
+      count * per_joint, 150, GEOMOPS_BODY(int64_t task) {
+        const int64_t joint = task / per_joint;
+        Dual in[kInputs], out[kOutputs];
+        for (int k = 0; k < kInputs; ++k) in[k] = Dual(source[joint * kInputs + k], k == task % per_joint);
+        Conversion::convert(in, out);
+        double sum = 0;
+        for (int k = 0; k < kOutputs; ++k)
+          upstream ? void(sum += upstream[joint * kOutputs + k] * out[k].slope)
+                   : void(target[joint * kOutputs + k] = out[k].value);
+        if (upstream) target[task] = sum;
+      });
 }
 
 // The size of the last axis says which conversion is meant.
 template <class T>
 void convert_joints(const Tensor& source, const Tensor& upstream, const Tensor& out) {
-  const auto run = source.size(-1) == AxisAngleToMatrix::kInputs ? convert_each<AxisAngleToMatrix, T> : convert_each<RigidToDualQuaternion, T>;
+  const auto run = source.size(-1) == AxisAngleToMatrix::kInputs ? convert_each<AxisAngleToMatrix, T>
+                                                                 : convert_each<RigidToDualQuaternion, T>;
   run(source.data<T>(), source.items(1), upstream.data<T>(), out.output<T>());
 }
 
@@ -95,7 +105,9 @@ template <class T>
 struct Motion {
   Vec3<T> rows[3], offset;
 
-  static GEOMOPS_INLINE Motion read(const T* m) { return {{read3<T>(m), read3<T>(m + 4), read3<T>(m + 8)}, {m[3], m[7], m[11]}}; }
+  static GEOMOPS_INLINE Motion read(const T* m) {
+    return {{read3<T>(m), read3<T>(m + 4), read3<T>(m + 8)}, {m[3], m[7], m[11]}};
+  }
 
   GEOMOPS_INLINE void write(T* m) const {
     for (int i = 0; i < 3; ++i) write3(m + 4 * i, rows[i]), m[4 * i + 3] = offset[i];
@@ -113,7 +125,11 @@ struct Chain {
   int64_t items, joints;
 
   Chain(const Tensor& rotation_tensor, const Tensor& rest_tensor, const Tensor& link_tensor)
-      : rotations(rotation_tensor.data<T>()), rest(rest_tensor.data<T>()), links(link_tensor.data<int32_t>()), items(rest_tensor.items(2)), joints(link_tensor.size(0)) {}
+      : rotations(rotation_tensor.data<T>()),
+        rest(rest_tensor.data<T>()),
+        links(link_tensor.data<int32_t>()),
+        items(rest_tensor.items(2)),
+        joints(link_tensor.size(0)) {}
 
   struct Link {
     int64_t joint, parent;  // Within the whole batch; the parent is negative for a root.
@@ -125,7 +141,11 @@ struct Chain {
     const int64_t joint = item * joints + vmin<uint32_t>(links[2 * step], joints - 1);
     const int64_t parent = uint32_t(links[2 * step + 1]) < joints ? item * joints + links[2 * step + 1] : -1;
     const T* r = rotations + 9 * joint;
-    Link result{joint, parent, read3<T>(rest + 3 * joint), {{read3<T>(r), read3<T>(r + 3), read3<T>(r + 6)}}, {{{1, 0, 0}, {0, 1, 0}, {0, 0, 1}}}};
+    Link result{joint,
+                parent,
+                read3<T>(rest + 3 * joint),
+                {{read3<T>(r), read3<T>(r + 3), read3<T>(r + 6)}},
+                {{{1, 0, 0}, {0, 1, 0}, {0, 0, 1}}}};
     result.own.offset = result.rest - result.own.turn(result.rest);
     if (parent >= 0) result.above = Motion<T>::read(transforms + 16 * parent);
     return result;
@@ -143,36 +163,49 @@ struct Chain {
 };
 
 template <class T>
-void kinematic_chain(const Tensor& rotations, const Tensor& rest, const Tensor& links, const Tensor& posed, const Tensor& transforms) {
+void kinematic_chain(const Tensor& rotations, const Tensor& rest, const Tensor& links, const Tensor& posed,
+                     const Tensor& transforms) {
   const Chain<T> chain(rotations, rest, links);
   T *joints = posed.output<T>(), *motions = transforms.output<T>();
-  launch(chain.items, 60.0 * chain.joints + 1, GEOMOPS_BODY(int64_t item) { chain.pose(item, motions, joints); });
+  launch(
+      chain.items, 60.0 * chain.joints + 1,
+      GEOMOPS_BODY(int64_t item) { chain.pose(item, motions, joints); });
 }
 
 // `transforms` is scratch. `grad_transforms` holds the upstream gradient, and is used up.
 template <class T>
-void kinematic_chain_backward(const Tensor& rotations, const Tensor& rest, const Tensor& links, const Tensor& transforms, const Tensor& grad_posed,
-                              const Tensor& grad_transforms, const Tensor& grad_rotations, const Tensor& grad_rest) {
+void kinematic_chain_backward(const Tensor& rotations, const Tensor& rest, const Tensor& links,
+                              const Tensor& transforms, const Tensor& grad_posed,
+                              const Tensor& grad_transforms, const Tensor& grad_rotations,
+                              const Tensor& grad_rest) {
   const Chain<T> chain(rotations, rest, links);
   const T* by_posed = grad_posed.data<T>();
-  T *motions = transforms.data<T>(), *by_motions = grad_transforms.data<T>(), *by_rotations = grad_rotations.data<T>(), *by_rest = grad_rest.data<T>();
-  launch(chain.items, 200.0 * chain.joints + 1, GEOMOPS_BODY(int64_t item) {
-    chain.pose(item, motions, nullptr);
-    for (int64_t step = chain.joints - 1; step >= 0; --step) {
-      const auto at = chain.link(item, step, motions);
-      const Motion<T> by = Motion<T>::read(by_motions + 16 * at.joint);
-      const Vec3<T> by_joint = by_posed ? read3<T>(by_posed + 3 * at.joint) : Vec3<T>{}, by_own_offset = at.above.turn_back(by.offset);
-      for (int i = 0; i < 3; ++i) {
-        write3(by_rotations + 9 * at.joint + 3 * i, by.turn_back({at.above.rows[0][i], at.above.rows[1][i], at.above.rows[2][i]}) - at.rest * by_own_offset[i]);
-      }
-      write3(by_rest + 3 * at.joint, by_own_offset - at.own.turn_back(by_own_offset) + at.above.turn_back(by_joint));
-      if (at.parent < 0) continue;
-      Motion<T> by_parent = Motion<T>::read(by_motions + 16 * at.parent);
-      for (int i = 0; i < 3; ++i) by_parent.rows[i] += at.own.turn(by.rows[i]) + at.own.offset * by.offset[i] + at.rest * by_joint[i];
-      by_parent.offset += by.offset + by_joint;
-      by_parent.write(by_motions + 16 * at.parent);
-    }
-  });
+  T *motions = transforms.data<T>(), *by_motions = grad_transforms.data<T>(),
+    *by_rotations = grad_rotations.data<T>(), *by_rest = grad_rest.data<T>();
+  launch(
+      chain.items, 200.0 * chain.joints + 1, GEOMOPS_BODY(int64_t item) {
+        chain.pose(item, motions, nullptr);
+        for (int64_t step = chain.joints - 1; step >= 0; --step) {
+          const auto at = chain.link(item, step, motions);
+          const Motion<T> by = Motion<T>::read(by_motions + 16 * at.joint);
+          const Vec3<T> by_joint = by_posed ? read3<T>(by_posed + 3 * at.joint) : Vec3<T>{},
+                        by_own_offset = at.above.turn_back(by.offset);
+          for (int i = 0; i < 3; ++i) {
+            write3(by_rotations + 9 * at.joint + 3 * i,
+                   by.turn_back({at.above.rows[0][i], at.above.rows[1][i], at.above.rows[2][i]}) -
+                       at.rest * by_own_offset[i]);
+          }
+          write3(by_rest + 3 * at.joint,
+                 by_own_offset - at.own.turn_back(by_own_offset) + at.above.turn_back(by_joint));
+          if (at.parent < 0) continue;
+          Motion<T> by_parent = Motion<T>::read(by_motions + 16 * at.parent);
+          for (int i = 0; i < 3; ++i)
+            by_parent.rows[i] +=
+                at.own.turn(by.rows[i]) + at.own.offset * by.offset[i] + at.rest * by_joint[i];
+          by_parent.offset += by.offset + by_joint;
+          by_parent.write(by_motions + 16 * at.parent);
+        }
+      });
 }
 
 GEOMOPS_REAL_KERNEL(convert_joints);

@@ -1,4 +1,4 @@
-// The connectivity of marching cubes. Nodes are bits, in words of 64 along z, so that empty space costs almost
+// Marching cubes. Nodes are bits, in words of 64 along z, so that empty space costs almost
 // nothing. Vertices are ordered by node and then axis, and faces by cell.
 #pragma once
 
@@ -8,48 +8,76 @@ namespace geomops {
 
 constexpr int kCaseWidth = 16;  // A case's number of triangles, then their edges; see prepared/cube_cases.py.
 
-GEOMOPS_INLINE int count_bits64(uint64_t bits) { return count_bits(uint32_t(bits)) + count_bits(bits >> 32); }
-GEOMOPS_INLINE int lowest_bit64(uint64_t bits) { return uint32_t(bits) ? lowest_bit(uint32_t(bits)) : 32 + lowest_bit(bits >> 32); }
+GEOMOPS_INLINE int count_bits64(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popcll(bits);
+#else
+  return __builtin_popcountll(bits);
+#endif
+}
 
+GEOMOPS_INLINE int lowest_bit64(uint64_t bits) { return count_bits64(~bits & (bits - 1)); }
+
+// One row of nodes along z.
+struct BitRow {
+  uint64_t* pairs;  // Per word: which nodes are inside, and which are defined (neither NaN nor padding).
+
+  // With z = 1, each bit is that of the next node.
+  GEOMOPS_INLINE uint64_t read(int64_t at, int z) const {
+    return z ? pairs[at] >> 1 | pairs[at + 2] << 63 : pairs[at];
+  }
+  GEOMOPS_INLINE uint64_t in(int64_t word, int z) const { return read(2 * word, z); }
+  GEOMOPS_INLINE uint64_t known(int64_t word, int z) const { return read(2 * word + 1, z); }
+
+  // The nodes at z whose edge to the other row's nodes at other_z is crossed.
+  GEOMOPS_INLINE uint64_t crossed(const BitRow& other, int64_t word, int z, int other_z) const {
+    return (in(word, z) ^ other.in(word, other_z)) & known(word, z) & other.known(word, other_z);
+  }
+};
+
+// The bits are (X + 2, Y + 2, words + 1, 2) and start at zero, so that no read needs a bounds check.
 struct NodeBits {
-  int64_t size[3], row_words, words;
-  uint64_t *inside, *defined;  // Bits past the end of a row are not defined, and neither is NaN.
+  int64_t size[3], row_words, rows;
+  uint64_t* pairs;
 
   NodeBits(const Tensor& values, const Tensor& bits)
-      : size{values.size(0), values.size(1), values.size(2)}, row_words(ceil_div(size[2], 64)), words(size[0] * size[1] * row_words),
-        inside(reinterpret_cast<uint64_t*>(bits.data<int64_t>())), defined(inside + words) {}
+      : size{values.size(0), values.size(1), values.size(2)},
+        row_words(ceil_div(size[2], 64)),
+        rows(size[0] * size[1]),
+        pairs(reinterpret_cast<uint64_t*>(bits.data<int64_t>())) {}
 
-  struct Place {
-    int64_t word, i, j, part;
-  };
-
-  GEOMOPS_INLINE Place place(int64_t word) const { return {word, word / row_words / size[1], word / row_words % size[1], word % row_words}; }
-  GEOMOPS_INLINE Place moved(Place at, int x, int y, int z) const { return {at.word + (x * size[1] + y) * row_words + z, at.i + x, at.j + y, at.part + z}; }
-
-  // The word whose bits are this word's neighbours at (x, y, z), each 0 or 1.
-  GEOMOPS_INLINE uint64_t shifted(const uint64_t* bits, Place at, int x, int y, int z) const {
-    at = moved(at, x, y, 0);
-    if (at.i >= size[0] || at.j >= size[1]) return 0;
-    return z ? bits[at.word] >> 1 | (at.part + 1 < row_words ? bits[at.word + 1] << 63 : 0) : bits[at.word];
+  GEOMOPS_INLINE BitRow row(int64_t i, int64_t j) const {
+    return {pairs + (i * (size[1] + 2) + j) * (row_words + 1) * 2};
   }
 
-  // The nodes whose edge along each axis is crossed.
-  GEOMOPS_INLINE void crossings(Place at, uint64_t (&crossed)[3]) const {
-    for (int axis = 0; axis < 3; ++axis) {
-      const int x = axis == 0, y = axis == 1, z = axis == 2;
-      crossed[axis] = (inside[at.word] ^ shifted(inside, at, x, y, z)) & defined[at.word] & shifted(defined, at, x, y, z);
+  // The nodes of one word whose edge along each axis is crossed.
+  GEOMOPS_INLINE void crossings(int64_t i, int64_t j, int64_t word, uint64_t (&crossed)[3]) const {
+    const BitRow own = row(i, j);
+    crossed[0] = own.crossed(row(i + 1, j), word, 0, 0), crossed[1] = own.crossed(row(i, j + 1), word, 0, 0),
+    crossed[2] = own.crossed(own, word, 0, 1);
+  }
+
+  // Whether the cells of one word might hold any of the surface. Most do not.
+  GEOMOPS_INLINE bool is_mixed(int64_t i, int64_t j, int64_t word) const {
+    uint64_t any = 0, all = ~uint64_t{0};
+    GEOMOPS_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      const BitRow bits = row(i + r / 2, j + r % 2);
+      any |= bits.in(word, 0) | bits.in(word, 1), all &= bits.in(word, 0) & bits.in(word, 1);
     }
+    return any && ~all;
   }
 
   // Calls body(bit, case) for each cell of the word that has faces. Corner c is at (c / 4, c / 2 % 2, c % 2).
   template <class Body>
-  GEOMOPS_INLINE void for_cells(Place at, Body body) const {
-    uint64_t corners[8], any = 0, all = ~uint64_t{0};
+  GEOMOPS_INLINE void for_cells(int64_t i, int64_t j, int64_t word, Body body) const {
+    uint64_t corners[8], any = 0, all = ~uint64_t{0}, known = all;
     GEOMOPS_UNROLL
-    for (int c = 0; c < 8; ++c) any |= corners[c] = shifted(inside, at, c / 4, c / 2 % 2, c % 2), all &= corners[c];
-    uint64_t active = any & ~all;
-    for (int c = 0; active && c < 8; ++c) active &= shifted(defined, at, c / 4, c / 2 % 2, c % 2);
-    for (; active; active &= active - 1) {
+    for (int c = 0; c < 8; ++c) {
+      const BitRow bits = row(i + c / 4, j + c / 2 % 2);
+      any |= corners[c] = bits.in(word, c % 2), all &= corners[c], known &= bits.known(word, c % 2);
+    }
+    for (uint64_t active = any & ~all & known; active; active &= active - 1) {
       const int bit = lowest_bit64(active);
       int which = 0;
       GEOMOPS_UNROLL
@@ -59,78 +87,140 @@ struct NodeBits {
   }
 };
 
-// Fills `bits` (2, words), and `counts` (3, words) with each word's vertices, faces and NaNs.
+GEOMOPS_INLINE int count_crossed(const uint64_t (&crossed)[3], uint64_t among = ~uint64_t{0}) {
+  return count_bits64(crossed[0] & among) + count_bits64(crossed[1] & among) +
+         count_bits64(crossed[2] & among);
+}
+
+// Fills `bits`, and `counts` (3, rows) with each row's vertices, faces and NaNs.
 template <class T>
-void count_surface(const Tensor& values, double level, const Tensor& cases, const Tensor& bits, const Tensor& counts) {
+void count_surface(const Tensor& values, double level, const Tensor& cases, const Tensor& bits,
+                   const Tensor& counts) {
   using V = Wide<T>;
   const NodeBits nodes(values, bits);
   const T* data = values.data<T>();
   const uint8_t* table = cases.data<uint8_t>();
   int64_t* count = counts.output<int64_t>();
-  launch(nodes.words, 40, GEOMOPS_BODY(int64_t word) {
-    const int64_t first = word % nodes.row_words * 64;
-    const T* row = data + word / nodes.row_words * nodes.size[2] + first;
-    const int length = vmin<int64_t>(64, nodes.size[2] - first);
-    uint64_t inside = 0, defined = 0;
-    int k = 0;
-    for (; k + kLanes<V> <= length; k += kLanes<V>) {
-      const V value = load<V>(row + k);
-      inside |= uint64_t{bits_below(value, splat<V>(level))} << k, defined |= uint64_t{bits_at_most(value, value)} << k;
-    }
-    for (; k < length; ++k) inside |= uint64_t{row[k] < T(level)} << k, defined |= uint64_t{row[k] == row[k]} << k;
-    nodes.inside[word] = inside, nodes.defined[word] = defined;
-    count[2 * nodes.words + word] = length - count_bits64(defined);
-  });
-  launch(nodes.words, 60, GEOMOPS_BODY(int64_t word) {
-    const NodeBits::Place at = nodes.place(word);
-    uint64_t crossed[3];
-    nodes.crossings(at, crossed);
-    int faces = 0;
-    nodes.for_cells(at, [&](int, int which) { faces += table[which * kCaseWidth]; });
-    count[word] = count_bits64(crossed[0]) + count_bits64(crossed[1]) + count_bits64(crossed[2]);
-    count[nodes.words + word] = faces;
-  });
+  launch(
+      nodes.rows, nodes.size[2] / 2.0, GEOMOPS_BODY(int64_t row) {
+        int64_t undefined = nodes.size[2];
+        uint64_t* pairs = nodes.row(row / nodes.size[1], row % nodes.size[1]).pairs;
+        for (int64_t word = 0; word < nodes.row_words; ++word) {
+          const T* run = data + row * nodes.size[2] + 64 * word;
+          const int length = vmin<int64_t>(64, nodes.size[2] - 64 * word);
+          uint64_t inside = 0, defined = 0;
+          int k = 0;
+          for (; k + kLanes<V> <= length; k += kLanes<V>) {
+            const V value = load<V>(run + k);
+            inside |= uint64_t{bits_below(value, splat<V>(level))} << k,
+                defined |= uint64_t{bits_at_most(value, value)} << k;
+          }
+          for (; k < length; ++k)
+            inside |= uint64_t{run[k] < T(level)} << k, defined |= uint64_t{run[k] == run[k]} << k;
+          pairs[2 * word] = inside, pairs[2 * word + 1] = defined;
+          undefined -= count_bits64(defined);
+        }
+        count[2 * nodes.rows + row] = undefined;
+      });
+  launch(
+      nodes.rows, 40.0 * nodes.row_words, GEOMOPS_BODY(int64_t row) {
+        const int64_t i = row / nodes.size[1], j = row % nodes.size[1];
+        int64_t vertices = 0, faces = 0;
+        for (int64_t word = 0; word < nodes.row_words; ++word) {
+          if (!nodes.is_mixed(i, j, word)) continue;
+          uint64_t crossed[3];
+          nodes.crossings(i, j, word, crossed);
+          vertices += count_crossed(crossed);
+          nodes.for_cells(i, j, word, [&](int, int which) { faces += table[which * kCaseWidth]; });
+        }
+        count[row] = vertices, count[nodes.rows + row] = faces;
+      });
 }
 
-// `totals` are the running sums of the counts. Each row of `edges` is a node's (i, j, k) and an axis.
-inline void emit_surface(const Tensor& values, const Tensor& cases, const Tensor& bits, const Tensor& totals, const Tensor& edges, const Tensor& faces) {
+// `totals` are the running sums of the counts. Each row of `edges` is a node's (i, j, k) and an axis, and
+// each row of `ends` holds both of that edge's nodes in the flattened volume.
+inline void emit_surface(const Tensor& values, const Tensor& cases, const Tensor& bits, const Tensor& totals,
+                         const Tensor& edges, const Tensor& ends, const Tensor& faces) {
   const NodeBits nodes(values, bits);
   const uint8_t* table = cases.data<uint8_t>();
-  const int64_t *vertex_totals = totals.data<int64_t>(), *face_totals = vertex_totals + nodes.words;
+  const int64_t *vertex_totals = totals.data<int64_t>(), *face_totals = vertex_totals + nodes.rows;
   int32_t* edge_rows = edges.output<int32_t>();
-  int64_t* corners = faces.output<int64_t>();
-  launch(nodes.words, 60, GEOMOPS_BODY(int64_t word) {
-    const auto before = [](const int64_t* sums, int64_t at) { return at ? sums[at - 1] : 0; };
-    int64_t vertex = before(vertex_totals, word), corner = 3 * before(face_totals, word);
-    if (vertex == vertex_totals[word] && corner == 3 * face_totals[word]) return;
-    const NodeBits::Place at = nodes.place(word);
-    uint64_t crossed[4][3];
-    nodes.crossings(at, crossed[0]);
-    for (uint64_t any = crossed[0][0] | crossed[0][1] | crossed[0][2]; any; any &= any - 1) {
-      for (int axis = 0, bit = lowest_bit64(any); axis < 3; ++axis) {
-        if (!(crossed[0][axis] >> bit & 1)) continue;
-        int32_t* row = edge_rows + 4 * vertex++;
-        row[0] = at.i, row[1] = at.j, row[2] = 64 * at.part + bit, row[3] = axis;
-      }
-    }
-    if (corner == 3 * face_totals[word]) return;
-    for (int row = 1; row < 4; ++row) nodes.crossings(nodes.moved(at, row / 2, row % 2, 0), crossed[row]);
-    nodes.for_cells(at, [&](int bit, int which) {
-      for (int n = 0; n < 3 * table[which * kCaseWidth]; ++n) {
-        const int edge = table[which * kCaseWidth + 1 + n], row = edge / 6, axis = edge % 3, node = bit + edge / 3 % 2;
-        const NodeBits::Place owner = nodes.moved(at, row / 2, row % 2, node / 64);
-        uint64_t own[3] = {crossed[row][0], crossed[row][1], crossed[row][2]};
-        if (node == 64) nodes.crossings(owner, own);
-        const uint64_t here = uint64_t{1} << node % 64;
-        int64_t index = before(vertex_totals, owner.word);
-        for (int a = 0; a < 3; ++a) index += count_bits64(own[a] & ((here - 1) | (a < axis ? here : 0)));
-        corners[corner++] = index;
-      }
-    });
-  });
+  int64_t *end_rows = ends.output<int64_t>(), *corners = faces.output<int64_t>();
+  launch(
+      nodes.rows, 100.0 * nodes.row_words, GEOMOPS_BODY(int64_t row) {
+        const auto before = [&](const int64_t* sums, int64_t at) {
+          return at ? sums[vmin(at, nodes.rows) - 1] : 0;
+        };
+        int64_t vertex = before(vertex_totals, row), corner = 3 * before(face_totals, row), firsts[4];
+        if (vertex == vertex_totals[row] && corner == 3 * face_totals[row]) return;
+        const int64_t i = row / nodes.size[1], j = row % nodes.size[1],
+                      strides[3] = {nodes.size[1] * nodes.size[2], nodes.size[2], 1};
+        for (int r = 0; r < 4; ++r) firsts[r] = before(vertex_totals, row + r / 2 * nodes.size[1] + r % 2);
+        for (int64_t word = 0; vertex < vertex_totals[row] || corner < 3 * face_totals[row]; ++word) {
+          uint64_t crossed[4][3], next_along_x[2];
+          GEOMOPS_UNROLL
+          for (int r = 0; r < 4; ++r) nodes.crossings(i + r / 2, j + r % 2, word, crossed[r]);
+          for (uint64_t any = crossed[0][0] | crossed[0][1] | crossed[0][2]; any; any &= any - 1) {
+            const int bit = lowest_bit64(any);
+            for (unsigned axes = (crossed[0][0] >> bit & 1) | (crossed[0][1] >> bit & 1) << 1 |
+                                 (crossed[0][2] >> bit & 1) << 2;
+                 axes; axes &= axes - 1, ++vertex) {
+              const int64_t k = 64 * word + bit, axis = lowest_bit(axes), node = row * nodes.size[2] + k;
+              int32_t* edge = edge_rows + 4 * vertex;
+              edge[0] = i, edge[1] = j, edge[2] = k, edge[3] = axis;
+              end_rows[2 * vertex] = node, end_rows[2 * vertex + 1] = node + strides[axis];
+            }
+          }
+          for (int x = 0; x < 2; ++x)
+            next_along_x[x] = nodes.row(i + x, j).crossed(nodes.row(i + x + 1, j), word, 1, 1);
+          nodes.for_cells(i, j, word, [&](int bit, int which) {
+            int64_t on_edge[24];  // By the edge's number; only those that lie in the cell are set.
+            GEOMOPS_UNROLL
+            for (int r = 0; r < 4; ++r) {
+              on_edge[6 * r] = firsts[r] + count_crossed(crossed[r], (uint64_t{1} << bit) - 1);
+              GEOMOPS_UNROLL
+              for (int axis = 0; axis < 3; ++axis)
+                on_edge[6 * r + axis + 1] = on_edge[6 * r + axis] + (crossed[r][axis] >> bit & 1);
+              on_edge[6 * r + 4] = on_edge[6 * r + 3] + (next_along_x[r / 2] >> bit & 1);
+            }
+            const uint8_t* listed = table + which * kCaseWidth;
+            for (int left = *listed++; left; --left, listed += 3, corner += 3) {
+              const int64_t a = on_edge[listed[0]], b = on_edge[listed[1]], c = on_edge[listed[2]];
+              corners[corner] = a, corners[corner + 1] = b, corners[corner + 2] = c;
+            }
+          });
+          for (int r = 0; r < 4; ++r) firsts[r] += count_crossed(crossed[r]);
+        }
+      });
+}
+
+// Without `upstream`: each edge's vertex, from the (V, 2) values at its ends. With it: the gradient by those.
+template <class T>
+void place_vertices(const Tensor& values, const Tensor& edges, const Numbers& lower, const Numbers& spacing,
+                    double level, const Tensor& upstream, const Tensor& out) {
+  const T *ends = values.data<T>(), *by_vertex = upstream.data<T>();
+  const int32_t* edge_rows = edges.data<int32_t>();
+  T* target = out.output<T>();
+  const double huge = std::sqrt(double(kHuge<T>));  // What infinity counts as.
+  launch(
+      edges.size(0), 20, GEOMOPS_BODY(int64_t v) {
+        const auto limited = [&](double x) { return is_finite(x) ? x : vclamp(x, -huge, huge); };
+        const int32_t* edge = edge_rows + 4 * v;
+        const double near = limited(ends[2 * v]), far = limited(ends[2 * v + 1]),
+                     share = (T(level) - near) / (far - near);
+        const int axis = vmin<uint32_t>(edge[3], 2);
+        if (by_vertex) {
+          const double pull = by_vertex[3 * v + axis] * spacing[axis] / (far - near);
+          target[2 * v] = pull * (share - 1), target[2 * v + 1] = -pull * share;
+        } else {
+          for (int k = 0; k < 3; ++k)
+            target[3 * v + k] = lower[k] + (edge[k] + share * (k == axis)) * spacing[k];
+        }
+      });
 }
 
 GEOMOPS_REAL_KERNEL(count_surface);
 GEOMOPS_KERNEL(emit_surface);
+GEOMOPS_REAL_KERNEL(place_vertices);
 
 }  // namespace geomops

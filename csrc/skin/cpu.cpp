@@ -28,7 +28,9 @@ class PackedWeights {
   // With `every_joint`, zero weights get columns too, since they have gradients.
   void pack(const Rig<T>& rig, int64_t begin, int64_t end, bool every_joint, bool aligns) {
     if (rig.starts) check_starts(rig.starts + begin, end - begin, rig.entries);
-    if (rig.starts) check_indices("columns", rig.columns + rig.starts[begin], rig.starts[end] - rig.starts[begin], rig.joints);
+    if (rig.starts)
+      check_indices("columns", rig.columns + rig.starts[begin], rig.starts[end] - rig.starts[begin],
+                    rig.joints);
     columns.clear();
     for (int group = 0; group < kGroups; ++group) {
       starts[group] = columns.size();
@@ -61,23 +63,30 @@ struct Group {
 
   // Unless `finite`, a pose is kept away from the lanes that give it no weight.
   GEOMOPS_INLINE Group(const PackedWeights<T>& packed, int group, const T* poses, bool finite)
-      : begin(packed.columns.data() + packed.starts[group]), end(packed.columns.data() + packed.starts[group + 1]), poses(poses) {
+      : begin(packed.columns.data() + packed.starts[group]),
+        end(packed.columns.data() + packed.starts[group + 1]),
+        poses(poses) {
     const V heaviest = load<V>(packed.heaviest + group * kLanes<V>);
     for (const Column* column = begin; Blend::kAligns && column < end; ++column) {
-      unroll<4>([&](auto k) GEOMOPS_LAMBDA { pivot[k] = heaviest == T(column->joint) ? splat<V>(pose(column)[k]) : pivot[k]; });
+      unroll<4>([&](auto k) GEOMOPS_LAMBDA {
+        pivot[k] = heaviest == T(column->joint) ? splat<V>(pose(column)[k]) : pivot[k];
+      });
     }
     for (const Column* column = begin; column < end; ++column) {
       const V share = signed_as(column, load<V>(column->weight));
       if (finite) {
         unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA { blend[k] += share * pose(column)[k]; });
       } else {
-        unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA { blend[k] += share == 0 ? V{} : share * pose(column)[k]; });
+        unroll<Blend::kUsed>([&](auto k)
+                                 GEOMOPS_LAMBDA { blend[k] += share == 0 ? V{} : share * pose(column)[k]; });
       }
     }
   }
 
   GEOMOPS_INLINE const T* pose(const Column* column) const { return poses + column->joint * Blend::kStored; }
-  GEOMOPS_INLINE V signed_as(const Column* column, V value) const { return aligned<Blend>(value, pose(column), pivot); }
+  GEOMOPS_INLINE V signed_as(const Column* column, V value) const {
+    return aligned<Blend>(value, pose(column), pivot);
+  }
 };
 
 template <class Blend, class T>
@@ -91,14 +100,17 @@ struct Skinning {
   bool poses_are_finite() const {
     const int64_t size = rig.items * rig.joints * Blend::kStored;
     V zeros{};
-    for_vectors<V>(size, [&](int64_t i, auto count) GEOMOPS_LAMBDA { zeros += 0 * load_first<V>(rig.poses + i, count); });
+    for_vectors<V>(size, [&](int64_t i, auto count)
+                             GEOMOPS_LAMBDA { zeros += 0 * load_first<V>(rig.poses + i, count); });
     return reduce_sum(zeros) == 0;
   }
 
   // Calls body(group, its vertices, the first one's index, their count) for one item of one run.
   template <class Body>
-  GEOMOPS_INLINE void for_groups(const PackedWeights<T>& packed, int64_t run, int64_t item, bool finite, Body body) const {
-    for (int64_t group = 0, first = run * kRun; group < packed.kGroups && first < rig.count; ++group, first += kLanes<V>) {
+  GEOMOPS_INLINE void for_groups(const PackedWeights<T>& packed, int64_t run, int64_t item, bool finite,
+                                 Body body) const {
+    for (int64_t group = 0, first = run * kRun; group < packed.kGroups && first < rig.count;
+         ++group, first += kLanes<V>) {
       const int count = std::min<int64_t>(kLanes<V>, rig.count - first);
       body(Group<Blend, T>(packed, group, rig.poses + item * rig.joints * Blend::kStored, finite),
            load_triples<V>(rig.vertices + item * rig.vertex_stride + 3 * first, count), first, count);
@@ -112,9 +124,11 @@ struct Skinning {
       for (int64_t run = begin; run < end; ++run) {
         packed.pack(rig, run * kRun, std::min(run * kRun + kRun, rig.count), false, Blend::kAligns);
         for (int64_t item = 0; item < rig.items; ++item) {
-          for_groups(packed, run, item, finite, [&](const auto& group, Vec3<V> vertex, int64_t first, int count) GEOMOPS_LAMBDA {
-            store_triples(out + 3 * (item * rig.count + first), Blend::apply(group.blend, vertex), count);
-          });
+          for_groups(packed, run, item, finite,
+                     [&](const auto& group, Vec3<V> vertex, int64_t first, int count) GEOMOPS_LAMBDA {
+                       store_triples(out + 3 * (item * rig.count + first), Blend::apply(group.blend, vertex),
+                                     count);
+                     });
         }
       }
     });
@@ -131,44 +145,55 @@ struct Skinning {
       Buffer<T> lanes(rig.joints * kSums, 0);
       Buffer<T> by_weight(grad_weights ? kRunsAtOnce * kRun * rig.joints : 0);
       for (int64_t start = begin; start < end; start += kRunsAtOnce) {
-        const int64_t stop = std::min(start + kRunsAtOnce, end), last_vertex = std::min(stop * kRun, rig.count);
+        const int64_t stop = std::min(start + kRunsAtOnce, end),
+                      last_vertex = std::min(stop * kRun, rig.count);
         std::vector<bool> is_used(rig.joints);
         for (int64_t run = start; run < stop; ++run) {
-          packed[run - start].pack(rig, run * kRun, std::min(run * kRun + kRun, rig.count), grad_weights, Blend::kAligns);
+          packed[run - start].pack(rig, run * kRun, std::min(run * kRun + kRun, rig.count), grad_weights,
+                                   Blend::kAligns);
           for (const auto& column : packed[run - start].columns) is_used[column.joint] = true;
         }
         if (grad_weights) std::fill_n(by_weight.data(), kRunsAtOnce * kRun * rig.joints, 0);
         for (int64_t item = 0; item < rig.items; ++item) {
           for (int64_t run = start; run < stop; ++run) {
-            for_groups(packed[run - start], run, item, finite, [&](const auto& group, Vec3<V> vertex, int64_t first, int count) GEOMOPS_LAMBDA {
-              const int64_t place = 3 * (item * rig.count + first);
-              V by_blend[Blend::kUsed];
-              const Vec3<V> by_vertex = Blend::pull_back(group.blend, vertex, load_triples<V>(upstream + place, count), by_blend);
-              if (grad_vertices) store_triples(grad_vertices + place, by_vertex, count);
-              for (auto* column = group.begin; grad_poses && column < group.end; ++column) {
-                const V share = group.signed_as(column, load<V>(column->weight));
-                T* sums = &lanes[column->joint * kSums];
-                unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA { store(sums + k * kLanes<V>, load<V>(sums + k * kLanes<V>) + share * by_blend[k]); });
-              }
-              for (auto* column = group.begin; grad_weights && column < group.end; ++column) {
-                V sum{};
-                unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA { sum += by_blend[k] * group.pose(column)[k]; });
-                T* target = &by_weight[(first - start * kRun) * rig.joints + column->joint * kLanes<V>];
-                store(target, load<V>(target) + group.signed_as(column, sum));
-              }
-            });
+            for_groups(packed[run - start], run, item, finite,
+                       [&](const auto& group, Vec3<V> vertex, int64_t first, int count) GEOMOPS_LAMBDA {
+                         const int64_t place = 3 * (item * rig.count + first);
+                         V by_blend[Blend::kUsed];
+                         const Vec3<V> by_vertex = Blend::pull_back(
+                             group.blend, vertex, load_triples<V>(upstream + place, count), by_blend);
+                         if (grad_vertices) store_triples(grad_vertices + place, by_vertex, count);
+                         for (auto* column = group.begin; grad_poses && column < group.end; ++column) {
+                           const V share = group.signed_as(column, load<V>(column->weight));
+                           T* sums = &lanes[column->joint * kSums];
+                           unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA {
+                             store(sums + k * kLanes<V>, load<V>(sums + k * kLanes<V>) + share * by_blend[k]);
+                           });
+                         }
+                         for (auto* column = group.begin; grad_weights && column < group.end; ++column) {
+                           V sum{};
+                           unroll<Blend::kUsed>(
+                               [&](auto k) GEOMOPS_LAMBDA { sum += by_blend[k] * group.pose(column)[k]; });
+                           T* target =
+                               &by_weight[(first - start * kRun) * rig.joints + column->joint * kLanes<V>];
+                           store(target, load<V>(target) + group.signed_as(column, sum));
+                         }
+                       });
           }
           for (int64_t joint = 0; grad_poses && joint < rig.joints; ++joint) {
             for (int k = 0; k < Blend::kUsed && is_used[joint]; ++k) {
               T* sums = &lanes[joint * kSums + k * kLanes<V>];
-              parts[worker * size + (item * rig.joints + joint) * Blend::kStored + k] += reduce_sum(load<V>(sums));
+              parts[worker * size + (item * rig.joints + joint) * Blend::kStored + k] +=
+                  reduce_sum(load<V>(sums));
               store(sums, V{});
             }
           }
         }
         for (int64_t vertex = start * kRun; grad_weights && vertex < last_vertex; ++vertex) {
-          const T* source = &by_weight[(vertex / kLanes<V> * kLanes<V> - start * kRun) * rig.joints + vertex % kLanes<V>];
-          for (int64_t joint = 0; joint < rig.joints; ++joint) grad_weights[vertex * rig.joints + joint] = source[joint * kLanes<V>];
+          const T* source =
+              &by_weight[(vertex / kLanes<V> * kLanes<V> - start * kRun) * rig.joints + vertex % kLanes<V>];
+          for (int64_t joint = 0; joint < rig.joints; ++joint)
+            grad_weights[vertex * rig.joints + joint] = source[joint * kLanes<V>];
         }
       }
     });
@@ -178,7 +203,8 @@ struct Skinning {
 };
 
 template <class T>
-void skin(const Tensor& vertices, const Tensor& poses, const Tensor& weights, const Tensor& starts, const Tensor& columns, const Tensor& out) {
+void skin(const Tensor& vertices, const Tensor& poses, const Tensor& weights, const Tensor& starts,
+          const Tensor& columns, const Tensor& out) {
   const Rig<T> rig(vertices, poses, weights, starts, columns);
   if (poses.size(2) == LinearBlend::kStored) return Skinning<LinearBlend, T>{rig}.forward(out.output<T>());
   Skinning<DualQuaternionBlend, T>{rig}.forward(out.output<T>());
@@ -186,10 +212,12 @@ void skin(const Tensor& vertices, const Tensor& poses, const Tensor& weights, co
 
 // `grad_poses` is (parts, items, joints, size), to be summed over the parts. Here there is one.
 template <class T>
-void skin_backward(const Tensor& vertices, const Tensor& poses, const Tensor& weights, const Tensor& starts, const Tensor& columns,
-                   const Tensor& upstream, const Tensor& grad_vertices, const Tensor& grad_poses, const Tensor& grad_weights) {
+void skin_backward(const Tensor& vertices, const Tensor& poses, const Tensor& weights, const Tensor& starts,
+                   const Tensor& columns, const Tensor& upstream, const Tensor& grad_vertices,
+                   const Tensor& grad_poses, const Tensor& grad_weights) {
   const auto run = [&](auto blend) {
-    Skinning<decltype(blend), T>{Rig<T>(vertices, poses, weights, starts, columns)}.backward(upstream.data<T>(), grad_vertices.output<T>(), grad_poses.data<T>(), grad_weights.output<T>());
+    Skinning<decltype(blend), T>{Rig<T>(vertices, poses, weights, starts, columns)}.backward(
+        upstream.data<T>(), grad_vertices.output<T>(), grad_poses.data<T>(), grad_weights.output<T>());
   };
   poses.size(2) == LinearBlend::kStored ? run(LinearBlend{}) : run(DualQuaternionBlend{});
 }

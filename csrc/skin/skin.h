@@ -13,12 +13,14 @@ struct LinearBlend {
 
   template <class V>
   static GEOMOPS_INLINE Vec3<V> apply(const V (&m)[kUsed], Vec3<V> v) {
-    return {m[3] + dot({m[0], m[1], m[2]}, v), m[7] + dot({m[4], m[5], m[6]}, v), m[11] + dot({m[8], m[9], m[10]}, v)};
+    return {m[3] + dot({m[0], m[1], m[2]}, v), m[7] + dot({m[4], m[5], m[6]}, v),
+            m[11] + dot({m[8], m[9], m[10]}, v)};
   }
 
   // Fills the gradient by the blend, and returns that by the vertex.
   template <class V>
-  static GEOMOPS_INLINE Vec3<V> pull_back(const V (&m)[kUsed], Vec3<V> v, Vec3<V> upstream, V (&by_blend)[kUsed]) {
+  static GEOMOPS_INLINE Vec3<V> pull_back(const V (&m)[kUsed], Vec3<V> v, Vec3<V> upstream,
+                                          V (&by_blend)[kUsed]) {
     Vec3<V> by_vertex{};
     GEOMOPS_UNROLL
     for (int row = 0; row < 3; ++row) {
@@ -41,8 +43,11 @@ struct DualQuaternionBlend {
     V inverse_square;
 
     GEOMOPS_INLINE Motion(const V (&q)[kUsed], Vec3<V> v)
-        : real(read3<V>(q + 1)), dual(read3<V>(q + 5)), inner(cross(real, v) + v * q[0] + dual),
-          shift(cross(real, inner) + dual * q[0] - real * q[4]), inverse_square(inverse_or_zero(q[0] * q[0] + dot(real, real))) {}
+        : real(read3<V>(q + 1)),
+          dual(read3<V>(q + 5)),
+          inner(cross(real, v) + v * q[0] + dual),
+          shift(cross(real, inner) + dual * q[0] - real * q[4]),
+          inverse_square(inverse_or_zero(q[0] * q[0] + dot(real, real))) {}
   };
 
   template <class V>
@@ -52,12 +57,14 @@ struct DualQuaternionBlend {
   }
 
   template <class V>
-  static GEOMOPS_INLINE Vec3<V> pull_back(const V (&q)[kUsed], Vec3<V> v, Vec3<V> upstream, V (&by_blend)[kUsed]) {
+  static GEOMOPS_INLINE Vec3<V> pull_back(const V (&q)[kUsed], Vec3<V> v, Vec3<V> upstream,
+                                          V (&by_blend)[kUsed]) {
     const Motion<V> motion(q, v);
     const Vec3<V> by_shift = upstream * (2 * motion.inverse_square), by_inner = cross(by_shift, motion.real);
     const V by_norm = -2 * motion.inverse_square * dot(by_shift, motion.shift);
     by_blend[0] = dot(by_inner, v) + dot(by_shift, motion.dual) + by_norm * q[0];
-    write3(by_blend + 1, cross(motion.inner, by_shift) + cross(v, by_inner) - by_shift * q[4] + motion.real * by_norm);
+    write3(by_blend + 1,
+           cross(motion.inner, by_shift) + cross(v, by_inner) - by_shift * q[4] + motion.real * by_norm);
     by_blend[4] = -dot(by_shift, motion.real);
     write3(by_blend + 5, by_inner + by_shift * q[0]);
     return upstream + by_inner * q[0] + cross(by_inner, motion.real);
@@ -68,7 +75,8 @@ struct DualQuaternionBlend {
 template <class Blend, class V>
 GEOMOPS_INLINE V aligned(V weight, const Lane<V>* pose, const V (&pivot)[4]) {
   if constexpr (!Blend::kAligns) return weight;
-  return pivot[0] * pose[0] + pivot[1] * pose[1] + pivot[2] * pose[2] + pivot[3] * pose[3] < 0 ? -weight : weight;
+  return pivot[0] * pose[0] + pivot[1] * pose[1] + pivot[2] * pose[2] + pivot[3] * pose[3] < 0 ? -weight
+                                                                                               : weight;
 }
 
 // Weights as compressed rows, or dense when there are no `starts`.
@@ -79,15 +87,24 @@ struct Rig {
   int64_t items, count, joints, entries, vertex_stride;
 
   // Python has flattened the batch. The items may share their vertices.
-  Rig(const Tensor& vertex_tensor, const Tensor& pose_tensor, const Tensor& weight_tensor, const Tensor& start_tensor, const Tensor& column_tensor)
-      : vertices(vertex_tensor.item<T>(0, 2)), poses(pose_tensor.data<T>()), weights(weight_tensor.data<T>()), starts(start_tensor.data<int32_t>()),
-        columns(column_tensor.data<int32_t>()), items(vertex_tensor.size(0)), count(vertex_tensor.size(1)), joints(pose_tensor.size(1)),
-        entries(weight_tensor.numel()), vertex_stride(vertex_tensor.stride(0)) {}
+  Rig(const Tensor& vertex_tensor, const Tensor& pose_tensor, const Tensor& weight_tensor,
+      const Tensor& start_tensor, const Tensor& column_tensor)
+      : vertices(vertex_tensor.item<T>(0, 2)),
+        poses(pose_tensor.data<T>()),
+        weights(weight_tensor.data<T>()),
+        starts(start_tensor.data<int32_t>()),
+        columns(column_tensor.data<int32_t>()),
+        items(vertex_tensor.size(0)),
+        count(vertex_tensor.size(1)),
+        joints(pose_tensor.size(1)),
+        entries(weight_tensor.numel()),
+        vertex_stride(vertex_tensor.stride(0)) {}
 
   // Calls body(entry, joint), for the entries that lie within the arrays.
   template <class Body>
   GEOMOPS_INLINE void for_entries(int64_t vertex, Body body) const {
-    const int64_t begin = starts ? vmax(starts[vertex], 0) : vertex * joints, end = starts ? vmin<int64_t>(starts[vertex + 1], entries) : begin + joints;
+    const int64_t begin = starts ? vmax(starts[vertex], 0) : vertex * joints,
+                  end = starts ? vmin<int64_t>(starts[vertex + 1], entries) : begin + joints;
     for (int64_t entry = begin; entry < end; ++entry) {
       const int64_t joint = starts ? uint32_t(columns[entry]) : entry - begin;
       if (joint < joints) body(entry, joint);

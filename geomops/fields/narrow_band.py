@@ -147,7 +147,7 @@ class NarrowBand:
         return cells, cases[defined][order]
 
     def values_at(self, ends: Tensor) -> Tensor:
-        """The field at the (2, V) ends of crossed edges, sampling those that so far have only a bound."""
+        """The field at the (V, 2) ends of crossed edges, sampling those that so far have only a bound."""
         nodes, order = torch.cat([nodes for nodes, _ in self.sampled]).sort()
         places = torch.searchsorted(nodes, ends).clamp_max(len(nodes) - 1)
         values, missing = (
@@ -157,5 +157,5 @@ class NarrowBand:
         if missing.any():
             distinct, repeats = ends[missing].unique(return_inverse=True)
             values[missing] = self.sample(distinct)[repeats]
-        self._check((values[0] < self.level) == (values[1] < self.level))
+        self._check((values[:, 0] < self.level) == (values[:, 1] < self.level))
         return values

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._runtime.checks import accumulation_dtype, as_count
 from .._runtime.torch_private import may_be_differentiated
-from ..ops.marching_cubes import find_surface
+from ..ops.marching_cubes import find_surface, place_vertices, values_at
 from ..prepared.grid import Grid
-from ..reference.marching_cubes import edge_nodes, place_vertices, triangulate_cells
+from ..reference.marching_cubes import triangulate_cells
 from .narrow_band import NarrowBand
 from .sampling import CHUNK_SIZE, Field, evaluate, node_points, point_format, sample_grid, with_progress
 
@@ -56,17 +56,15 @@ def extract_surface(
             values = sample_grid(
                 field, grid, chunk_size=chunk_size, progress=progress, dtype=dtype, device=place
             )
-            edges, faces = find_surface(values.to(accumulation_dtype(values.dtype)), level)
-            nodes = edge_nodes(edges, grid.shape)
-            ends = values.flatten()[nodes]
+            edges, nodes, faces = find_surface(values.to(accumulation_dtype(values.dtype)), level)
+            ends = values_at(values, nodes)
         else:
             band = NarrowBand(sample, grid, level, lipschitz, place)
-            edges, faces = triangulate_cells(*band.crossed_cells(), grid.shape)
-            nodes = edge_nodes(edges, grid.shape)
+            edges, nodes, faces = triangulate_cells(*band.crossed_cells(), grid.shape)
             ends = band.values_at(nodes)
     if may_be_differentiated(probe):
         # Only these nodes move the vertices. The values that chose the faces stay, whatever rounding does.
         distinct, places = nodes.unique(return_inverse=True)
         again = (sample(distinct) if len(distinct) else probe[:0])[places]
         ends = ends.detach() + (again - again.detach()).nan_to_num(0)
-    return place_vertices(edges, ends, grid, level), faces
+    return place_vertices(ends, edges, grid, level), faces

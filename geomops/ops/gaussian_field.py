@@ -53,12 +53,6 @@ class _GaussianField(Op[_Arguments]):
         return *contiguous(*a[:4]), cutoff_square if a.cull else math.inf
 
     def forward(self, a: _Arguments, results: Tensors) -> None:
-        if not native.on_gpu(a.points) and not (a.factors.isfinite().all() and a.factors.any(-1).all()):
-            which = (~(a.factors.isfinite().all(-1) & a.factors.any(-1))).nonzero()[0, -2]
-            raise ValueError(
-                f"Gaussian {which} is degenerate: covariances must be positive definite, "
-                "scales finite and not zero, and rotations finite with quaternions not zero"
-            )
         native.run(self.name, "gaussian_field", *self._kernel_arguments(a), *results)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
@@ -73,10 +67,16 @@ class _GaussianField(Op[_Arguments]):
             by_points,
             moments,
         )
-        weighted = moments[..., 1:] * a.weights.unsqueeze(-1)
-        by_means = (a.factors * weighted[..., :ndim, None]).sum(-2)
-        found = by_means, -weighted[..., ndim:].unflatten(-1, (ndim, ndim)), moments[..., 0]
-        return by_points, *(x.clone(memory_format=torch.contiguous_format) for x in found)
+        total, first, second = moments.split([1, ndim, ndim * ndim], dim=-1)
+        weights = a.weights.unsqueeze(-1)
+        by_means = (a.factors * (first * weights).unsqueeze(-1)).sum(-2).contiguous() if needs[1] else None
+        by_factors = (second * -weights).contiguous().view(a.factors.shape) if needs[2] else None
+        return (
+            by_points,
+            by_means,
+            by_factors,
+            total[..., 0].clone(memory_format=torch.contiguous_format) if needs[3] else None,
+        )
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
         return (formula(*a[:4]),)

@@ -62,8 +62,9 @@ class _GridSDF(Op[_Arguments]):
         native.run_native("grid_sdf", *contiguous(*a[:3]), *a[3:], *results)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        by_points = self.new_gradient("points", a.points) if needs[0] else None
-        by_values = a.values.new_zeros(a.values.shape) if needs[1] else None
+        by_points, by_values = self.new_gradients(a, needs)
+        if by_values is not None and native.on_gpu(a.points):
+            by_values.zero_()
         given = *contiguous(*a[:3]), *a[3:], gradients[0].contiguous(), by_points
         if by_values is None or not (
             native.on_gpu(a.points) and torch.are_deterministic_algorithms_enabled()

@@ -1,6 +1,8 @@
 """The level set of a volume, as a mesh."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +17,10 @@ from .._runtime.checks import (
     check_tensor,
     check_type,
 )
+from .._runtime.op import Op, Spec, Tensors, contiguous
 from ..prepared.cube_cases import cube_cases
 from ..prepared.grid import Grid
-from ..reference.marching_cubes import as_scalars, edge_nodes, edges_and_faces, index_grid, place_vertices
+from ..reference.marching_cubes import Crossings, as_scalars, find_crossings, formula, index_grid
 
 
 def _check(values: Tensor, level: float) -> None:
@@ -28,41 +31,91 @@ def _check(values: Tensor, level: float) -> None:
         )
 
 
-def _run(values: Tensor, level: float) -> tuple[Tensor, Tensor]:
+def _new_crossings(like: Tensor, vertices: int, faces: int) -> tuple[Tensor, ...]:
+    shapes = ((vertices, 4), torch.int32), ((vertices, 2), torch.int64), ((faces, 3), torch.int64)
+    return tuple(like.new_empty(shape, dtype=dtype) for shape, dtype in shapes)
+
+
+def _run(values: Tensor, level: float) -> tuple[Tensor, ...]:
     _check(values, level)
-    values, cases = values.contiguous(), cube_cases(values.device)
-    words = values.shape[0] * values.shape[1] * -(-values.shape[2] // 64)
-    bits, counts = (values.new_empty((rows, words), dtype=torch.int64) for rows in (2, 3))
+    values, cases, rows = values.contiguous(), cube_cases(values.device), values.shape[0] * values.shape[1]
+    bits = values.new_zeros(
+        (values.shape[0] + 2, values.shape[1] + 2, -(-values.shape[2] // 64) + 1, 2), dtype=torch.int64
+    )
+    counts = bits.new_empty((3, rows))
     native.run_native("count_surface", values, level, cases, bits, counts)
-    for row in counts[:2]:
+    for row in counts:
         row.cumsum_(0)  # One row at a time, which is the form that CUDA scans quickly.
-    vertex_count, face_count, undefined = torch.cat([counts[:2, -1], counts[2].sum().view(1)]).tolist()
-    edges, faces = bits.new_empty((vertex_count, 4), dtype=torch.int32), bits.new_empty((face_count, 3))
-    native.run_native("emit_surface", values, cases, bits, counts, edges, faces)
+    vertex_count, face_count, undefined = counts[:, -1].tolist()
+    edges, ends, faces = _new_crossings(values, vertex_count, face_count)
+    native.run_native("emit_surface", values, cases, bits, counts, edges, ends, faces)
     if undefined:  # A crossed edge has no face if all cells around it hold a NaN.
         used, faces = faces.unique(return_inverse=True)
-        edges = edges[used]
-    return edges, faces
+        edges, ends = edges[used], ends[used]
+    return edges, ends, faces
 
 
-def _fake(values: Tensor, level: float) -> tuple[Tensor, Tensor]:
+def _fake(values: Tensor, level: float) -> tuple[Tensor, ...]:
     _check(values, level)
     sizes = torch.library.get_ctx()
-    return values.new_empty((sizes.new_dynamic_size(), 4), dtype=torch.int32), values.new_empty(
-        (sizes.new_dynamic_size(), 3), dtype=torch.int64
-    )
+    return _new_crossings(values, sizes.new_dynamic_size(), sizes.new_dynamic_size())  # type: ignore[arg-type]
 
 
-# The op gives only the connectivity, which has no derivative. Its size depends on the data, so it is no Op.
-_op = op_helper.define_unbatched(
-    "marching_cubes(Tensor values, float level) -> (Tensor, Tensor)", _run, _fake
+# This gives the connectivity, which has no derivative, and whose size depends on the data.
+_connect = op_helper.define_unbatched(
+    "marching_cubes(Tensor values, float level) -> (Tensor, Tensor, Tensor)", _run, _fake
 )
 
 
-def find_surface(values: Tensor, level: float) -> tuple[Tensor, Tensor]:
-    """The crossed edges (i, j, k, axis) and the faces over them."""
-    find = _op if values.device.type in op_helper.KERNEL_DEVICES else edges_and_faces
-    return find(values.detach(), level)
+class _Arguments(NamedTuple):
+    values: Tensor  # (V, 2), at the ends of each edge.
+    edges: Tensor
+    lower: list[float]
+    spacing: list[float]
+    level: float
+
+
+class _PlaceVertices(Op[_Arguments]):
+    name = "place_vertices"
+    Arguments = _Arguments
+    differentiable = ("values",)
+
+    def describe(self, a: _Arguments) -> Sequence[Spec]:
+        check_exact("values", a.values, accumulation_dtype(a.values.dtype), "V", 2)
+        check_exact("edges", a.edges, torch.int32, a.values.shape[0], 4)
+        if len(a.lower) != 3 or len(a.spacing) != 3:
+            raise ValueError(f"lower and spacing must have 3 entries, got {a.lower} and {a.spacing}")
+        return (((a.values.shape[0], 3), a.values.dtype),)
+
+    def forward(self, a: _Arguments, results: Tensors) -> None:
+        native.run_native("place_vertices", *contiguous(a.values, a.edges), *a[2:], None, *results)
+
+    def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        found = self.new_gradient("values", a.values)
+        native.run_native(
+            "place_vertices", *contiguous(a.values, a.edges), *a[2:], gradients[0].contiguous(), found
+        )
+        return (found,)
+
+    def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
+        return (formula(*a),)
+
+
+_place_vertices = _PlaceVertices()
+
+
+def find_surface(values: Tensor, level: float) -> Crossings:
+    find = _connect if values.device.type in op_helper.KERNEL_DEVICES else find_crossings
+    return Crossings(*find(values.detach(), level))
+
+
+def values_at(values: Tensor, nodes: Tensor) -> Tensor:
+    return values.flatten().index_select(0, nodes.view(-1)).view(nodes.shape)
+
+
+def place_vertices(values: Tensor, edges: Tensor, grid: Grid, level: float) -> Tensor:
+    values = values.to(accumulation_dtype(values.dtype))
+    return _place_vertices(values, edges, list(grid.lower), list(grid.spacing), level)[0]
 
 
 def marching_cubes(values: Tensor, grid: Grid | None = None, *, level: float = 0.0) -> tuple[Tensor, Tensor]:
@@ -79,6 +132,5 @@ def marching_cubes(values: Tensor, grid: Grid | None = None, *, level: float = 0
         check_type("grid", grid, Grid)
         check_shape("values", values, *grid.shape)
     values, level = as_scalars(values, float(level))
-    edges, faces = find_surface(values, level)
-    ends = values.flatten().index_select(0, edge_nodes(edges, values.shape).view(-1)).view(2, -1)
-    return place_vertices(edges, ends, grid or index_grid(values.shape), level), faces
+    edges, ends, faces = find_surface(values, level)
+    return place_vertices(values_at(values, ends), edges, grid or index_grid(values.shape), level), faces

@@ -39,7 +39,10 @@ def builder(build: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Prepared:
-    """A pickle holds only `_sources()`, from which `_rebuild` starts again, so internal layouts may change."""
+    """A pickle holds only `_sources()`, from which `_rebuild` starts again, so internal layouts may change.
+
+    Sources must be tensors that the object keeps: a spawned worker cannot receive a temporary one.
+    """
 
     def __init_subclass__(cls) -> None:
         register_pytree_node(
@@ -53,7 +56,7 @@ class Prepared:
     def _sources(self) -> dict[str, Any]:
         return dict(self.__dict__)
 
-    def _rebuild(self, **sources: Any) -> None:
+    def _rebuild(self, *arguments: Any, **sources: Any) -> None:
         self._set(**sources)
 
     def _set(self, **fields: Any) -> None:

@@ -57,7 +57,7 @@ class SparseMatrix(Prepared):
         if hasattr(matrix, "tocoo"):
             entries = matrix.tocoo()
             indices = torch.stack([as_tensor(entries.row), as_tensor(entries.col)])
-            self._rebuild(indices=indices, values=as_tensor(entries.data), shape=entries.shape)
+            self._build(indices, as_tensor(entries.data), entries.shape)
             return
         if not isinstance(matrix, Tensor):
             raise TypeError(
@@ -66,10 +66,10 @@ class SparseMatrix(Prepared):
         if matrix.requires_grad:
             raise ValueError("matrix requires a gradient, but a sparse matrix here is constant; detach it")
         entries = matrix.to_sparse_coo().coalesce()
-        self._rebuild(indices=entries.indices(), values=entries.values(), shape=tuple(matrix.shape))
+        self._build(entries.indices(), entries.values(), tuple(matrix.shape))
 
     @builder
-    def _rebuild(self, indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:
+    def _build(self, indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:
         if len(shape) != 2 or len(indices) != 2 or max(*shape, len(values)) >= INDEX_LIMIT:
             raise ValueError(
                 f"matrix must have two sparse dimensions, each below 2³¹, got shape {tuple(shape)}"
@@ -85,15 +85,23 @@ class SparseMatrix(Prepared):
 
     def _sources(self) -> dict[str, Any]:
         assert self.rows.values is not None
-        indices = torch.stack([entry_rows(self.rows.starts, len(self.rows.columns)), self.rows.columns])
-        return {"indices": indices, "values": self.rows.values.double, "shape": self.shape}
+        rows = self.rows
+        return {
+            "starts": rows.starts,
+            "columns": rows.columns,
+            "values": self.rows.values.double,
+            "shape": self.shape,
+        }
+
+    def _rebuild(self, starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:
+        self._build(torch.stack([entry_rows(starts, len(columns)), columns]), values, shape)
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.rows.starts) - 1, len(self.columns.starts) - 1
 
     def to_sparse_coo(self) -> Tensor:
-        entries = self._sources()
-        return torch.sparse_coo_tensor(
-            entries["indices"], entries["values"], self.shape, check_invariants=False
-        ).coalesce()
+        """In float64, with repeated entries summed."""
+        starts, columns, values, shape = self._sources().values()
+        indices = torch.stack([entry_rows(starts, len(columns)), columns])
+        return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()

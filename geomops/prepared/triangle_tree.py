@@ -32,17 +32,18 @@ class TriangleTree(Prepared):
 
     def __init__(self, meshes: Sequence[tuple[Tensor, Any]]) -> None:
         """Each mesh is (V, 3) vertices and its faces."""
-        self._rebuild(meshes=meshes)
+        self._build(meshes)
 
     def _sources(self) -> dict[str, Any]:
-        offsets = itertools.accumulate(self.vertex_counts, initial=0)
-        faces = [
-            part - offset for part, offset in zip(self.faces.split(self.face_counts), offsets, strict=False)
-        ]
-        return {"meshes": list(zip(self.rest.split(self.vertex_counts), faces, strict=True))}
+        return {name: getattr(self, name) for name in ("rest", "faces", "vertex_counts", "face_counts")}
+
+    def _rebuild(self, rest: Tensor, faces: Tensor, vertex_counts: list[int], face_counts: list[int]) -> None:
+        offsets = itertools.accumulate(vertex_counts, initial=0)
+        parts = zip(rest.split(vertex_counts), faces.split(face_counts), offsets, strict=False)
+        self._build([(vertices, part - offset) for vertices, part, offset in parts])
 
     @builder
-    def _rebuild(self, meshes: Sequence[tuple[Tensor, Any]]) -> None:
+    def _build(self, meshes: Sequence[tuple[Tensor, Any]]) -> None:
         records, all_slots, all_pairs, all_rivals, all_faces = [], [], [], [], []
         vertex_total, totals, depth = (
             0,

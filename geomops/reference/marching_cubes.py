@@ -1,6 +1,8 @@
-"""The specification of marching cubes. An edge of the grid is a row (i, j, k, axis)."""
+"""The specification of marching cubes."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +12,14 @@ from ..prepared.cube_cases import WIDTH, cube_cases
 from ..prepared.grid import Grid
 
 
+class Crossings(NamedTuple):
+    """A surface without its positions: one vertex per crossed edge of the grid."""
+
+    edges: Tensor  # (V, 4) int32: a node's (i, j, k) and an axis
+    ends: Tensor  # (V, 2): both nodes, in the flattened grid
+    faces: Tensor
+
+
 def corner_offsets(shape: Sequence[int], device: torch.device) -> Tensor:
     """From a cell's first node to each of its eight, in the flattened grid."""
     return torch.tensor(
@@ -17,8 +27,8 @@ def corner_offsets(shape: Sequence[int], device: torch.device) -> Tensor:
     )
 
 
-def triangulate_cells(cells: Tensor, cases: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The crossed edges and the faces over them, for ascending cells given by their first nodes."""
+def triangulate_cells(cells: Tensor, cases: Tensor, shape: Sequence[int]) -> Crossings:
+    """For ascending cells given by their first nodes."""
     table = cube_cases(cells.device)[cases.long()]
     used = torch.arange(WIDTH - 1, device=cells.device) < 3 * table[:, :1]
     steps = (
@@ -32,10 +42,16 @@ def triangulate_cells(cells: Tensor, cases: Tensor, shape: Sequence[int]) -> tup
         edges // 3 % shape[2],
         edges % 3,
     )
-    return torch.stack(places, dim=1).int(), torch.searchsorted(edges, keys).view(-1, 3)
+    first = edges // 3
+    ends = torch.stack(
+        [first, first + first.new_tensor([shape[1] * shape[2], shape[2], 1])[places[3]]], dim=1
+    )
+    return Crossings(
+        torch.stack([x.int() for x in places], dim=1), ends, torch.searchsorted(edges, keys).view(-1, 3)
+    )
 
 
-def edges_and_faces(values: Tensor, level: float) -> tuple[Tensor, Tensor]:
+def find_crossings(values: Tensor, level: float) -> Crossings:
     x, y, z = (n - 1 for n in values.shape)
     corners = [values[c // 4 :, c // 2 % 2 :, c % 2 :][:x, :y, :z] for c in range(8)]
     cases = torch.stack([(corner < level).to(torch.uint8) << c for c, corner in enumerate(corners)]).sum(
@@ -46,23 +62,16 @@ def edges_and_faces(values: Tensor, level: float) -> tuple[Tensor, Tensor]:
     return triangulate_cells((i * values.shape[1] + j) * values.shape[2] + k, cases[active], values.shape)
 
 
-def edge_nodes(edges: Tensor, shape: Sequence[int]) -> Tensor:
-    """(2, V): both ends of each edge, in the flattened grid."""
-    i, j, k, axis = edges.unbind(1)
-    first = (i.long() * shape[1] + j) * shape[2] + k
+def formula(
+    values: Tensor, edges: Tensor, lower: Sequence[float], spacing: Sequence[float], level: float
+) -> Tensor:
+    """Where the (V, 2) values at the ends of each edge interpolate to the level. Infinity counts as very large."""
+    huge = torch.finfo(values.dtype).max ** 0.5
+    near, far = values.nan_to_num(math.nan, huge, -huge).unbind(1)
+    share = (level - near) / (far - near)
     return torch.stack(
-        [first, first + first.new_tensor([shape[1] * shape[2], shape[2], 1]).index_select(0, axis)]
+        [lower[k] + (edges[:, k] + share * (edges[:, 3] == k)) * spacing[k] for k in range(3)], dim=1
     )
-
-
-def place_vertices(edges: Tensor, ends: Tensor, grid: Grid, level: float) -> Tensor:
-    """Where the values at the (2, V) ends of each edge interpolate to the level. Infinity counts as very large."""
-    near, far = ends.to(accumulation_dtype(ends.dtype)).unbind()
-    huge = torch.finfo(near.dtype).max ** 0.5
-    near, far = near.nan_to_num(posinf=huge, neginf=-huge), far.nan_to_num(posinf=huge, neginf=-huge)
-    share = ((level - near) / (far - near)).unsqueeze(1)
-    indices = edges[:, :3].to(near.dtype).scatter_add(1, edges[:, 3:].long(), share)
-    return torch.addcmul(near.new_tensor(grid.lower), indices, near.new_tensor(grid.spacing))
 
 
 def index_grid(shape: Sequence[int]) -> Grid:
@@ -79,7 +88,5 @@ def as_scalars(values: Tensor, level: float) -> tuple[Tensor, float]:
 def marching_cubes(values: Tensor, grid: Grid | None = None, *, level: float = 0.0) -> tuple[Tensor, Tensor]:
     """`geomops.marching_cubes` in plain PyTorch."""
     values, level = as_scalars(values, level)
-    edges, faces = edges_and_faces(values.detach(), level)
-    return place_vertices(
-        edges, values.flatten()[edge_nodes(edges, values.shape)], grid or index_grid(values.shape), level
-    ), faces
+    (edges, ends, faces), grid = find_crossings(values.detach(), level), grid or index_grid(values.shape)
+    return formula(values.flatten()[ends], edges, grid.lower, grid.spacing, level), faces

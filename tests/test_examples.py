@@ -1,0 +1,63 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import geomops
+
+from .meshes import unwelded
+
+ROOT = Path(__file__).parents[1]
+pytest.importorskip("fast_simplification")
+
+
+def figures(tmp_path, name, *arguments, launcher=()):
+    """Runs an example, and returns the number in each line that it prints."""
+    command = [sys.executable, *launcher, ROOT / "examples" / f"{name}.py", *arguments, "--output", tmp_path]
+    environment = os.environ | {"PYTHONPATH": str(Path(geomops.__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert (tmp_path / f"{name}.png").stat().st_size > 10_000
+    return [float(number) for number in re.findall(r": (-?[\d.]+)", done.stdout)]
+
+
+def test_keypoints(tmp_path):
+    plain, debiased = figures(tmp_path, "keypoints", "--quick")
+    assert debiased < plain / 2
+
+
+def test_two_ranks_train_the_autoencoders_as_one_process_does(tmp_path):
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    )
+    alone, shared = (
+        figures(tmp_path, "autoencoder", "--quick", launcher=launcher) for launcher in ((), torchrun)
+    )
+    assert len(alone) == len(shared) == 6
+    assert shared[:4] == pytest.approx(
+        alone[:4], rel=1e-3
+    )  # The last two draw noise of the size of their part.
+
+
+def test_neural_sdf_on_a_users_soup(tmp_path):
+    vertices, faces = unwelded(*geomops.shapes.blob(3))
+    geomops.save_mesh(tmp_path / "mine.stl", 100 * vertices + 500, faces)
+    assert figures(tmp_path, "neural_sdf", tmp_path / "mine.stl", "--quick")[0] < 2
+    assert geomops.load_mesh(tmp_path / "neural_sdf.obj")[0].mean().item() == pytest.approx(500, abs=20)
+
+
+def test_fit_template(tmp_path):
+    before, after = figures(tmp_path, "fit_template", "--quick")
+    assert after < before / 5
+
+
+def test_the_basis_of_real_motion_approaches_the_dct(tmp_path, data_file):
+    assert min(figures(tmp_path, "motion_basis", *sorted(data_file("mocap").glob("*.bvh")))) > 0.9
