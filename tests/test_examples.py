@@ -61,3 +61,9 @@ def test_fit_template(tmp_path):
 
 def test_the_basis_of_real_motion_approaches_the_dct(tmp_path, data_file):
     assert min(figures(tmp_path, "motion_basis", *sorted(data_file("mocap").glob("*.bvh")))) > 0.9
+
+
+def test_heatmap_bias(tmp_path):
+    plain, debiased, _, _, dragged, windowed = figures(tmp_path, "heatmap_bias")
+    assert min(plain, dragged) > 10
+    assert max(debiased, windowed) < 1
