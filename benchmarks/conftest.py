@@ -65,7 +65,7 @@ def pytest_generate_tests(metafunc):
 
 def output_of(*command):
     try:
-        return subprocess.run(command, capture_output=True, text=True, cwd=RESULTS).stdout.strip()
+        return subprocess.run(command, capture_output=True, text=True, cwd=RESULTS.parent).stdout.strip()
     except FileNotFoundError:
         return ""
 
@@ -97,6 +97,7 @@ def pytest_sessionfinish(session):
     )
     if not rows or path is None:
         return
+    path.parent.mkdir(parents=True, exist_ok=True)
     facts = machine(setting.device)
     groups = {}
     if path.exists():

@@ -86,14 +86,22 @@ def warp(mesh, count):
     return distances
 
 
-def distance_error(theirs, ours):
-    """The error in size, or a hundredth of the share of signs that differ: the peers' signs are not exact."""
+def distance_error(theirs, ours, points=None, mesh=None):
+    """The error in size, or a hundredth of the share of signs that differ: the peers' signs are not exact.
+
+    Open3D's are often wrong where parts touch, so with a mesh the exact winding number settles a sample.
+    """
     theirs = theirs if hasattr(theirs, "shape") else [interaction.d for interaction in theirs]
     theirs, ours = torch.as_tensor(theirs).cpu().flatten().float(), ours.detach().cpu().flatten()
-    return max(
-        float((theirs.abs() - ours.abs()).norm() / ours.norm()),
-        float((theirs * ours < 0).float().mean()) / 100,
-    )
+    disputed = (theirs * ours < 0).nonzero()[:, 0]
+    share = len(disputed) / len(ours)
+    if mesh is not None and share:
+        sample = disputed[:: len(disputed) // 32 + 1]
+        winding = geomops.reference.winding_number(
+            points.cpu()[sample].double(), mesh.vertices.double(), mesh.faces
+        )
+        share *= float(((winding.abs() > 0.5) != (ours[sample] < 0)).float().mean())
+    return max(float((theirs.abs() - ours.abs()).norm() / ours.norm()), share / 100)
 
 
 def query_points(mesh, kind, side):
@@ -126,7 +134,8 @@ def queries(setting, mesh, kind, side, signed=True, as_grid=False):
         "libigl": lambda: libigl(mesh),
         "Warp": lambda: warp(mesh, len(points)),
     }
-    return Problem([points], prepare, error=distance_error, tolerance=1e-3)
+    error = functools.partial(distance_error, points=points, mesh=mesh)
+    return Problem([points], prepare, error=error, tolerance=1e-3)
 
 
 def build(setting, mesh):
