@@ -61,11 +61,11 @@ def test_speed(benchmark, setting, rows, work, passes, implementation, launch):
     inputs = [x.detach().requires_grad_(passes == BOTH) for x in problem.inputs]
     try:
         step = step_of(problem.prepare[implementation](), inputs, passes)
+        found, error = step(inputs), math.nan
     except ImportError as missing:
         if implementation == OURS:
             raise
         pytest.skip(f"{implementation} is not usable: {missing}")
-    found, error = step(inputs), math.nan
     if implementation != OURS:
         ours = step_of(problem.prepare[OURS](), inputs, passes)(inputs)
         error = max((problem.error or relative_error)(a, b) for a, b in zip(found, ours, strict=True))

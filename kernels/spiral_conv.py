@@ -162,6 +162,7 @@ def _constants(x: Tensor, slots: int, result: int, depthwise: bool) -> dict[str,
         "PRECISION": "tf32" if tf32 else "ieee",
         "DEPTHWISE": depthwise,
         "num_stages": 2,
+        "maxnreg": 255,  # Without a limit of its own, ptxas picks a lower one and spills.
     }
 
 

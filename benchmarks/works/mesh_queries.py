@@ -166,14 +166,9 @@ def poses(setting, mesh):
     def theirs(p, v):
         return np.stack([open3d_scene(pose, faces)(own) for own, pose in zip(p, v, strict=True)])
 
-    def with_open3d():
-        import open3d  # noqa: F401
-
-        return theirs
-
     return Problem(
         [points.to(setting.device), vertices.to(setting.device)],
-        {OURS: lambda: ours, "Open3D": with_open3d},
+        {OURS: lambda: ours, "Open3D": lambda: theirs},
         error=distance_error,
         tolerance=1e-3,
     )
