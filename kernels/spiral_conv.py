@@ -154,7 +154,7 @@ def _constants(x: Tensor, slots: int, result: int, depthwise: bool) -> dict[str,
         "GATHERED": x.shape[-1],
         "RESULT": result,
         "ROWS": 64 if narrow_type or tf32 else 32,
-        "DEPTH": power_of_two(x.shape[-1], 16, 64 if narrow_type else 32 if tf32 else 16),
+        "DEPTH": power_of_two(x.shape[-1], 16, 64 if narrow_type else 16),
         "WIDTH": power_of_two(
             result, 16, 32 if x.dtype == torch.float64 else 128 if narrow_type and not depthwise else 64
         ),
