@@ -32,7 +32,13 @@ _SCHEMA_TYPES: dict[object, str] = {
 
 
 def contiguous(*tensors: Tensor | None) -> Tensors:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+    return [x if x is None or x.is_contiguous() else _packed(x) for x in tensors]
+
+
+def _packed(x: Tensor) -> Tensor:
+    # On CPU, torch copies points that are stored as columns several times slower than it stacks them.
+    columns = x.is_cpu and x.shape[-1] in (2, 3) and x.stride(-1) > 1
+    return (torch.stack(x.unbind(-1), -1) if columns else x).contiguous()
 
 
 def define_unbatched(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
