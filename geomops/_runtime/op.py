@@ -11,6 +11,7 @@ from torch import Tensor
 from . import native
 from . import torch_private as private
 from .checks import check_exact, check_tensor
+from .pullback import pullback
 
 A = TypeVar("A", bound=tuple[Any, ...])
 Spec = tuple[Sequence[int], torch.dtype]
@@ -48,30 +49,6 @@ def define_unbatched(schema: str, run: Callable[..., Any], fake: Callable[..., A
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"geomops::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.geomops, name).default
-
-
-def pullback(function: Callable[..., Tensors], inputs: Tensors, cotangents: Tensors) -> Tensors:
-    """The vector-Jacobian product, itself differentiable. A cotangent of None counts as zero."""
-    given = tuple(cotangent for cotangent in cotangents if cotangent is not None)
-
-    def used(*values: Tensor) -> tuple[Tensor, ...]:
-        return tuple(
-            y for y, cotangent in zip(function(*values), cotangents, strict=True) if cotangent is not None
-        )
-
-    if private.transforms_active():
-        return torch.func.vjp(used, *inputs)[1](given)
-    differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh views give partial derivatives even where one input was computed from another.
-        inputs = [x.view_as(x) if x.requires_grad else x.clone().requires_grad_() for x in inputs]
-        pairs = [(y, cotangent) for y, cotangent in zip(used(*inputs), given, strict=True) if y.requires_grad]
-        if not pairs:
-            return [torch.zeros_like(x) for x in inputs]
-        outputs, weights = zip(*pairs, strict=True)
-        return torch.autograd.grad(
-            outputs, inputs, weights, create_graph=differentiable, materialize_grads=True
-        )
 
 
 class Op(Generic[A]):
