@@ -27,27 +27,6 @@ def problem_of(work):
     return _current["problem"]
 
 
-def step_of(function, inputs, passes):
-    """inputs -> the output, then any gradients."""
-    if passes != BOTH:
-        return lambda values: [function(*values)]
-    output = function(*inputs)
-    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
-
-    def step(values):
-        output = function(*values)
-        return [output, *torch.autograd.grad(output, [x for x in values if x.requires_grad], upstream)]
-
-    return step
-
-
-def relative_error(theirs, ours):
-    ours = ours.detach().cpu().double()
-    return float(
-        (torch.as_tensor(theirs).detach().cpu().double().reshape(ours.shape) - ours).norm() / ours.norm()
-    )
-
-
 def version_of(implementation):
     word = implementation.replace(",", " ").split()[0]
     try:
@@ -60,15 +39,15 @@ def test_speed(benchmark, setting, rows, work, passes, implementation, launch):
     problem, device = problem_of(work), setting.device
     inputs = [x.detach().requires_grad_(passes == BOTH) for x in problem.inputs]
     try:
-        step = step_of(problem.prepare[implementation](), inputs, passes)
+        step = measure.step_of(problem.prepare[implementation](), inputs, passes)
         found, error = step(inputs), math.nan
     except ImportError as missing:
         if implementation == OURS:
             raise
         pytest.skip(f"{implementation} is not usable: {missing}")
     if implementation != OURS:
-        ours = step_of(problem.prepare[OURS](), inputs, passes)(inputs)
-        error = max((problem.error or relative_error)(a, b) for a, b in zip(found, ours, strict=True))
+        ours = measure.step_of(problem.prepare[OURS](), inputs, passes)(inputs)
+        error = max((problem.error or measure.relative_error)(a, b) for a, b in zip(found, ours, strict=True))
         assert error <= problem.tolerance
         del ours
     del found

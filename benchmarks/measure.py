@@ -11,7 +11,28 @@ from pathlib import Path
 
 import torch
 
-from .work import nbytes
+from .work import BOTH, nbytes
+
+
+def step_of(function, inputs, passes, parameters=()):
+    """inputs -> the output, then any gradients."""
+    if passes != BOTH:
+        return lambda values: [function(*values)]
+    output = function(*inputs)
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+
+    def step(values):
+        output = function(*values)
+        return [output, *torch.autograd.grad(output, [*values, *parameters], upstream)]
+
+    return step
+
+
+def relative_error(theirs, ours):
+    ours = ours.detach().cpu().double()
+    return float(
+        (torch.as_tensor(theirs).detach().cpu().double().reshape(ours.shape) - ours).norm() / ours.norm()
+    )
 
 
 def timer(device):

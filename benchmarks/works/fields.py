@@ -32,6 +32,14 @@ def lookup(setting):
     return Problem([points, values], prepare, ((moved, 0), (2 * moved, 0)), tolerance=2e-2)
 
 
+def plain_gaussians(points, means, scales, rotations, weights):
+    """One (points, Gaussians) expression per coordinate, which Inductor vectorises best."""
+    factors = factors_of(3, None, scales, rotations)
+    offsets = [points[:, j, None] - means[:, j] for j in range(3)]
+    square = sum(sum(factors[:, i, j] * offsets[j] for j in range(3)).square() for i in range(3))
+    return (weights * torch.exp(-square / 2)).sum(1)
+
+
 def wide_gaussians(setting):
     point_count, count = setting.size((65536, 256), (50, 5))
     inputs = [
@@ -42,17 +50,10 @@ def wide_gaussians(setting):
         setting.normal(count),
     ]
 
-    def formula(points, means, scales, rotations, weights):
-        """One (points, Gaussians) expression per coordinate, which Inductor vectorises best."""
-        factors = factors_of(3, None, scales, rotations)
-        offsets = [points[:, j, None] - means[:, j] for j in range(3)]
-        square = sum(sum(factors[:, i, j] * offsets[j] for j in range(3)).square() for i in range(3))
-        return (weights * torch.exp(-square / 2)).sum(1)
-
     prepare = {
         OURS: lambda: lambda p, m, s, r, w: geomops.gaussian_field(p, m, scales=s, rotations=r, weights=w),
-        "eager": lambda: formula,
-        "compiled": lambda: compiled(formula),
+        "eager": lambda: plain_gaussians,
+        "compiled": lambda: compiled(plain_gaussians),
     }
     return Problem(inputs, prepare)
 
@@ -69,6 +70,14 @@ def small_gaussians(setting):
     )
     return Problem(
         [points], {OURS: lambda: field, "geomops, unculled": lambda: functools.partial(field, cull=False)}
+    )
+
+
+def surface_error(theirs, ours):
+    """Vertex and axis orders differ, and scikit-image adds vertices in ambiguous cells."""
+    return max(
+        abs(len(theirs) / len(ours) - 1),
+        abs(float(torch.as_tensor(theirs.copy()).double().mean() / ours.double().mean()) - 1),
     )
 
 
@@ -102,19 +111,12 @@ def surface(setting, side):
 
         return lambda v: marching_cubes(v.numpy(), 0)[0]
 
-    def error(theirs, ours):
-        """Vertex and axis orders differ, and scikit-image adds vertices in ambiguous cells."""
-        return max(
-            abs(len(theirs) / len(ours) - 1),
-            abs(float(torch.as_tensor(theirs.copy()).double().mean() / ours.double().mean()) - 1),
-        )
-
     prepare = {
         OURS: lambda: lambda v: geomops.marching_cubes(v)[0],
         "VTK Flying Edges": flying_edges,
         "scikit-image": scikit_image,
     }
-    return Problem([values], prepare, ((nbytes(values), 0),) * 2, error=error, tolerance=1e-2)
+    return Problem([values], prepare, ((nbytes(values), 0),) * 2, error=surface_error, tolerance=1e-2)
 
 
 def works(setting):

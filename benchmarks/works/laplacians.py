@@ -27,14 +27,18 @@ def block_diagonal(matrix, batch):
     ).coalesce()
 
 
+def over_columns(matrix):
+    def multiply(x):
+        if x.dim() == 2:
+            return matrix @ x
+        return (matrix @ x.transpose(0, 1).flatten(1)).view(-1, *x.shape[::2]).transpose(0, 1)
+
+    return multiply
+
+
 def product_peers(topology, batch):
     """The matrix is prebuilt. A batch becomes either more columns or a block-diagonal matrix."""
     coo = geomops.LaplacianMatrix(topology).to_sparse_csr().to_sparse_coo().coalesce()
-
-    def over_columns(matrix):
-        if batch == 1:
-            return lambda x: matrix @ x
-        return lambda x: (matrix @ x.transpose(0, 1).flatten(1)).view(x.shape[1], batch, -1).transpose(0, 1)
 
     def over_blocks(matrix):
         return lambda x: (matrix @ x.flatten(0, 1)).view(x.shape)
@@ -111,18 +115,20 @@ def loss(setting, weights):
     return Problem([vertices], prepare, ((nbytes(vertices), 0), (2 * nbytes(vertices), 0)), tolerance=1e-2)
 
 
+def eager_vertex_normals(corners, vertices):
+    a, b, c = (vertices.index_select(1, corner) for corner in corners)
+    cross, total = torch.linalg.cross(b - a, c - a), torch.zeros_like(vertices)
+    for corner in corners:
+        total = total.index_add(1, corner, cross)
+    return total / total.norm(dim=-1, keepdim=True)
+
+
 def normals(setting):
     mesh = setting.mesh_of(13_000)
     topology = geomops.Topology(mesh.faces.to(setting.device))
     vertices = mesh.vertices.to(setting.device) * (1 + 0.01 * setting.normal(setting.size(32, 2), 1, 3))
 
-    def eager(v):
-        a, b, c = (v.index_select(1, corner) for corner in topology.faces.T)
-        cross, total = torch.linalg.cross(b - a, c - a), torch.zeros_like(v)
-        for corner in topology.faces.T:
-            total = total.index_add(1, corner, cross)
-        return total / total.norm(dim=-1, keepdim=True)
-
+    eager = functools.partial(eager_vertex_normals, topology.faces.T.contiguous())
     prepare = {OURS: lambda: lambda v: geomops.vertex_normals(v, topology), "eager": lambda: eager}
     return Problem(
         [vertices], prepare, ((2 * nbytes(vertices), 0), (3 * nbytes(vertices), 0)), tolerance=1e-3

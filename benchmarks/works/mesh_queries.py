@@ -14,14 +14,23 @@ CPU_PEERS = "Open3D", "FCPW", "libigl"
 def open3d_scene(vertices, faces):
     from open3d.t.geometry import RaycastingScene
 
-    threads = torch.get_num_threads()
-    scene = RaycastingScene(nthreads=threads)
-    scene.add_triangles(vertices.numpy(), faces)
-    return lambda points: scene.compute_signed_distance(points.numpy(), nthreads=threads).numpy()
+    scene = RaycastingScene(nthreads=torch.get_num_threads())
+    scene.add_triangles(as_array(vertices), faces)
+    return scene
+
+
+def as_array(points):
+    return points.float().contiguous().numpy()
+
+
+def signed_distances(scene, points):
+    return scene.compute_signed_distance(as_array(points), nthreads=torch.get_num_threads()).numpy()
 
 
 def open3d(mesh):
-    return open3d_scene(mesh.vertices, mesh.faces.numpy().astype(np.uint32))
+    return functools.partial(
+        signed_distances, open3d_scene(mesh.vertices, mesh.faces.numpy().astype(np.uint32))
+    )
 
 
 def fcpw(mesh, count):
@@ -42,21 +51,28 @@ def fcpw(mesh, count):
     return distances
 
 
-def libigl(mesh):
-    """Its tree and its fast-winding-number hierarchy are prebuilt."""
+def libigl_winding_numbers(vertices, faces):
     os.environ["IGL_NUM_THREADS"] = str(torch.get_num_threads())
     import igl
 
+    hierarchy = igl.FastWindingNumberBVH()
+    hierarchy.init(vertices.double().numpy(), faces.numpy())
+    return lambda points: hierarchy.winding_number(points.double().numpy())
+
+
+def libigl(mesh):
+    """Its tree and its fast-winding-number hierarchy are prebuilt."""
+    winding_numbers = libigl_winding_numbers(mesh.vertices, mesh.faces)
+    import igl
+
     vertices, faces = mesh.vertices.double().numpy(), mesh.faces.numpy()
-    tree, winding = igl.AABB(), igl.FastWindingNumberBVH()
+    tree = igl.AABB()
     tree.init(vertices, faces)
-    winding.init(vertices, faces)
 
     def distances(points):
-        points = points.double().numpy()
-        return np.sqrt(tree.squared_distance(vertices, faces, points)[0]) * np.where(
-            np.abs(winding.winding_number(points)) > 0.5, -1, 1
-        )
+        points = points.double()
+        squares = tree.squared_distance(vertices, faces, points.numpy())[0]
+        return np.sqrt(squares) * np.where(np.abs(winding_numbers(points)) > 0.5, -1, 1)
 
     return distances
 
@@ -143,7 +159,7 @@ def build(setting, mesh):
     point, faces = mesh.vertices[:1] + 1, mesh.faces.numpy().astype(np.uint32)
     prepare = {
         OURS: lambda: lambda v: geomops.MeshSDF(v, mesh.faces)(point),
-        "Open3D": lambda: lambda v: open3d_scene(v, faces)(point),
+        "Open3D": lambda: lambda v: signed_distances(open3d_scene(v, faces), point),
     }
     return Problem([mesh.vertices], prepare, error=distance_error)
 
@@ -164,7 +180,9 @@ def poses(setting, mesh):
         return distances
 
     def theirs(p, v):
-        return np.stack([open3d_scene(pose, faces)(own) for own, pose in zip(p, v, strict=True)])
+        return np.stack(
+            [signed_distances(open3d_scene(pose, faces), own) for own, pose in zip(p, v, strict=True)]
+        )
 
     return Problem(
         [points.to(setting.device), vertices.to(setting.device)],

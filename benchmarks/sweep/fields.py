@@ -1,0 +1,126 @@
+import functools
+
+import torch
+from torch.nn.functional import grid_sample
+
+import geomops
+
+from ..works.fields import plain_gaussians, surface_error
+from .pair import Pair, row
+
+
+def lookup(scale, ndim, mode):
+    side = scale.pick(4, 37, 256) if ndim == 3 else scale.pick(5, 99, 2048)
+    grid, count = (
+        geomops.Grid(-1, 1, (side,) * ndim),
+        scale.pick(10, 50_001, 10**7 if mode == "linear" else 10**5),
+    )
+    inputs = [1.99 * torch.rand(count, ndim) - 0.995, torch.randn(grid.shape)]
+
+    def sampled(points, values):
+        points = points.flip(-1).view(*[1] * ndim, -1, ndim)
+        return grid_sample(values[None, None], points, align_corners=True).view(-1)
+
+    # torch's bicubic filter is not Catmull-Rom, and it has no tricubic one.
+    plain = (
+        sampled if mode == "linear" else functools.partial(geomops.reference.grid_sdf, grid=grid, mode=mode)
+    )
+    # A point within rounding of a cell's border gets the slope of either side.
+    return Pair(functools.partial(geomops.grid_sdf, grid=grid, mode=mode), plain, inputs, tolerance=2e-2)
+
+
+for ndim, mode in (3, "linear"), (2, "linear"), (3, "cubic"):
+    row(f"grid_sdf, {ndim}D {mode}")(functools.partial(lookup, ndim=ndim, mode=mode))
+
+
+def gaussians(scale):
+    point_count, count = scale.pick((5, 2), (3001, 77), (100_000, 256))
+    return torch.randn(point_count, 3), torch.randn(count, 3), 0.2 + torch.rand(count, 3)
+
+
+@row("gaussian_field, scales")
+def _(scale):
+    def plain(points, means, scales):
+        return (((points[:, None] - means) / scales).square().sum(-1) / -2).exp().sum(1)
+
+    return Pair(lambda p, m, s: geomops.gaussian_field(p, m, scales=s), plain, list(gaussians(scale)))
+
+
+@row("gaussian_field, rotations and weights")
+def _(scale):
+    points, means, scales = gaussians(scale)
+    return Pair(
+        lambda p, m, s, r, w: geomops.gaussian_field(p, m, scales=s, rotations=r, weights=w),
+        plain_gaussians,
+        [points, means, scales, torch.randn(len(means), 4), torch.randn(len(means))],
+    )
+
+
+def odd_grid(scale, large):
+    return geomops.Grid(-1, 1, scale.pick((4, 5, 6), (45, 37, 53), (large,) * 3))
+
+
+def lattice(grid, dtype):
+    axes = [torch.linspace(-1, 1, n, dtype=dtype) for n in grid.shape]
+    return torch.stack(torch.meshgrid(axes, indexing="ij"), -1)
+
+
+def in_chunks(field, grid, dtype):
+    return torch.cat([field(part) for part in lattice(grid, dtype).view(-1, 3).split(2**16)]).view(grid.shape)
+
+
+def ball(radius):
+    return lambda points: points.norm(dim=-1) - radius
+
+
+@row("Grid.points")
+def _(scale):
+    grid = odd_grid(scale, 256)
+    return Pair(
+        lambda _: grid.points(dtype=scale.dtype),
+        lambda _: lattice(grid, scale.dtype),
+        [torch.zeros(1)],
+        differentiable=False,
+    )
+
+
+@row("sample_grid, a formula")
+def _(scale):
+    grid = odd_grid(scale, 256)
+    return Pair(
+        lambda radius: geomops.sample_grid(ball(radius), grid, dtype=scale.dtype),
+        lambda radius: in_chunks(ball(radius), grid, scale.dtype),
+        [torch.tensor([0.75])],
+        compiles=False,
+    )
+
+
+def scikit_image(values):
+    from skimage.measure import marching_cubes
+
+    return marching_cubes(values.float().numpy(), 0)[0]
+
+
+@row("marching_cubes")
+def _(scale):
+    points = lattice(odd_grid(scale, 512), torch.float32)
+    values = points.norm(dim=-1) - 0.75 + 0.05 * (9 * points[..., 0]).sin()
+    options = {"differentiable": False, "compiles": False, "error": surface_error, "tolerance": 2e-2}
+    return Pair(
+        lambda v: geomops.marching_cubes(v)[0], scikit_image, [values], peer="scikit-image", **options
+    )
+
+
+@row("extract_surface, a formula")
+def _(scale):
+    grid = odd_grid(scale, 384)
+    return Pair(
+        lambda radius: geomops.extract_surface(ball(radius), grid, dtype=scale.dtype)[0],
+        lambda radius: scikit_image(in_chunks(ball(radius), grid, scale.dtype)),
+        [torch.tensor([0.7])],
+        peer="plain PyTorch and scikit-image",
+        differentiable=False,
+        compiles=False,
+        error=lambda theirs, ours: abs(len(theirs) / len(ours) - 1),
+        tolerance=2e-2,
+    )
