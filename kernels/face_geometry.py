@@ -132,6 +132,30 @@ def _faces(
             _store(out + 9 * index + 3 * k, gradient, live)
 
 
+@triton.jit
+def _units(
+    vectors: tl.tensor, upstream: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    index = block_range(tl.program_id(0), BLOCK)
+    vector = _load(vectors + 3 * index, index < count)
+    size = _max_abs(vector)
+    shrink = tl.where(size == 0, 0, 1 / size)
+    scaled = _scaled(vector, shrink)
+    inverse = tl.where(size == 0, 0, 1 / exact_sqrt(_dot(scaled, scaled)))
+    result = _scaled(scaled, inverse)
+    if upstream is not None:
+        g = _load(upstream + 3 * index, index < count)
+        result = _scaled(_plus(g, result, -_dot(result, g)), inverse * shrink)
+    _store(out + 3 * index, result, index < count)
+
+
+def unit_vectors(vectors: Tensor, upstream: Tensor | None, out: Tensor) -> None:
+    count = vectors.numel() // 3
+    launch(
+        _units, ceil_div(count, _FACES_PER_PROGRAM), vectors, upstream, out, count, BLOCK=_FACES_PER_PROGRAM
+    )
+
+
 def face_geometry_backward(
     vertices: Tensor, faces: Tensor, quantity: int, upstream: Tensor | None, out: Tensor
 ) -> None:

@@ -208,33 +208,51 @@ class _Sorted:
             rows.masked_fill_(~self.defined, math.nan)
 
 
+def _in_full(means: Tensor, factors: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Scales become matrices, and absent weights ones."""
+    matrices = torch.diag_embed(1 / factors) if factors.dim() == means.dim() else factors
+    return matrices, means.new_ones(means.shape[:-1]) if weights is None else weights
+
+
 def gaussian_field(
-    points: Tensor, means: Tensor, factors: Tensor, weights: Tensor, cutoff_square: float, out: Tensor
+    points: Tensor, means: Tensor, factors: Tensor, weights: Tensor | None, cutoff_square: float, out: Tensor
 ) -> None:
     if points.numel() == 0 or means.numel() == 0:
         out.copy_(0 * points.sum(-1))
         return
-    _Sorted(points, means, factors, weights, cutoff_square).sum_pairs(None, out, by_gaussians=False)
+    pairs = _Sorted(points, means, *_in_full(means, factors, weights), cutoff_square)
+    pairs.sum_pairs(None, out, by_gaussians=False)
 
 
 def gaussian_field_backward(
     points: Tensor,
     means: Tensor,
     factors: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     cutoff_square: float,
     upstream: Tensor,
     grad_points: Tensor | None,
-    moments: Tensor,
+    grad_means: Tensor | None,
+    grad_factors: Tensor | None,
+    grad_weights: Tensor | None,
 ) -> None:
-    if points.numel() == 0 or means.numel() == 0:
-        moments.zero_()
+    axes, (matrices, weights) = means.shape[-1], _in_full(means, factors, weights)
+    moments = means.new_zeros((*means.shape[:-1], 1 + axes + axes * axes))
+    if points.numel() and means.numel():
+        pairs = _Sorted(points, means, matrices, weights, cutoff_square)
+        by_value = _take(upstream.view(pairs.items, -1, 1).masked_fill(~pairs.defined, 0), pairs.point_order)
+        by_value[:, points.shape[-2] :] = 0
+        pairs.sum_pairs(by_value, moments, by_gaussians=True)
         if grad_points is not None:
-            grad_points.copy_(0 * points)
-        return
-    pairs = _Sorted(points, means, factors, weights, cutoff_square)
-    by_value = _take(upstream.view(pairs.items, -1, 1).masked_fill(~pairs.defined, 0), pairs.point_order)
-    by_value[:, points.shape[-2] :] = 0
-    pairs.sum_pairs(by_value, moments, by_gaussians=True)
-    if grad_points is not None:
-        pairs.sum_pairs(by_value, grad_points, by_gaussians=False)
+            pairs.sum_pairs(by_value, grad_points, by_gaussians=False)
+    elif grad_points is not None:
+        grad_points.copy_(0 * points)
+    first, second = (moments[..., 1:] * weights.unsqueeze(-1)).split([axes, axes * axes], dim=-1)
+    if grad_weights is not None:
+        grad_weights.copy_(moments[..., 0])
+    if grad_means is not None:
+        torch.sum(matrices * first.unsqueeze(-1), -2, out=grad_means)
+    if grad_factors is not None and matrices is factors:
+        torch.neg(second.unflatten(-1, (axes, axes)), out=grad_factors)
+    elif grad_factors is not None:
+        torch.div(second[..., :: axes + 1] / factors, factors, out=grad_factors)

@@ -1,4 +1,4 @@
-"""The sparse product, and the Laplacian's loss and weight gradient. csrc/sparse/cpu.cpp defines the forms.
+"""The sparse product, its losses, and the Laplacian's weight gradient. csrc/sparse/cpu.cpp defines the forms.
 
 A program holds ITEMS batch items by ROWS rows by WIDTH channels, so the items share each load of an index.
 """
@@ -63,6 +63,9 @@ def _product(
     offset: tl.tensor,
     shares: tl.tensor,
     loss_parts: tl.tensor,
+    targets: tl.tensor,
+    target_stride: tl.tensor,
+    slopes: tl.tensor,
     CHANNELS: tl.constexpr,
     ITEMS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -111,7 +114,14 @@ def _product(
         else:
             share = tl.load(shares + row, mask=row < rows, other=0)
         size = tl.sum(total * total, axis=2, keep_dims=True)
-        if SQUARED:
+        if targets is not None:
+            norm = exact_sqrt(size)
+            error = norm - _per_item(targets, target_stride, item, items, row, row < rows)
+            size = error * error
+            total = tl.where(norm == 0, 0, total * (2 * share * error / norm))
+            if slopes is not None:
+                tl.store(slopes + item * rows + row, -2 * share * error, mask=(item < items) & (row < rows))
+        elif SQUARED:
             total *= 2 * share
         else:
             size = exact_sqrt(size)
@@ -207,6 +217,12 @@ class _Plan:
         self.constants |= {"enable_fp_fusion": False, "num_warps": 8}
         self.constants["maxnreg"] = 128  # Left to itself, ptxas spills to reach a round number of registers.
 
+    def sum_costs(self, loss: Tensor, residuals: Any, aims: Any, **options: Any) -> None:
+        """`residuals` are the kernel's out, offset and shares; `aims` its targets, their stride and slopes."""
+        parts = loss.new_empty((self.items, self.row_blocks))
+        launch(_product, self.blocks, *self.arguments, *residuals, parts, *aims, **options, **self.constants)
+        torch.sum(parts, 1, out=loss.view(-1))
+
 
 def sparse_product(
     x: Tensor,
@@ -220,7 +236,7 @@ def sparse_product(
 ) -> None:
     plan = _Plan(x, starts, columns, weights, scale, gains)
     programs = plan.blocks * plan.channel_blocks
-    launch(_product, programs, *plan.arguments, out, None, None, None, FORM=form, **plan.constants)
+    launch(_product, programs, *plan.arguments, out, *[None] * 6, FORM=form, **plan.constants)
 
 
 def laplacian_loss(
@@ -236,10 +252,34 @@ def laplacian_loss(
     directions: Tensor,
 ) -> None:
     plan = _Plan(x, starts, columns, weights, scale, None)
-    parts = loss.new_empty((plan.items, plan.row_blocks))
-    arguments = *plan.arguments, directions, None if offset is None else offset.contiguous(), shares, parts
-    launch(_product, plan.blocks, *arguments, FORM=LAPLACIAN.value, SQUARED=squared, **plan.constants)
-    torch.sum(parts, 1, out=loss.view(-1))
+    plan.sum_costs(
+        loss, (directions, offset, shares), (None, None, None), FORM=LAPLACIAN.value, SQUARED=squared
+    )
+
+
+def difference_loss(
+    x: Tensor,
+    starts: Tensor,
+    columns: Tensor,
+    signs: Tensor,
+    shares: Tensor | None,
+    zero_costs: Tensor | None,
+    targets: Tensor | None,
+    target: float,
+    constant: float,
+    loss: Tensor,
+    directions: Tensor,
+    slopes: Tensor,
+) -> None:
+    plan, by_targets = _Plan(x, starts, columns, signs, None, None), None if targets is None else slopes
+    if targets is None and target:
+        targets = x.new_full((len(starts) - 1,), target)  # Triton would round a number to float32.
+    aims = *_rows_and_stride(targets, plan.items), by_targets
+    plan.sum_costs(loss, (directions, None, shares), aims, FORM=PLAIN.value, SQUARED=True)
+    if zero_costs is not None:
+        loss += (~x.any(-1) * zero_costs).sum(-1)
+    if constant:
+        loss += constant
 
 
 def laplacian_weight_gradient(

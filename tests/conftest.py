@@ -51,11 +51,13 @@ class _Spy:
 
 @contextlib.contextmanager
 def _activate(name, monkeypatch):
+    native.forget_plans()
     if name != "gpu":
         backend = Backend(name)
         module = importlib.import_module(f"geomops._runtime._{name}")
         monkeypatch.setattr(native, "cpu_module", lambda: _Spy(module, backend.ran))
         yield backend
+        native.forget_plans()
         return
     backend = Backend(name, "cuda" if torch.cuda.is_available() else "cpu")
     triton_kernels, cuda_module = native._triton_kernels, native.cuda_module

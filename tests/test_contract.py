@@ -380,7 +380,7 @@ def test_prepared_objects_survive_copies(case):
 @every_case
 def test_a_device_without_kernels_runs_the_reference(case, monkeypatch):
     monkeypatch.setattr(op_helper, "KERNEL_DEVICES", set())
-    monkeypatch.setattr(op_helper.private, "is_plain_eager", lambda arguments: False)
+    monkeypatch.setattr(op_helper.private, "is_plain_eager", lambda: False)
     for op in op_helper.Op.registry.values():
         monkeypatch.setattr(op, "forward", lambda *_: pytest.fail("a kernel ran"))
     assert_matches_reference(case.function(), case.reference(), case.make())

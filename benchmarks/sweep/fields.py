@@ -77,9 +77,9 @@ def ball(radius):
 def _(scale):
     grid = odd_grid(scale, 256)
     return Pair(
-        lambda _: grid.points(dtype=scale.dtype),
-        lambda _: lattice(grid, scale.dtype),
-        [torch.zeros(1)],
+        lambda: grid.points(dtype=scale.dtype),
+        lambda: lattice(grid, scale.dtype),
+        [],
         differentiable=False,
     )
 
@@ -91,6 +91,20 @@ def _(scale):
         lambda radius: geomops.sample_grid(ball(radius), grid, dtype=scale.dtype),
         lambda radius: in_chunks(ball(radius), grid, scale.dtype),
         [torch.tensor([0.75])],
+        compiles=False,
+    )
+
+
+@row("sample_grid, a network")
+def _(scale):
+    grid, nn = odd_grid(scale, 128), torch.nn
+    network = nn.Sequential(nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
+    network.to(scale.dtype)
+    return Pair(
+        lambda: geomops.sample_grid(network, grid),
+        lambda: in_chunks(network, grid, scale.dtype),
+        [],
+        list(network.parameters()),
         compiles=False,
     )
 

@@ -138,8 +138,9 @@ def _(scale):
 
 def shape_model(scale):
     count, wanted = scale.pick((12, 3), (2345, 17), (68_900, 64))
-    model = geomops.PCA.fit(samples_of(2 * wanted, 3 * count).view(-1, count, 3), wanted).to(scale.dtype)
-    return model, model.mean.flatten(), model.components.flatten(1)
+    model = geomops.PCA.fit(samples_of(2 * wanted, 3 * count).view(-1, count, 3), wanted)
+    model.to(torch.promote_types(scale.dtype, torch.float32))
+    return model, model.mean.flatten().to(scale.dtype), model.components.flatten(1).to(scale.dtype)
 
 
 @row("PCA.encode")
@@ -167,7 +168,9 @@ def _(scale):
         return (times @ coefficients @ basis + mean).view(x.shape)
 
     x = torch.randn(scale.pick(1, 3, 4), frames, *shapes.mean.shape)
-    return Pair(geomops.BilinearModel(times, shapes), plain, [x])
+    return Pair(
+        geomops.BilinearModel(geomops.dct_basis(*times.shape, dtype=shapes.mean.dtype), shapes), plain, [x]
+    )
 
 
 @row("trajectory_basis")

@@ -46,7 +46,8 @@ def plain_autoencoder(spirals, down, up):
     """SpiralNet++'s way: gather and Linear, and pooling by gather and scatter."""
 
     down, up = (
-        [(*matrix.indices(), matrix.values(), matrix.shape[0]) for matrix in side] for side in (down, up)
+        [(*matrix.indices().clone(), matrix.values().clone(), matrix.shape[0]) for matrix in side]
+        for side in (down, up)
     )
 
     def pool(x, matrix):

@@ -156,21 +156,29 @@ GEOMOPS_INLINE V vclamp(V x, V low, V high) {
   return vmin(high, vmax(low, x));
 }
 
-// Lane i of out[k] is source[Count * i + k], for a Count that is a power of two.
+// Lane i of out[k] becomes entry Count * i + k of all the lanes, for a Count that is a power of two.
 template <class V, int Count>
-GEOMOPS_INLINE void load_deinterleaved(const Lane<V>* source, V (&out)[Count]) {
-  for (int k = 0; k < Count; ++k) out[k] = load<V>(source + k * kLanes<V>);
+GEOMOPS_INLINE void deinterleave([[maybe_unused]] V (&out)[Count]) {
 #ifndef __CUDACC__
+  GEOMOPS_UNROLL
   for (int left = Count; left > 1; left /= 2) {
     V next[Count];
+    GEOMOPS_UNROLL
     for (int k = 0; k < Count / 2; ++k) {
       next[k] = alternate_lanes<0>(out[2 * k], out[2 * k + 1], std::make_index_sequence<kLanes<V>>{});
       next[Count / 2 + k] =
           alternate_lanes<1>(out[2 * k], out[2 * k + 1], std::make_index_sequence<kLanes<V>>{});
     }
+    GEOMOPS_UNROLL
     for (int k = 0; k < Count; ++k) out[k] = next[k];
   }
 #endif
+}
+
+template <class V, int Count>
+GEOMOPS_INLINE void load_deinterleaved(const Lane<V>* source, V (&out)[Count]) {
+  for (int k = 0; k < Count; ++k) out[k] = load<V>(source + k * kLanes<V>);
+  deinterleave(out);
 }
 
 // For x from 0 to 2^31.

@@ -134,6 +134,18 @@ GEOMOPS_INLINE V alternate_lanes(V a, V b, std::index_sequence<Index...>) {
 #endif
 }
 
+// Lane i is the sum of all lanes of values[i].
+template <int Count, class V>
+GEOMOPS_INLINE V sum_each(const V* values) {
+  if constexpr (Count == 1) {
+    return values[0];
+  } else {
+    const V a = sum_each<Count / 2>(values), b = sum_each<Count / 2>(values + Count / 2);
+    constexpr auto kIndices = std::make_index_sequence<kLanes<V>>{};
+    return alternate_lanes<0>(a, b, kIndices) + alternate_lanes<1>(a, b, kIndices);
+  }
+}
+
 // Combines all lanes, and leaves the result in each.
 template <int Distance, class V, class Combine>
 GEOMOPS_INLINE V fold(V value, Combine combine) {

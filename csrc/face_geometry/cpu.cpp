@@ -123,6 +123,29 @@ void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantit
   });
 }
 
+// Without `upstream`, each vector over its length, or zero; with it, the gradient by the vector.
+template <class T>
+void unit_vectors(const Tensor& vectors, const Tensor& upstream, const Tensor& out) {
+  using V = Vec<T>;
+  constexpr int64_t kBlock = 1024;
+  const T *source = vectors.data<T>(), *by_unit = upstream.data<T>();
+  T* target = out.output<T>();
+  const int64_t count = vectors.items(1);
+  parallel_for(ceil_div(count, kBlock), 2 * kBlock, [&](int64_t block) {
+    for_vectors<V>(std::min(kBlock, count - block * kBlock), [&](int64_t first, auto lanes) GEOMOPS_LAMBDA {
+      const int64_t at = 3 * (block * kBlock + first);
+      const Vec3<V> vector = load_triples<V>(source + at, lanes);
+      const V shrink = inverse_or_zero(max_abs(vector));  // Keeps the squares in range.
+      const V inverse = inverse_or_zero(norm(vector * shrink));
+      const Vec3<V> unit = vector * shrink * inverse;
+      if (!by_unit) return store_triples(target + at, unit, lanes);
+      const Vec3<V> g = load_triples<V>(by_unit + at, lanes);
+      store_triples(target + at, (g - unit * dot(unit, g)) * (inverse * shrink), lanes);
+    });
+  });
+}
+
+GEOMOPS_REAL_KERNEL(unit_vectors);
 GEOMOPS_KERNEL(face_geometry);
 GEOMOPS_KERNEL(face_geometry_backward);
 

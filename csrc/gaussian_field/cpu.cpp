@@ -39,15 +39,25 @@ struct Field {
 
   const T *points, *means, *factors, *weights;
   int64_t point_count, count;
+  bool from_scales;
+  std::vector<T> diagonals;
 
   Field(const Tensor& point_tensor, const Tensor& mean_tensor, const Tensor& factor_tensor,
         const Tensor& weight_tensor, int64_t item)
       : points(point_tensor.item<T>(item, 2)),
         means(mean_tensor.item<T>(item, 2)),
-        factors(factor_tensor.item<T>(item, 3)),
         weights(weight_tensor.item<T>(item, 1)),
         point_count(point_tensor.size(-2)),
-        count(mean_tensor.size(-2)) {}
+        count(mean_tensor.size(-2)),
+        from_scales(factor_tensor.ndim == mean_tensor.ndim),
+        diagonals(from_scales ? count * Axes * Axes : 0) {
+    factors = factor_tensor.item<T>(item, from_scales ? 2 : 3);
+    if (!from_scales) return;
+    for (int64_t k = 0; k < count * Axes; ++k) diagonals[k * Axes + k % Axes] = 1 / factors[k];
+    factors = diagonals.data();
+  }
+
+  T weight_of(int64_t g) const { return weights ? weights[g] : 1; }
 
   GEOMOPS_INLINE Gaussian gaussian(int64_t g) const {
     Gaussian result;
@@ -76,7 +86,8 @@ struct Field {
     Buffer<Reach<T>> reaches(count);
     parallel_for(count, 100, [&](int64_t g) {
       check_factor(g);
-      reaches[g] = Reach<T>::of(means + g * Axes, factors + g * Axes * Axes, weights[g], Axes, cutoff_square);
+      reaches[g] =
+          Reach<T>::of(means + g * Axes, factors + g * Axes * Axes, weight_of(g), Axes, cutoff_square);
     });
     Buffer<Entry> entries(point_count);
     int64_t finite = 0;
@@ -127,7 +138,7 @@ struct Field {
       std::fill_n(sums, padded, 0), std::fill_n(run, padded, 0);
       for (size_t n = 0; n < tile.gaussians->size(); ++n) {
         const Gaussian g = gaussian((*tile.gaussians)[n]);
-        const T weight = weights[(*tile.gaussians)[n]];
+        const T weight = weight_of((*tile.gaussians)[n]);
         for (int first = 0; first < padded; first += kLanes<V>) {
           V offset[Axes], whitened[Axes];
           store(run + first, load<V>(run + first) + weight * g.at(tile, first, offset, whitened));
@@ -139,11 +150,32 @@ struct Field {
     for_tiles(cutoff_square, sum_tile, [&](int64_t i) { out[i] = kNaN<T>; });
   }
 
-  // `moments` gets, per Gaussian, the sums of e, e y and e y offset^T, for e = upstream * exponential and y =
-  // A offset.
+  // A Gaussian's moments are the sums of e, e y and e y offset^T, for e = upstream * exponential and y = A
+  // offset.
+  static constexpr int kSums = 1 + Axes + Axes * Axes;
+
+  void write_gradients(int64_t g, const double* moments, T* grad_means, T* grad_factors,
+                       T* grad_weights) const {
+    const T* factor = factors + g * Axes * Axes;
+    const double weight = weight_of(g), *first = moments + 1, *second = first + Axes;
+    if (grad_weights) grad_weights[g] = moments[0];
+    for (int j = 0; grad_means && j < Axes; ++j) {
+      double sum = 0;
+      for (int i = 0; i < Axes; ++i) sum += factor[i * Axes + j] * first[i];
+      grad_means[g * Axes + j] = weight * sum;
+    }
+    for (int k = 0; grad_factors && k < Axes * Axes; k += from_scales ? Axes + 1 : 1) {
+      if (from_scales) {
+        grad_factors[g * Axes + k / Axes] = weight * second[k] * factor[k] * factor[k];
+      } else {
+        grad_factors[g * Axes * Axes + k] = -weight * second[k];
+      }
+    }
+  }
+
   template <bool ByPoints>
-  void backward(double cutoff_square, const T* upstream, T* grad_points, T* moments) const {
-    constexpr int kSums = 1 + Axes + Axes * Axes;
+  void backward(double cutoff_square, const T* upstream, T* grad_points, T* grad_means, T* grad_factors,
+                T* grad_weights) const {
     const int workers = this->workers();
     Buffer<double> totals(workers * count * kSums, 0);
     const auto sum_tile = [&](const Tile& tile, int worker) {
@@ -153,7 +185,7 @@ struct Field {
       for (int axis = 0; ByPoints && axis < Axes; ++axis) std::fill_n(by_point[axis], padded, 0);
       for (int32_t index : *tile.gaussians) {
         const Gaussian g = gaussian(index);
-        const T weight = weights[index];
+        const T weight = weight_of(index);
         V sums[kSums] = {};
         for (int first = 0; first < padded; first += kLanes<V>) {
           V offset[Axes], whitened[Axes];
@@ -181,7 +213,9 @@ struct Field {
       std::fill_n(grad_points + (ByPoints ? Axes * i : 0), ByPoints ? Axes : 0, kNaN<T>);
     });
     sum_parts(totals.data(), workers, count * kSums);
-    std::copy_n(totals.data(), count * kSums, moments);
+    parallel_for(count, 40, [&](int64_t g) {
+      write_gradients(g, &totals[g * kSums], grad_means, grad_factors, grad_weights);
+    });
   }
 };
 
@@ -199,7 +233,8 @@ void for_fields(const Tensor& points, const Tensor& means, const Tensor& factors
   });
 }
 
-// Gaussians may be left out where |A (x - mean)|² exceeds `cutoff_square`.
+// `factors` may also be scales, in the shape of the means. Gaussians may be left out where |A (x - mean)|²
+// exceeds `cutoff_square`.
 template <class T>
 void gaussian_field(const Tensor& points, const Tensor& means, const Tensor& factors, const Tensor& weights,
                     double cutoff_square, const Tensor& out) {
@@ -212,12 +247,14 @@ void gaussian_field(const Tensor& points, const Tensor& means, const Tensor& fac
 template <class T>
 void gaussian_field_backward(const Tensor& points, const Tensor& means, const Tensor& factors,
                              const Tensor& weights, double cutoff_square, const Tensor& upstream,
-                             const Tensor& grad_points, const Tensor& moments) {
+                             const Tensor& grad_points, const Tensor& grad_means, const Tensor& grad_factors,
+                             const Tensor& grad_weights) {
   grad_points.output<T>();
   for_fields<T>(points, means, factors, weights, [&](const auto& field, int64_t item) {
     with_constant<0, 1>(grad_points.present, [&](auto by_points) {
-      field.template backward<bool(by_points)>(cutoff_square, upstream.item<T>(item, 1),
-                                               grad_points.item<T>(item, 2), moments.item<T>(item, 2));
+      field.template backward<bool(by_points)>(
+          cutoff_square, upstream.item<T>(item, 1), grad_points.item<T>(item, 2), grad_means.item<T>(item, 2),
+          grad_factors.item<T>(item, field.from_scales ? 2 : 3), grad_weights.item<T>(item, 1));
     });
   });
 }

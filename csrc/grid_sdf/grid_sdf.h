@@ -23,9 +23,9 @@ struct Volumes {
         index(index_tensor.data<int64_t>()),
         sets(index ? point_tensor.items(2) : 1),
         per_set(index ? point_tensor.size(-2) : point_tensor.items(1)),
-        items(value_tensor.size(0)) {
+        items(value_tensor.items(low.count)) {
     for (int axis = low.count - 1; axis >= 0; --axis) {
-      stride[axis] = nodes, nodes *= size[axis] = value_tensor.size(1 + axis);
+      stride[axis] = nodes, nodes *= size[axis] = value_tensor.size(axis - low.count);
       lower[axis] = low[axis], upper[axis] = high[axis];
       inverse_spacing[axis] = size[axis] > 1 ? (size[axis] - 1) / (high[axis] - low[axis]) : 0;
     }

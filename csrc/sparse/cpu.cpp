@@ -1,4 +1,4 @@
-// The kernels behind Laplacians, their loss and mesh pooling.
+// The kernels behind Laplacians, mesh losses and mesh pooling.
 #include <numeric>
 
 #include "sparse/product.h"
@@ -10,43 +10,88 @@ namespace {
 void sparse_product(const Tensor& x, const Tensor& starts, const Tensor& columns, const Tensor& weights,
                     const Tensor& scale, const Tensor& gains, Form form, const Tensor& out) {
   dispatch_real(x, [&](auto real) {
-    multiply<decltype(real)>(x, Pattern(starts, columns, x), weights, scale, gains, form, out,
-                             [](auto...) {});
+    multiply<decltype(real)>(x, Pattern(starts, columns, x), weights, scale, gains, form, out, nullptr);
   });
 }
 
-// The weighted sum of the (squared) norms of L x - offset. `directions` gets its derivative by each residual.
+// Sums share * cost over the rows of a product with vectors. cost(residual, share, item, row, count) also
+// turns the residual into the derivative by it, which `directions` gets.
+template <class T, class Cost>
+void sum_costs(const Tensor& x, const Pattern& pattern, const Tensor& weights, const Tensor& scale, Form form,
+               const Tensor& shares, const Tensor& loss, const Tensor& directions, Cost cost) {
+  using V = Vec<T>;
+  const int64_t items = x.items(2), blocks = pattern.blocks();
+  const T* share_of = shares.data<T>();
+  T* const all_residuals = directions.data<T>();
+  Buffer<double> parts(items * blocks);
+  const auto sum_block = [&](int64_t block, int64_t item, int64_t begin, int64_t end) {
+    T* residuals = all_residuals + 3 * (item * pattern.rows + begin);
+    V sum{};
+    for_vectors<V>(end - begin, [&](int64_t first, auto count) GEOMOPS_LAMBDA {
+      Vec3<V> residual = load_triples<V>(residuals + 3 * first, count);
+      const V share =
+          share_of ? load_first<V>(share_of + begin + first, count) : splat<V>(T(1) / pattern.rows);
+      const V term = share * cost(residual, share, item, begin + first, count);
+      sum += iota<V>() < T(count) ? term : V{};
+      store_triples(residuals + 3 * first, residual, count);
+    });
+    parts[item * blocks + block] = reduce_sum(sum);
+  };
+  multiply<T>(x, pattern, weights, scale, Tensor(), form, directions, sum_block);
+  T* totals = loss.data<T>();
+  for (int64_t item = 0; item < items; ++item)
+    totals[item] = std::accumulate(&parts[item * blocks], &parts[(item + 1) * blocks], 0.0);
+}
+
+// The weighted sum of the (squared) norms of L x - offset.
+template <class T>
 void laplacian_loss(const Tensor& x, const Tensor& offset, const Tensor& starts, const Tensor& columns,
                     const Tensor& weights, const Tensor& scale, const Tensor& shares, bool squared,
                     const Tensor& loss, const Tensor& directions) {
-  dispatch_real(x, [&](auto real) {
-    using T = decltype(real);
-    using V = Vec<T>;
-    const Pattern pattern(starts, columns, x);
-    const int64_t items = x.items(2), blocks = pattern.blocks();
-    const T* share_of = shares.data<T>();
-    Buffer<double> parts(items * blocks);
-    multiply<T>(x, pattern, weights, scale, Tensor(), Form::Laplacian, directions,
-                [&](int64_t block, int64_t item, int64_t begin, int64_t end) {
-                  T* residuals = directions.item<T>(item, 2) + 3 * begin;
-                  const T* subtracted = offset.item<T>(item, 2);
-                  V sum{};
-                  for_vectors<V>(end - begin, [&](int64_t first, auto count) GEOMOPS_LAMBDA {
-                    Vec3<V> residual = load_triples<V>(residuals + 3 * first, count);
-                    if (subtracted)
-                      residual = residual - load_triples<V>(subtracted + 3 * (begin + first), count);
-                    const V share = share_of ? load_first<V>(share_of + begin + first, count)
-                                             : splat<V>(T(1) / pattern.rows);
-                    const V size = squared ? dot(residual, residual) : norm(residual);
-                    sum += share * size;
-                    store_triples(residuals + 3 * first,
-                                  residual * (squared ? 2 * share : share * inverse_or_zero(size)), count);
-                  });
-                  parts[item * blocks + block] = reduce_sum(sum);
-                });
-    T* totals = loss.data<T>();
-    for (int64_t item = 0; item < items; ++item)
-      totals[item] = std::accumulate(&parts[item * blocks], &parts[(item + 1) * blocks], 0.0);
+  using V = Vec<T>;
+  const Pattern pattern(starts, columns, x);
+  const T* subtracted = offset.data<T>();
+  const auto cost = [&](Vec3<V>& residual, V share, int64_t item, int64_t row, int count) GEOMOPS_LAMBDA {
+    if (subtracted)
+      residual = residual - load_triples<V>(subtracted + 3 * (item * pattern.rows + row), count);
+    const V size = squared ? dot(residual, residual) : norm(residual);
+    residual = residual * (squared ? 2 * share : share * inverse_or_zero(size));
+    return size;
+  };
+  sum_costs<T>(x, pattern, weights, scale, Form::Laplacian, shares, loss, directions, cost);
+}
+
+// The weighted sum of (|M x| - target)², plus a constant and the costs of zero vectors in x. `slopes` gets
+// the derivatives by `targets`.
+template <class T>
+void difference_loss(const Tensor& x, const Tensor& starts, const Tensor& columns, const Tensor& signs,
+                     const Tensor& shares, const Tensor& zero_costs, const Tensor& targets, double target,
+                     double constant, const Tensor& loss, const Tensor& directions, const Tensor& slopes) {
+  using V = Vec<T>;
+  const Pattern pattern(starts, columns, x);
+  T *const by_targets = slopes.output<T>(), *const totals = loss.data<T>();
+  const auto cost = [&](Vec3<V>& residual, V share, int64_t item, int64_t row, int count) GEOMOPS_LAMBDA {
+    if (!targets && target == 0) {
+      const V square = dot(residual, residual);
+      residual = residual * (2 * share);
+      return square;
+    }
+    const V size = norm(residual);
+    const V error =
+        size - (targets ? load_first<V>(targets.item<T>(item, 1) + row, count) : splat<V>(target));
+    if (targets) store_first(by_targets + item * pattern.rows + row, -2 * share * error, count);
+    residual = residual * (2 * share * error * inverse_or_zero(size));
+    return error * error;
+  };
+  sum_costs<T>(x, pattern, signs, Tensor(), Form::Plain, shares, loss, directions, cost);
+  const T *costs = zero_costs.data<T>(), *vectors = x.data<T>();
+  parallel_for(x.items(2), costs ? pattern.sources / 2.0 : 1, [&](int64_t item) {
+    double extra = constant;
+    for_vectors<V>(costs ? pattern.sources : 0, [&](int64_t first, auto count) GEOMOPS_LAMBDA {
+      const V size = max_abs(load_triples<V>(vectors + 3 * (item * pattern.sources + first), count));
+      if (bits_at_most(size, V{})) extra += reduce_sum(size == 0 ? load_first<V>(costs + first, count) : V{});
+    });
+    totals[item] += extra;
   });
 }
 
@@ -94,7 +139,8 @@ void laplacian_weight_gradient(const Tensor& x, const Tensor& upstream, const Te
 }
 
 GEOMOPS_KERNEL(sparse_product);
-GEOMOPS_KERNEL(laplacian_loss);
+GEOMOPS_REAL_KERNEL(laplacian_loss);
+GEOMOPS_REAL_KERNEL(difference_loss);
 GEOMOPS_KERNEL(laplacian_weight_gradient);
 
 }  // namespace

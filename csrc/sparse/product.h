@@ -1,6 +1,8 @@
 // A sparse matrix times per-row features.
 #pragma once
 
+#include <functional>
+
 #include "common/indices.h"
 #include "common/interleaved.h"
 #include "common/threads.h"
@@ -15,6 +17,9 @@ enum class Form {
 };
 
 constexpr int kSlots = 4;  // Batch items, or vectors of channels, that share one walk along a row.
+
+// Called with (block, item, first row, end row) while those rows of the product are still in cache.
+using After = std::function<void(int64_t, int64_t, int64_t, int64_t)>;
 
 struct Pattern {
   const int32_t *starts, *columns;
@@ -134,9 +139,9 @@ void multiply_block(const Pattern& pattern, Slots<T> slots, int items, int64_t b
 
 // Rows of three channels fill a fraction of a load. For items that share their matrix, this first lays
 // `Items` of them side by side, so that one aligned vector serves several.
-template <int Items, Form form, bool Weighted, class T, class Width, class After>
+template <int Items, Form form, bool Weighted, class T, class Width>
 void multiply_side_by_side(const Pattern& pattern, const Slots<T> shared, int64_t items, Width width,
-                           const T* gains, After after) {
+                           const T* gains, const After& after) {
   using V = Vec<T>;
   using Row = Vec<T, 4>;
   constexpr int kPitch = 4 * Items, kVectors = kPitch / kLanes<V>;
@@ -190,16 +195,15 @@ void multiply_side_by_side(const Pattern& pattern, const Slots<T> shared, int64_
                             width);
               }
             }
-            for (int s = 0; s < count; ++s) after(block, item + s, begin, end);
+            for (int s = 0; after && s < count; ++s) after(block, item + s, begin, end);
           });
         }
       });
 }
 
-// Multiplies, and calls after(block, item, first row, end row) while those rows are still in cache.
-template <class T, class After>
+template <class T>
 void multiply(const Tensor& x, const Pattern& pattern, const Tensor& weights, const Tensor& scale,
-              const Tensor& gains, Form form, const Tensor& out, After after) {
+              const Tensor& gains, Form form, const Tensor& out, const After& after) {
   const int64_t channels = x.size(-1);
   const T *source = x.data<T>(), *gain = gains.data<T>();
   T* target = out.output<T>();
@@ -241,7 +245,7 @@ void multiply(const Tensor& x, const Pattern& pattern, const Tensor& weights, co
         with_form([&](auto form, auto weighted) {
           multiply_block<Form(form.value), bool(weighted)>(pattern, slots, items, begin, end, channels);
         });
-        for (int s = 0; s < items; ++s) after(block, item + s, begin, end);
+        for (int s = 0; after && s < items; ++s) after(block, item + s, begin, end);
       });
 }
 

@@ -12,11 +12,21 @@ import torch
 from torch import Tensor
 
 FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_ACCUMULATED = FLOATING[:2]
 INDEX_LIMIT = 2**31 - 1
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Tensor.to costs as much as a small kernel, even when it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in _ACCUMULATED else tensor.float()
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -35,14 +45,13 @@ def check_floating(name: str, tensor: Tensor) -> None:
 
 def check_shape(name: str, tensor: Tensor, *expected: Any) -> None:
     """Each entry is a size, or a string that names a free size; a leading ... allows a batch."""
-    shape = tensor.shape
-    batched = len(expected) > 0 and expected[0] is ...
-    sizes = expected[1:] if batched else expected
-    extra = len(shape) - len(sizes)
-    if extra == 0 or (batched and extra > 0):
-        for axis, size in enumerate(sizes, extra):
-            if not isinstance(size, str) and shape[axis] != size:
+    shape, axis = tensor.shape, len(expected)
+    extra = len(shape) - axis
+    if extra >= -1 if axis and expected[0] is ... else extra == 0:
+        for size in expected:
+            if size is not ... and type(size) is not str and shape[-axis] != size:
                 break
+            axis -= 1
         else:
             return
     wanted = ", ".join("..." if size is ... else str(size) for size in expected)

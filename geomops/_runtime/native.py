@@ -7,13 +7,21 @@ import importlib.util
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 _NARROW = (torch.float16, torch.bfloat16)
+HOST = -1  # The device index of host memory.
 _rehearsing = False
+plan_caches: list[dict[Any, Any]] = []
+
+
+def forget_plans() -> None:
+    """A plan holds on to the kernel that it runs, so a change of back end must drop them all."""
+    for cache in plan_caches:
+        cache.clear()
 
 
 @contextlib.contextmanager
@@ -21,10 +29,12 @@ def rehearse_gpu() -> Iterator[None]:
     """Send CPU tensors to the GPU kernels: Triton's through its interpreter, CUDA's through a host loop."""
     global _rehearsing
     before, _rehearsing = _rehearsing, True
+    forget_plans()
     try:
         yield
     finally:
         _rehearsing = before
+        forget_plans()
 
 
 def on_gpu(tensor: Tensor) -> bool:
@@ -69,19 +79,19 @@ def cuda_module() -> ModuleType:
 
 
 def signature(arguments: tuple[Any, ...]) -> Hashable | None:
-    """Equal for calls whose tensors have equal devices, dtypes and shapes. None if one is a subclass."""
+    """Equal for calls that differ only in their tensors' values. None unless all are ordinary dense tensors."""
     return cpu_module().signature(arguments)
 
 
 def run_cpu(kernel: str, *arguments: Any) -> int:
-    return getattr(cpu_module(), kernel)(torch.get_num_threads(), -1, 0, *arguments)
+    return getattr(cpu_module(), kernel)(torch.get_num_threads(), HOST, 0, *arguments)
 
 
 def run_cuda(kernel: str, first: Tensor, *arguments: Any) -> int:
     """Launch on the first tensor's device and that device's current stream."""
     function = getattr(cuda_module(), kernel)
     if not first.is_cuda:
-        return function(1, -1, 0, first, *arguments)
+        return function(1, HOST, 0, first, *arguments)
     with torch.cuda.device(first.device):
         return function(1, first.device.index, torch.cuda.current_stream().cuda_stream, first, *arguments)
 
@@ -93,28 +103,10 @@ def run_native(kernel: str, *arguments: Any) -> int:
 
 @functools.cache
 def _triton_kernels(family: str) -> ModuleType:
-    if importlib.util.find_spec("triton") is None:
-        raise ImportError("geomops needs Triton for CUDA tensors. Run `pip install triton`.")
-    return importlib.import_module(f"geomops.kernels.{family}")
-
-
-def run_widened(family: str, kernel: str, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
-    """`run`, for a CPU kernel that does not read or write the 16-bit types itself."""
-    if on_gpu(inputs[0]):
-        return run(family, kernel, *inputs, *outputs)
-    if inputs[0].dtype not in _NARROW:
-        run_cpu(kernel, *inputs, *outputs)
-        return
-    wide = [
-        y if y is None or y.dtype not in _NARROW else torch.empty_like(y, dtype=torch.float32)
-        for y in outputs
-    ]
-    run_cpu(
-        kernel, *[x.float() if isinstance(x, Tensor) and x.dtype in _NARROW else x for x in inputs], *wide
-    )
-    for output, result in zip(outputs, wide, strict=True):
-        if output is not None and result is not None:
-            output.copy_(result)
+    try:
+        return importlib.import_module(f"geomops.kernels.{family}")
+    except ModuleNotFoundError as error:
+        raise ImportError("geomops needs Triton for CUDA tensors. Run `pip install triton`.") from error
 
 
 def run(family: str, kernel: str, *arguments: Any) -> None:
@@ -123,3 +115,36 @@ def run(family: str, kernel: str, *arguments: Any) -> None:
         getattr(_triton_kernels(family), kernel)(*arguments)
     else:
         run_cpu(kernel, *arguments)
+
+
+class Kernel(NamedTuple):
+    """A kernel that takes its inputs, and then its outputs."""
+
+    name: str
+    family: str | None = None  # Its file in kernels/, or None if it is in the CUDA module.
+    widened: bool = False  # The CPU kernel does not read or write the 16-bit types itself.
+
+    def takes_directly(self, first: Tensor) -> bool:
+        """Whether the call goes to the CPU kernel with no conversion."""
+        return not (on_gpu(first) or (self.widened and first.dtype in _NARROW))
+
+    def __call__(self, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
+        if self.takes_directly(inputs[0]):
+            run_cpu(self.name, *inputs, *outputs)
+        elif not on_gpu(inputs[0]):
+            self._run_in_float32(inputs, outputs)
+        elif self.family is None:
+            run_cuda(self.name, *inputs, *outputs)
+        else:
+            run(self.family, self.name, *inputs, *outputs)
+
+    def _run_in_float32(self, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
+        wide = [
+            y if y is None or y.dtype not in _NARROW else torch.empty_like(y, dtype=torch.float32)
+            for y in outputs
+        ]
+        given = [x.float() if isinstance(x, Tensor) and x.dtype in _NARROW else x for x in inputs]
+        run_cpu(self.name, *given, *wide)
+        for output, result in zip(outputs, wide, strict=True):
+            if output is not None and result is not None:
+                output.copy_(result)

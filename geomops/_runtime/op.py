@@ -11,10 +11,11 @@ from torch import Tensor
 from . import native
 from . import torch_private as private
 from .checks import check_exact, check_tensor
+from .plan import Run, allocator, direct_run
+from .plan import Spec as Spec
 from .pullback import pullback
 
 A = TypeVar("A", bound=tuple[Any, ...])
-Spec = tuple[Sequence[int], torch.dtype]
 Tensors = Sequence[Any]  # Tensors, with None where one is absent or unwanted.
 
 KERNEL_DEVICES = {"cpu", "cuda", "meta"}
@@ -30,16 +31,6 @@ _SCHEMA_TYPES: dict[object, str] = {
     list[int]: "int[]",
     list[float]: "float[]",
 }
-
-
-def contiguous(*tensors: Tensor | None) -> Tensors:
-    return [x if x is None or x.is_contiguous() else _packed(x) for x in tensors]
-
-
-def _packed(x: Tensor) -> Tensor:
-    # On CPU, torch copies points that are stored as columns several times slower than it stacks them.
-    columns = x.is_cpu and x.shape[-1] in (2, 3) and x.stride(-1) > 1
-    return (torch.stack(x.unbind(-1), -1) if columns else x).contiguous()
 
 
 def define_unbatched(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -60,6 +51,7 @@ class Op(Generic[A]):
 
     name: str
     Arguments: Any  # A NamedTuple whose first field is a tensor.
+    kernel: native.Kernel  # For a forward that is one kernel.
     outputs: Sequence[str] = ("output",)
     notes: Sequence[str] = ()
     differentiable: Sequence[str] = ()
@@ -73,9 +65,13 @@ class Op(Generic[A]):
         """Check the arguments, and give the shape and dtype of each output and note."""
         raise NotImplementedError
 
+    def kernel_inputs(self, a: A) -> Sequence[Any]:
+        """What `kernel` takes before the results. It may depend on layouts, but not on values or settings."""
+        raise NotImplementedError
+
     def forward(self, a: A, results: Tensors) -> None:
         """Fill the outputs and notes."""
-        raise NotImplementedError
+        self.kernel(self.kernel_inputs(a), results)
 
     def backward(self, a: A, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         """The gradient of each `differentiable` argument that needs one, laid out as `new_gradient`."""
@@ -98,7 +94,7 @@ class Op(Generic[A]):
         return False
 
     def new_gradient(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor.new_empty(tensor.shape)
+        return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
     def new_gradients(self, a: A, needs: Sequence[bool]) -> Tensors:
         wanted = zip(self.differentiable, needs, strict=True)
@@ -111,9 +107,14 @@ class Op(Generic[A]):
         self._inputs = [self._fields.index(name) for name in self.differentiable]
         self._constants = [i for i in self._tensors if i not in self._inputs]
         self._kept = [i for i in self._tensors if self._fields[i] not in self.forward_only]
-        # Other tensors are indices and constants, of which only the type is checked.
-        self._screened = operator.itemgetter(0, *[i for i in self._inputs if i] or [-1])
-        self._runs: dict[Hashable, Callable[[A], Tensors]] = {}
+        self._options = [i for i in range(len(self._fields)) if i not in self._tensors]
+        stored = [*self._options, None, *self._kept]
+        # From the options, a None and the saved tensors, back to the arguments. A slice keeps one a tuple.
+        places = [stored.index(i if i in stored else None) for i in range(len(self._fields))]
+        self._restore = operator.itemgetter(*places if len(places) > 1 else [slice(1, 2)])
+        self._has_adjoint = type(self).adjoint is not Op.adjoint
+        self._plans: dict[Hashable, tuple[Run, bool]] = {}
+        native.plan_caches.append(self._plans)
         self._function = self._autograd_function()
         parameters = ", ".join(f"{kind} {name}" for name, kind in self._types.items())
         returns = ", ".join(["Tensor"] * (len(self.outputs) + len(self.notes)))
@@ -129,14 +130,12 @@ class Op(Generic[A]):
 
     def __call__(self, *arguments: Any) -> Any:
         """The outputs and notes, as a tuple."""
-        if not torch.compiler.is_compiling() and private.is_plain_eager(self._screened(arguments)):
-            # The dispatcher would only lead here, at several times the cost of a small kernel.
-            key = native.signature(arguments)
-            if key is not None:
-                run = self._runs.get(key) or self._remember(key, self.Arguments(*arguments))
-                if self._needs_gradient(arguments):
-                    return self._function.apply(run, *arguments)
-                return run(tuple.__new__(self.Arguments, arguments))
+        # The dispatcher would only lead here, at several times the cost of a small kernel.
+        if private.is_plain_eager() and (key := native.signature(arguments)):
+            run, tracked = self._plans.get(key) or self._remember(key, arguments)
+            if tracked and torch.is_grad_enabled():
+                return self._function.apply(run, *arguments)
+            return run(arguments)
         if arguments[0].device.type not in KERNEL_DEVICES:
             a = self.Arguments(*arguments)
             self.describe(a)
@@ -144,25 +143,24 @@ class Op(Generic[A]):
             return (*self.formula(a, notes), *notes)
         return self._as_tuple(self.overload(*arguments))
 
-    def _remember(self, key: Hashable, a: A) -> Callable[[A], Tensors]:
+    def _remember(self, key: Hashable, arguments: Sequence[Any]) -> tuple[Run, bool]:
         """Checks depend only on shapes, dtypes and options, so a repeated call skips them."""
-        if len(self._runs) >= _MOST_PLANS:
-            self._runs.clear()
-        return self._runs.setdefault(key, self._plan(a))
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        run = self._plan(self.Arguments(*arguments), repeated=True)
+        return self._plans.setdefault(key, (run, self._is_tracked(arguments)))
 
-    def _plan(self, a: A) -> Callable[[A], Tensors]:
+    def _plan(self, a: A, repeated: bool) -> Run:
         """Checks the arguments, and returns what runs the kernel on any like them."""
-        device, forward = a[0].device, self.forward
-        # empty_like is the fastest way to allocate. A template of one stored number gives a contiguous result.
-        templates = [
-            torch.empty((), dtype=dtype, device=device).expand(shape) for shape, dtype in self._check(a)
-        ]
+        allocate = allocator(self._check(a), a[0].device)
 
-        def run(a: A) -> Tensors:
-            results = tuple(map(torch.empty_like, templates))
-            forward(a, results)
+        def run(arguments: Sequence[Any]) -> Tensors:
+            results = allocate()
+            self.forward(tuple.__new__(self.Arguments, arguments), results)
             return results
 
+        if repeated and type(self).forward is Op.forward:
+            return direct_run(self.kernel, self.kernel_inputs, a, allocate) or run
         return run
 
     def _schema_types(self) -> dict[str, str]:
@@ -193,14 +191,12 @@ class Op(Generic[A]):
 
     def _run(self, a: A) -> Tensors:
         key = native.signature(a)
-        return (self._plan(a) if key is None else self._runs.get(key) or self._remember(key, a))(a)
+        if key is None:
+            return self._plan(a, repeated=False)(a)
+        return (self._plans.get(key) or self._remember(key, a))[0](a)
 
-    def _needs_gradient(self, arguments: Sequence[Any]) -> bool:
-        if torch.is_grad_enabled():
-            for i in self._tensors:
-                if arguments[i] is not None and arguments[i].requires_grad:
-                    return True
-        return False
+    def _is_tracked(self, arguments: Sequence[Any]) -> bool:
+        return any(arguments[i] is not None and arguments[i].requires_grad for i in self._tensors)
 
     def _refuse_derivative(self, index: int) -> None:
         raise NotImplementedError(
@@ -208,6 +204,9 @@ class Op(Generic[A]):
         )
 
     def _autograd_kernel(self, keys: Any, *arguments: Any) -> Any:
+        # Compiled code arrives here, and needs none of the layers below.
+        if private.is_plain_eager() and native.signature(arguments):
+            return self._as_returned(self(*arguments))
         duals = [i for i in self._tensors if arguments[i] is not None and private.has_tangent(arguments[i])]
         if duals:
             for i in set(duals) - set(self._inputs):
@@ -220,7 +219,7 @@ class Op(Generic[A]):
         def run(a: Sequence[Any]) -> Tensors:
             return self._as_tuple(private.redispatch(self.overload, keys, a))
 
-        if self._needs_gradient(arguments) or private.transforms_active():
+        if (torch.is_grad_enabled() and self._is_tracked(arguments)) or private.transforms_active():
             return self._as_returned(private.apply_at_this_level(self._function, run, arguments))
         return self._as_returned(run(arguments))
 
@@ -228,43 +227,42 @@ class Op(Generic[A]):
         methods = {"forward": staticmethod(self._record), "backward": staticmethod(self._differentiate)}
         return type(self.name.title().replace("_", ""), (private.SingleLevelFunction,), methods)
 
-    def _record(self, context: Any, run: Callable[[A], Tensors], *arguments: Any) -> Tensors:
+    def _record(self, context: Any, run: Run, *arguments: Any) -> Tensors:
         wanted = context.needs_input_grad
         for i in self._constants:
             if wanted[i + 1]:
                 self._refuse_derivative(i)
-        a = self.Arguments(*arguments)
-        results = run(a)
-        count = len(self.outputs)
-        context.by_adjoint = type(self).adjoint is not Op.adjoint and not any(wanted[2:])
-        kept = [a[i] for i in self._kept]
-        if context.by_adjoint:
+        results, count = run(arguments), len(self.outputs)
+        by_adjoint = self._has_adjoint and True not in wanted[2:]
+        kept = [arguments[i] for i in self._kept]
+        if by_adjoint:
             kept[0] = None
-        outputs = results[:count] if self.backward_reads_outputs(a) else [None] * count
-        context.save_for_backward(*kept, *outputs, *results[count:])
-        context.options = [None if isinstance(x, Tensor) else x for x in arguments]
+        reads_outputs = self.backward_reads_outputs(tuple.__new__(self.Arguments, arguments))
+        context.save_for_backward(*kept, *(results if reads_outputs else (None,) * count + results[count:]))
+        context.state = by_adjoint, [arguments[i] for i in self._options]
         context.set_materialize_grads(False)
         if self.notes:
             context.mark_non_differentiable(*results[count:])
         return results
 
     def _differentiate(self, context: Any, *gradients: Any) -> Tensors:
-        arguments, saved = list(context.options), context.saved_tensors
-        for i, tensor in zip(self._kept, saved, strict=False):
-            arguments[i] = tensor
-        a, results = self.Arguments(*arguments), saved[len(self._kept) :]
-        gradients = gradients[: len(self.outputs)]
-        answer: list[Tensor | None] = [None] * (len(arguments) + 1)
-        if all(gradient is None for gradient in gradients):
+        (by_adjoint, options), saved = context.state, context.saved_tensors
+        a = tuple.__new__(self.Arguments, self._restore((*options, None, *saved)))
+        results, gradients = saved[len(self._kept) :], gradients[: len(self.outputs)]
+        answer: list[Tensor | None] = [None] * (len(a) + 1)
+        if gradients[0] is None and all(gradient is None for gradient in gradients):
             return tuple(answer)
-        if context.by_adjoint:
+        if by_adjoint:
             answer[1] = self.adjoint(gradients[0], a)
             return tuple(answer)
         wanted = context.needs_input_grad
         needs = [wanted[i + 1] for i in self._inputs]
-        if self.gradient_op is None or private.forward_mode_active():
+        plain = (
+            not torch.is_grad_enabled() and private.is_plain_eager() and native.signature(gradients + saved)
+        )
+        if self.gradient_op is None or (not plain and private.forward_mode_active()):
             found = self.formula_gradients(a, results, gradients, needs)
-        elif not torch.is_grad_enabled() and private.is_plain_eager((*gradients, *saved)):
+        elif plain:
             found = self.backward(a, results, gradients, needs)
         else:
             found = self.gradient_op(*a, *results, *gradients, needs)
@@ -341,7 +339,7 @@ class _GradientOp(Op[Any]):
     def _split(self, b: Any) -> tuple[Any, Tensors, Tensors, Sequence[bool]]:
         first = len(self.primal._fields)
         last = first + len(self._results)
-        return self.primal.Arguments(*b[:first]), b[first:last], b[last:-1], b.needs
+        return self.primal.Arguments(*b[:first]), b[first:last], b[last:-1], b[-1]
 
     def _is_batchable(self, a: Any, mapped: Sequence[str]) -> bool:
         # The gradient of an argument that the batch shares would be summed over the mapped axis.
@@ -366,13 +364,13 @@ class _GradientOp(Op[Any]):
 
     def _filled(self, a: Any, gradients: Tensors) -> Tensors:
         """An op cannot return None, so an unwanted gradient is an empty tensor."""
-        return tuple(x if need else a[0].new_empty(0) for x, need in zip(gradients, a.needs, strict=True))
+        return tuple(x if need else a[0].new_empty(0) for x, need in zip(gradients, a[-1], strict=True))
 
     def _allocate(self, a: Any) -> Tensors:
         self._check(a)
         return self._filled(a, self.primal.new_gradients(a, a.needs))
 
-    def _plan(self, a: Any) -> Callable[[Any], Tensors]:
+    def _plan(self, a: Any, repeated: bool) -> Run:
         self._check(a)
         return lambda b: self._filled(b, self.primal.backward(*self._split(b)))
 

@@ -18,21 +18,24 @@ register_pytree_node = _pytree.register_pytree_node
 AttributeKey = _pytree.GetAttrKey
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 without_autocast = _C._DisableAutocast
+# (shape, strides, dtype) -> a tensor. Inductor's code allocates with it, in a third of torch.empty's time.
+empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
 
 _ORDINARY = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
 _UNUSUAL_KEYS = ~functools.reduce(
     operator.or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in _ORDINARY.split())
 )
-_thread_keys, _tensor_keys = _C._dispatch_tls_local_include_set, _C._dispatch_keys
+_thread_keys = _C._dispatch_tls_local_include_set
 
 
-def is_plain_eager(arguments: Iterable[object]) -> bool:
-    """Whether nothing (a transform, mode, subclass, tracer or profiler) needs to see the call dispatched."""
-    keys = _thread_keys().raw_repr()
-    for argument in arguments:
-        if argument is not None and isinstance(argument, Tensor):
-            keys |= _tensor_keys(argument).raw_repr()
-    return not (keys & _UNUSUAL_KEYS or forward_ad._current_level >= 0 or profiler._is_profiler_enabled)
+def is_plain_eager() -> bool:
+    """Whether nothing (a compiler, transform, mode, tracer or profiler) needs to see calls dispatched."""
+    return not (
+        torch.compiler.is_compiling()
+        or _thread_keys().raw_repr() & _UNUSUAL_KEYS
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+    )
 
 
 def has_tangent(tensor: Tensor) -> bool:

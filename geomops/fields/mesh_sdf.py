@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime import native
 from .._runtime import op as op_helper
 from .._runtime import torch_private as private
 from .._runtime.checks import as_tensor, check_finite_vertices, check_integer, check_shape, check_tensor
@@ -91,12 +92,12 @@ class MeshSDF:
 
     def _refresh(self) -> None:
         """Keeps the cached geometry current where that is cheap to tell. The ops check it in any case."""
-        if torch.compiler.is_compiling() or not private.is_plain_eager(self._parts):
+        if not private.is_plain_eager():
             return
         signature = [(private.version_of(part), part.dtype, part.device) for part in self._parts]
-        if signature != self._fitted_to and not (
-            self._parts[0].is_cuda and torch.cuda.is_current_stream_capturing()
-        ):
+        if signature == self._fitted_to or not all(native.signature((part,)) for part in self._parts):
+            return
+        if not (self._parts[0].is_cuda and torch.cuda.is_current_stream_capturing()):
             self._fit()
             self._fitted_to = signature
 

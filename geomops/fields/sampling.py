@@ -9,8 +9,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .._runtime import torch_private as private
-from .._runtime.checks import as_count, check_memory, check_tensor, check_type, optional_module
-from ..prepared.grid import Grid
+from .._runtime.checks import (
+    accumulation_dtype,
+    as_count,
+    check_memory,
+    check_tensor,
+    check_type,
+    optional_module,
+)
+from ..prepared.grid import Grid, NodePoints
 from .mesh_sdf import MeshSDF
 
 Field = Callable[[Tensor], Tensor]
@@ -38,23 +45,13 @@ def point_format(
     """The dtype and device of the points: by default those of the field's own tensors."""
     check_type("grid", grid, Grid)
     if isinstance(field, MeshSDF):
-        like: Tensor | None = field.vertices.new_empty(
-            0, dtype=torch.promote_types(field.vertices.dtype, torch.float32)
-        )
+        like: Tensor | None = field.vertices
+        dtype = dtype or accumulation_dtype(field.vertices.dtype)
     else:
         like = next(field.parameters(), None) if isinstance(field, torch.nn.Module) else None
     if like is None:
         like = torch.empty(0)
-    return dtype or like.dtype, torch.device(device or grid.device or like.device)
-
-
-def node_points(axes: Sequence[Tensor], nodes: Tensor) -> Tensor:
-    """The positions of nodes, given by their indices in the flattened grid."""
-    columns = []
-    for axis in reversed(axes):
-        columns.append(axis[nodes % axis.shape[0]])
-        nodes = nodes // axis.shape[0]
-    return torch.stack(columns[::-1], dim=-1)
+    return dtype or like.dtype, torch.device(device) if device else grid.device or like.device
 
 
 def with_progress(steps: Iterable[Any], shown: bool, description: str) -> Iterable[Any]:
@@ -65,7 +62,7 @@ def fill_grid(grid: Grid, compute: Callable[[int, int], Tensor], step: int, prog
     """Joins compute(begin, end), the (..., end - begin) values of each run of `step` nodes."""
     total = math.prod(grid.shape)
     if total <= step and not progress:
-        return compute(0, total).unflatten(-1, grid.shape)
+        return torch.unflatten(compute(0, total), -1, grid.shape)
     pieces: list[Tensor] = []
     whole: Tensor | None = None
     for begin in with_progress(range(0, total, step), progress, "sampling"):
@@ -131,11 +128,13 @@ def sample_grid(
     dtype, place = point_format(field, grid, dtype, device)
     items = math.prod(field.batch_shape) if isinstance(field, MeshSDF) else 1
     check_grid_fits(grid, items, dtype.itemsize, place)
-    axes = grid.axes(dtype=dtype, device=place)
     if isinstance(field, MeshSDF):
-        return fill_from_mesh(field, grid, axes, lambda values: values, progress)
+        return fill_from_mesh(
+            field, grid, grid.axes(dtype=dtype, device=place), lambda values: values, progress
+        )
+    points_of = NodePoints(grid, dtype, place)
 
     def run(begin: int, end: int) -> Tensor:
-        return evaluate(field, node_points(axes, torch.arange(begin, end, device=place)))
+        return evaluate(field, points_of(range(begin, end)))
 
     return fill_grid(grid, run, as_count("chunk_size", chunk_size, 1), progress)

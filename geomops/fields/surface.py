@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from .._runtime.checks import accumulation_dtype, as_count
+from .._runtime.checks import as_count, at_least_float32
 from .._runtime.torch_private import may_be_differentiated
 from ..ops.marching_cubes import find_surface, place_vertices, values_at
-from ..prepared.grid import Grid
+from ..prepared.grid import Grid, NodePoints
 from ..reference.marching_cubes import triangulate_cells
 from .narrow_band import NarrowBand
-from .sampling import CHUNK_SIZE, Field, evaluate, node_points, point_format, sample_grid, with_progress
+from .sampling import CHUNK_SIZE, Field, evaluate, point_format, sample_grid, with_progress
 
 
 def extract_surface(
@@ -38,15 +38,15 @@ def extract_surface(
         )
     if not (math.isfinite(level) and (lipschitz is None or 0 < lipschitz < math.inf)):
         raise ValueError(f"level must be finite and lipschitz positive, got {level} and {lipschitz}")
-    axes = grid.axes(dtype=dtype, device=place)
+    points_of = NodePoints(grid, dtype, place)
 
     def sample(nodes: Tensor) -> Tensor:
         runs = with_progress(nodes.split(chunk_size), progress and len(nodes) > chunk_size, "sampling")
         return torch.cat(
-            [evaluate(field, node_points(axes, run)) if len(run) else probe.detach()[:0] for run in runs]
+            [evaluate(field, points_of(run)) if len(run) else probe.detach()[:0] for run in runs]
         )
 
-    probe = evaluate(field, node_points(axes, torch.arange(2, device=place)))
+    probe = evaluate(field, points_of(range(2)))
     if probe.dim() != 1 or not probe.is_floating_point():
         raise ValueError(
             f"the field must return one floating value per point, got {probe.dtype} {tuple(probe.shape)} for 2"
@@ -56,7 +56,7 @@ def extract_surface(
             values = sample_grid(
                 field, grid, chunk_size=chunk_size, progress=progress, dtype=dtype, device=place
             )
-            edges, nodes, faces = find_surface(values.to(accumulation_dtype(values.dtype)), level)
+            edges, nodes, faces = find_surface(at_least_float32(values), level)
             ends = values_at(values, nodes)
         else:
             band = NarrowBand(sample, grid, level, lipschitz, place)

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_count, as_tensor, check_floating, check_shape, check_tensor, expand_to
+from .._runtime.checks import (
+    as_count,
+    as_dtype,
+    as_tensor,
+    check_floating,
+    check_shape,
+    check_tensor,
+    expand_to,
+)
+from ..ops.basis_product import combine, project
 from ..prepared.base import builder, check_version
 from ..reference.face_geometry import safe_inverse
 from .eigenspace import by_block_krylov, from_gram, leading
@@ -132,7 +141,9 @@ class PCA(VersionedModule):
             else:
 
                 def multiply(rows: Tensor) -> Tensor:
-                    images = sum((((rows * unit) @ x.T) @ x for x in centered()), torch.zeros_like(rows))
+                    images = sum(
+                        (combine(project(rows, x, scale=unit), x) for x in centered()), torch.zeros_like(rows)
+                    )
                     return stream.summed(images * unit)
 
                 values, components = by_block_krylov(multiply, like, wanted)
@@ -160,6 +171,14 @@ class PCA(VersionedModule):
             self.variance <= torch.finfo(torch.float32).eps ** 2 * self.total_variance, 0
         )
 
+    def _with_arrays(self, x: Tensor) -> tuple[Any, ...]:
+        """x, the components, the mean and the scale, in their common dtype."""
+        buffers: Any = self._buffers  # A module's attribute lookup costs as much as a small product.
+        tensors = x, buffers["components"], buffers["mean"], buffers["scale"]
+        if x.dtype == tensors[1].dtype:
+            return tensors
+        return tuple(as_dtype(tensor, torch.promote_types(x.dtype, tensors[1].dtype)) for tensor in tensors)
+
     def encode(self, samples: Tensor, *, whiten: bool = False, mask: Tensor | None = None) -> Tensor:
         """(..., *shape) to (..., K) codes; with `whiten`, of unit variance.
 
@@ -167,13 +186,18 @@ class PCA(VersionedModule):
         likeliest such codes if several fit equally.
         """
         check_floating("samples", samples)
-        check_shape("samples", samples, ..., *self.mean.shape)
-        dims, deviations = self.mean.dim(), self._deviations()
-        offsets = (samples - self.mean) * self.scale
-        basis = self.components.flatten(1).to(offsets.dtype)
+        samples, basis, mean, scale = self._with_arrays(samples)
+        if samples.shape[1 - basis.dim() :] != mean.shape:
+            check_shape("samples", samples, ..., *mean.shape)
         if mask is None:
-            codes = offsets.flatten(-dims) @ basis.T
-            return codes * safe_inverse(deviations) if whiten else codes
+            codes = project(samples, basis, mean, scale)
+            return codes * safe_inverse(self._deviations()) if whiten else codes
+        dims, deviations, offsets, basis = (
+            mean.dim(),
+            self._deviations(),
+            (samples - mean) * scale,
+            basis.flatten(1),
+        )
         check_tensor("mask", mask)
         if mask.dtype != torch.bool:
             raise TypeError(f"mask must be torch.bool, got {mask.dtype}")
@@ -188,14 +212,12 @@ class PCA(VersionedModule):
     def decode(self, codes: Tensor, *, whiten: bool = False) -> Tensor:
         """(..., K or fewer) codes to (..., *shape)."""
         check_floating("codes", codes)
-        if codes.dim() == 0 or codes.shape[-1] > len(self.variance):
-            raise ValueError(
-                f"codes must have shape (..., {len(self.variance)} or fewer), got {tuple(codes.shape)}"
-            )
-        used, dtype = codes.shape[-1], torch.promote_types(codes.dtype, self.mean.dtype)
+        codes, basis, mean, scale = self._with_arrays(codes)
+        count = basis.shape[0]
+        if codes.dim() == 0 or (used := codes.shape[-1]) > count:
+            raise ValueError(f"codes must have shape (..., {count} or fewer), got {tuple(codes.shape)}")
         codes = codes * self._deviations()[:used] if whiten else codes
-        offsets = codes.to(dtype) @ self.components[:used].flatten(1).to(dtype)
-        return self.mean + offsets.unflatten(-1, self.mean.shape) / self.scale
+        return combine(codes, basis if used == count else basis[:used], mean, scale)
 
     def forward(self, samples: Tensor) -> Tensor:
         """The projection on the model."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import accumulation_dtype, as_tensor, check_floating
+from .._runtime.checks import as_tensor, at_least_float32, check_floating
 
 
 def as_samples(samples: Any) -> Tensor:
@@ -26,7 +26,7 @@ def as_samples(samples: Any) -> Tensor:
         raise ValueError(
             f"samples must have a shape (N, ...) with numbers in each, got {tuple(samples.shape)}"
         )
-    return samples.to(accumulation_dtype(samples.dtype))
+    return at_least_float32(samples)
 
 
 class SampleStream:

@@ -7,11 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_count, check_floating, check_option, check_shape
+from .._runtime.checks import as_count, as_dtype, check_floating, check_option, check_shape
 from ..prepared.base import check_version
 from .eigenspace import leading
 from .pca import PCA, STATE_VERSION, VersionedModule
 from .sample_stream import as_samples
+
+
+def _check_count(num_frames: int, num_components: int) -> tuple[int, int]:
+    frames, count = as_count("num_frames", num_frames, 1), as_count("num_components", num_components, 1)
+    if count > frames:
+        raise ValueError(f"num_components is {count}, but {frames} frames allow at most {frames}")
+    return frames, count
 
 
 def dct_basis(
@@ -22,9 +29,7 @@ def dct_basis(
     device: torch.device | str | None = None,
 ) -> Tensor:
     """The first orthonormal DCT-II vectors, (frames, components). The first is constant."""
-    frames, count = as_count("num_frames", num_frames, 1), as_count("num_components", num_components, 1)
-    if count > frames:
-        raise ValueError(f"num_components is {count}, but {frames} frames allow at most {frames}")
+    frames, count = _check_count(num_frames, num_components)
     times, frequencies = (torch.arange(n, dtype=torch.float64, device="cpu") for n in (frames, count))
     basis = torch.cos(math.pi / frames * torch.outer(times + 0.5, frequencies)) * math.sqrt(2 / frames)
     basis[:, 0] /= math.sqrt(2)
@@ -38,24 +43,38 @@ def trajectory_basis(clips: Iterable[Any], num_frames: int, num_components: int)
     principal components of what remains, each signed to agree with its DCT vector.
     """
     dct, scatter, like = dct_basis(num_frames, num_frames, dtype=torch.float64), None, None
-    dct_basis(num_frames, num_components)  # Checks the count.
+    _check_count(num_frames, num_components)
     for given in clips:
         like = as_samples(given)
-        if len(like) < num_frames or not like.isfinite().all():
+        if len(like) < num_frames or not math.isfinite(like.abs().max()):
             raise ValueError(
                 f"each clip must be finite and have at least {num_frames} frames, got {len(like)}"
             )
-        dct = dct.to(like.device)
-        for windows in (
-            like.flatten(1).unfold(0, num_frames, 1).split(max(2**22 // (like[0].numel() * num_frames), 1))
-        ):
-            varying = windows.flatten(0, 1).double() @ dct[:, 1:]
-            scatter = varying.T @ varying + (0 if scatter is None else scatter)
+        # The steps between frames hold everything but the constant, so a far offset costs no digits.
+        found = _window_scatter(like.flatten(1).double().diff(dim=0), num_frames - 1)
+        scatter = found if scatter is None else scatter + found
     if scatter is None or like is None:
         raise ValueError("clips is empty")
-    mixtures = leading(scatter, num_components - 1)[1]
+    constant, varying = dct.to(scatter.device).split([1, num_frames - 1], dim=1)
+    of_steps = varying[:-1].cumsum(0)  # Row i: what a step after frame i takes from each coefficient.
+    mixtures = leading(of_steps.T @ scatter @ of_steps, num_components - 1)[1]
     mixtures = mixtures * torch.where(mixtures.diagonal() < 0, -1, 1).unsqueeze(1)
-    return torch.cat([dct[:, :1], dct[:, 1:] @ mixtures.T], dim=1).to(like)
+    return torch.cat([constant, varying @ mixtures.T], dim=1).to(like)
+
+
+def _window_scatter(rows: Tensor, length: int) -> Tensor:
+    """Σ w wᵀ over every window w of `length` rows of every column.
+
+    Windows that start close together overlap, so they are all diagonal blocks of one larger product.
+    """
+    scatter, step = rows.new_zeros(length, length), max(length, 16)
+    whole, rest = divmod(len(rows) - length + 1, step)
+    for first, blocks, starts in (0, whole, step), (whole * step, 1, rest):
+        if blocks * starts * length:
+            spans = rows[first:].unfold(0, starts + length - 1, step)[:blocks]
+            product: Any = sum((part.mT @ part).sum(0) for part in spans.split(max(2**18 // step**2, 1)))
+            scatter += product.unfold(0, length, 1).unfold(1, length, 1).diagonal().sum(-1)
+    return scatter
 
 
 class BilinearModel(VersionedModule):
@@ -102,14 +121,16 @@ class BilinearModel(VersionedModule):
     def encode(self, sequences: Tensor) -> Tensor:
         """(..., frames, *shape) to the coefficients C, (..., K_t, K_s)."""
         check_floating("sequences", sequences)
-        check_shape("sequences", sequences, ..., len(self.trajectories), *self.shapes.mean.shape)
-        codes = self.shapes.encode(sequences)
-        return self.trajectories.T.to(codes.dtype) @ codes
+        trajectories, shapes = self.trajectories, self.shapes
+        check_shape("sequences", sequences, ..., trajectories.shape[0], *shapes.mean.shape)
+        codes = shapes.encode(sequences)
+        return as_dtype(trajectories, codes.dtype).T @ codes
 
     def decode(self, coefficients: Tensor) -> Tensor:
         check_floating("coefficients", coefficients)
-        check_shape("coefficients", coefficients, ..., self.trajectories.shape[1], len(self.shapes.variance))
-        return self.shapes.decode(self.trajectories.to(coefficients.dtype) @ coefficients)
+        trajectories, shapes = self.trajectories, self.shapes
+        check_shape("coefficients", coefficients, ..., trajectories.shape[1], shapes.variance.shape[0])
+        return shapes.decode(as_dtype(trajectories, coefficients.dtype) @ coefficients)
 
     def forward(self, sequences: Tensor) -> Tensor:
         """The projection on the model."""

@@ -8,14 +8,17 @@ from torch import Tensor
 
 from .._runtime.checks import (
     accumulation_dtype,
+    as_dtype,
     as_tensor,
     broadcast_batches,
     check_floating,
     check_option,
     check_shape,
+    expand_to,
 )
 from ..files import PathLike
 from ..models.body_files import read_body_file
+from ..ops.basis_product import combine
 from ..ops.kinematics import axis_angle_to_matrix, kinematic_chain
 from ..ops.skin import skin
 from ..prepared.base import Prepared, builder
@@ -44,13 +47,16 @@ def _constant(name: str, value: Any, *shape: Any) -> Tensor:
     return tensor
 
 
+_OF_VERTICES = "template", "basis", "joint_template", "joint_basis"
+
+
 class BodyArrays(Prepared):
     """A model's arrays, laid out so that one product applies all blend shapes."""
 
-    template: Tensor  # (3V,)
-    basis: Tensor  # (9(J - 1) + K, 3V): the pose directions, then the shape directions
-    joint_template: Tensor  # (3J,)
-    joint_basis: Tensor  # (K, 3J)
+    template: Tensor  # (V, 3)
+    basis: Tensor  # (9(J - 1) + K, V, 3): the pose directions, then the shape directions
+    joint_template: Tensor  # (J, 3)
+    joint_basis: Tensor  # (K, J, 3)
     weights: SparseMatrix
     skeleton: Skeleton
     identity: Tensor
@@ -58,6 +64,18 @@ class BodyArrays(Prepared):
     pose_mean: Tensor | None
     hands_components: Tensor | None
     hands_mean: Tensor | None
+
+    def _sources(self) -> dict[str, Any]:
+        """A pickle holds the arrays of vertices with their last two axes flattened."""
+        return {name: x.flatten(-2) if name in _OF_VERTICES else x for name, x in self.__dict__.items()}
+
+    def _rebuild(self, **sources: Any) -> None:
+        self._set(
+            **{
+                name: x.unflatten(-1, (x.shape[-1] // 3, 3)) if name in _OF_VERTICES else x
+                for name, x in sources.items()
+            }
+        )
 
 
 class BodyModel(PreparedModule):
@@ -98,10 +116,10 @@ class BodyModel(PreparedModule):
         }
         arrays = BodyArrays()
         arrays._set(
-            template=template.to(dtype, copy=True).flatten(),
-            basis=torch.cat([poses.flatten(0, 1).T, shapes.flatten(0, 1).T]).contiguous(),
-            joint_template=(regressor @ template.double()).flatten().to(dtype),
-            joint_basis=torch.einsum("jv,vck->kjc", regressor, shapes.double()).flatten(1).to(dtype),
+            template=template.to(dtype, memory_format=torch.contiguous_format, copy=True),
+            basis=torch.cat([poses, shapes], dim=-1).movedim(-1, 0).contiguous(),
+            joint_template=(regressor @ template.double()).to(dtype),
+            joint_basis=torch.einsum("jv,vck->kjc", regressor, shapes.double()).to(dtype).contiguous(),
             weights=SparseMatrix(_constant("weights", weights, count, joints)),
             skeleton=skeleton,
             identity=torch.eye(3, dtype=dtype).flatten().repeat(joints - 1),
@@ -180,14 +198,18 @@ class BodyModel(PreparedModule):
         if used > self.num_betas:
             raise ValueError(f"betas has {used} coefficients, but the model has {self.num_betas}")
         dtype = accumulation_dtype(torch.promote_types(betas.dtype, pose.dtype))
-        betas, pose = betas.to(dtype).expand(*batch, -1), pose.to(dtype).expand(*batch, -1)
+        betas, pose = (
+            expand_to(name, as_dtype(x, dtype), (*batch, x.shape[-1]))
+            for name, x in (("betas", betas), ("pose", pose))
+        )
         if arrays.pose_mean is not None:
             pose = pose + arrays.pose_mean.to(dtype)
         rotations = axis_angle_to_matrix(pose.unflatten(-1, (self.num_joints, 3)))
-        features = torch.cat([rotations.flatten(-3)[..., 9:] - arrays.identity.to(dtype), betas], dim=-1)
-        with torch.autocast(pose.device.type, enabled=False):  # Half precision would cost millimetres.
-            shaped = _blend(features, arrays.basis[: features.shape[-1]], arrays.template)
-            rest_joints = _blend(betas, arrays.joint_basis[:used], arrays.joint_template)
+        features = torch.cat(
+            [rotations.flatten(-3)[..., 9:] - as_dtype(arrays.identity, dtype), betas], dim=-1
+        )
+        shaped = _blend(features, arrays.basis, arrays.template)
+        rest_joints = _blend(betas, arrays.joint_basis, arrays.joint_template)
         joints, transforms = kinematic_chain(rotations, rest_joints, arrays.skeleton)
         vertices = skin(shaped, transforms, arrays.weights, method=self.method)
         if translation is None:
@@ -204,7 +226,9 @@ class BodyModel(PreparedModule):
 
 
 def _blend(coefficients: Tensor, basis: Tensor, template: Tensor) -> Tensor:
-    flat = torch.nn.functional.linear(
-        coefficients, basis.to(coefficients.dtype).T, template.to(coefficients.dtype)
+    used, dtype = coefficients.shape[-1], coefficients.dtype
+    return combine(
+        coefficients,
+        as_dtype(basis if used == basis.shape[0] else basis[:used], dtype),
+        as_dtype(template, dtype),
     )
-    return flat.unflatten(-1, (template.shape[0] // 3, 3))

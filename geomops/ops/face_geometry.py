@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._runtime import native
-from .._runtime.checks import accumulation_dtype, check_exact, check_option
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.checks import accumulation_dtype, at_least_float32, check_exact, check_option
+from .._runtime.layout import contiguous, packed
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.topology import Topology, check_has_faces, check_on_topology
 from ..reference.face_geometry import formula, unit_vectors
 from .sparse_product import PLAIN, check_pattern, multiply, run_product
@@ -27,6 +28,7 @@ class _Arguments(NamedTuple):
 class _FaceGeometry(Op[_Arguments]):
     name = "face_geometry"
     Arguments = _Arguments
+    kernel = native.Kernel(name, family=name)
     differentiable = batched = ("vertices",)
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
@@ -38,18 +40,12 @@ class _FaceGeometry(Op[_Arguments]):
             ((*a.vertices.shape[:-2], a.faces.shape[0], 1 if a.quantity == "area" else 3), a.vertices.dtype),
         )
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        native.run(
-            self.name,
-            "face_geometry",
-            *contiguous(a.vertices, a.faces),
-            _QUANTITIES.index(a.quantity),
-            *results,
-        )
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return *contiguous(a.vertices, a.faces), _QUANTITIES.index(a.quantity)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         by_corner = a.vertices.new_empty((*a.vertices.shape[:-2], a.faces.numel(), 3))
-        arguments = *contiguous(a.vertices, a.faces), _QUANTITIES.index(a.quantity), gradients[0].contiguous()
+        arguments = *self.kernel_inputs(a), packed(gradients[0])
         native.run(self.name, "face_geometry_backward", *arguments, by_corner)
         by_vertex = self.new_gradient("vertices", a.vertices)
         return (
@@ -60,14 +56,40 @@ class _FaceGeometry(Op[_Arguments]):
         return (formula(a.vertices, a.faces, a.quantity),)
 
 
-_face_geometry = _FaceGeometry()
+class _Vectors(NamedTuple):
+    vectors: Tensor
+
+
+class _UnitVectors(Op[_Vectors]):
+    name = "unit_vectors"
+    Arguments = _Vectors
+    kernel = native.Kernel(name, family="face_geometry")
+    differentiable = batched = ("vectors",)
+
+    def describe(self, a: _Vectors) -> Sequence[Spec]:
+        check_exact("vectors", a.vectors, accumulation_dtype(a.vectors.dtype), ..., 3)
+        return ((a.vectors.shape, a.vectors.dtype),)
+
+    def kernel_inputs(self, a: _Vectors) -> Tensors:
+        return packed(a.vectors), None
+
+    def backward(self, a: _Vectors, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        found = (self.new_gradient("vectors", a.vectors),)
+        self.kernel(contiguous(a.vectors, *gradients), found)
+        return found
+
+    def formula(self, a: _Vectors, notes: Tensors) -> Tensors:
+        return (unit_vectors(a.vectors),)
+
+
+_face_geometry, _unit_vectors = _FaceGeometry(), _UnitVectors()
 
 
 def face_quantity(vertices: Tensor, topology: Topology, quantity: str, purpose: str) -> Tensor:
     check_on_topology("vertices", vertices, topology, 3)
     check_has_faces(purpose, topology)
-    faces, corners = topology.face_vertices.columns.view(-1, 3), topology.vertex_corners
-    vertices = vertices.to(accumulation_dtype(vertices.dtype))
+    faces, corners = topology.triangles, topology.vertex_corners
+    vertices = at_least_float32(vertices)
     return _face_geometry(vertices, faces, corners.starts, corners.columns, quantity)[0]
 
 
@@ -84,7 +106,7 @@ def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
 def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
     """Area-weighted unit normals (..., V, 3); zero at a vertex in no face."""
     area_vectors = face_quantity(vertices, topology, "area_vector", "vertex_normals")
-    return unit_vectors(multiply(topology.vertex_faces, topology.face_vertices, area_vectors))
+    return _unit_vectors(multiply(topology.vertex_faces, topology.face_vertices, area_vectors))[0]
 
 
 def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:

@@ -11,12 +11,14 @@ from .._runtime import native
 from .._runtime.checks import (
     INDEX_LIMIT,
     accumulation_dtype,
+    at_least_float32,
     broadcast_batches,
     check_exact,
     check_floating,
     check_shape,
 )
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.layout import contiguous, packed
+from .._runtime.op import Op, Spec, Tensors
 from ..reference.gaussian_field import factors_of, formula
 from .point_queries import as_points, same_precision
 
@@ -24,14 +26,15 @@ from .point_queries import as_points, same_precision
 class _Arguments(NamedTuple):
     points: Tensor
     means: Tensor
-    factors: Tensor  # A, with Σ⁻¹ = AᵀA.
-    weights: Tensor
+    factors: Tensor  # Matrices A with Σ⁻¹ = AᵀA, or scales in the shape of the means.
+    weights: Tensor | None
     cull: bool
 
 
 class _GaussianField(Op[_Arguments]):
     name = "gaussian_field"
     Arguments = _Arguments
+    kernel = native.Kernel(name, family=name)
     differentiable = batched = ("points", "means", "factors", "weights")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
@@ -43,43 +46,23 @@ class _GaussianField(Op[_Arguments]):
             raise ValueError(
                 f"points and means must be 2D or 3D, and under 2³¹ per item; got {tuple(a.points.shape)}"
             )
-        check_exact("factors", a.factors, dtype, *a.means.shape, ndim)
+        check_exact("factors", a.factors, dtype, *a.means.shape, *[ndim] * (a.factors.dim() != a.means.dim()))
         check_exact("weights", a.weights, dtype, *a.means.shape[:-1])
         return ((a.points.shape[:-1], dtype),)
 
-    def _kernel_arguments(self, a: _Arguments) -> tuple[Any, ...]:
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
         # Beyond this, all Gaussians together add less than half an ulp of the largest weight.
         cutoff_square = 2 * math.log(2 * max(a.means.shape[-2], 1) / torch.finfo(a.points.dtype).eps)
         return *contiguous(*a[:4]), cutoff_square if a.cull else math.inf
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        native.run(self.name, "gaussian_field", *self._kernel_arguments(a), *results)
-
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        ndim = a.points.shape[-1]
-        by_points = self.new_gradient("points", a.points) if needs[0] else None
-        moments = a.means.new_empty((*a.means.shape[:-1], 1 + ndim + ndim * ndim))
-        native.run(
-            self.name,
-            "gaussian_field_backward",
-            *self._kernel_arguments(a),
-            gradients[0].contiguous(),
-            by_points,
-            moments,
-        )
-        total, first, second = moments.split([1, ndim, ndim * ndim], dim=-1)
-        weights = a.weights.unsqueeze(-1)
-        by_means = (a.factors * (first * weights).unsqueeze(-1)).sum(-2).contiguous() if needs[1] else None
-        by_factors = (second * -weights).contiguous().view(a.factors.shape) if needs[2] else None
-        return (
-            by_points,
-            by_means,
-            by_factors,
-            total[..., 0].clone(memory_format=torch.contiguous_format) if needs[3] else None,
-        )
+        found = self.new_gradients(a, needs)
+        native.run(self.name, "gaussian_field_backward", *self.kernel_inputs(a), packed(gradients[0]), *found)
+        return found
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
-        return (formula(*a[:4]),)
+        factors = torch.diag_embed(1 / a.factors) if a.factors.dim() == a.means.dim() else a.factors
+        return (formula(a.points, a.means, factors, a.means.new_ones(1) if a.weights is None else a.weights),)
 
 
 _gaussian_field = _GaussianField()
@@ -111,34 +94,42 @@ def gaussian_field(
     if (covariances is None) == (scales is None) or (scales is None and rotations is not None):
         raise TypeError("gaussian_field takes either covariances, or scales with optional rotations")
     check_floating("means", means)
-    check_shape("means", means, ..., "G", "D")
-    count, ndim = means.shape[-2:]
-    if ndim not in (2, 3):
+    if means.dim() < 2 or means.size(-1) not in (2, 3):
         raise ValueError(f"means must have shape (..., G, 2) or (..., G, 3), got {tuple(means.shape)}")
-    points = as_points(points, ndim, "means", means)
-    batches = {"means": means.shape[:-2]}
+    *own_batch, count, ndim = means.shape
+    points, means = as_points(points, ndim, "means", means), at_least_float32(means)
+    batches = {"means": own_batch} if own_batch else {}
 
-    def checked(name: str, tensor: Tensor | None, *sizes: int) -> Any:
-        if tensor is None:
-            return None
+    def checked(name: str, tensor: Any, *sizes: int) -> Tensor:
         tensor = same_precision(name, tensor, "means", means)
-        check_shape(name, tensor, ..., count, *sizes)
-        batches[name] = tensor.shape[: -1 - len(sizes)]
+        if tensor.shape != (count, *sizes):
+            check_shape(name, tensor, ..., count, *sizes)
+            batches[name] = list(tensor.shape[: -1 - len(sizes)])
         return tensor
 
-    shapes = checked("covariances", covariances, ndim, ndim), checked("scales", scales, ndim)
-    rotations, weights = (
-        checked("rotations", rotations, *([4] if ndim == 3 else [])),
-        checked("weights", weights),
+    factors = (
+        checked("scales", scales, ndim)
+        if scales is not None
+        else checked("covariances", covariances, ndim, ndim)
     )
-    shared = broadcast_batches(**batches)
-    batch = broadcast_batches(points=points.shape[:-2], gaussians=shared)
-    shape = (*batch, points.shape[-2])
-    if not shared:
-        points, batch = points.reshape(-1, ndim), ()
+    if scales is None:
+        factors = factors_of(ndim, factors, None, None)
+    elif rotations is not None:
+        rotations = checked("rotations", rotations, *[4] * (ndim == 3))
+        broadcast_batches(**batches)
+        factors = factors_of(ndim, None, factors, rotations)
+    weights = None if weights is None else checked("weights", weights)
+    if not batches:
+        if points.dim() == 2:
+            return _gaussian_field(points, means, factors, weights, bool(cull))[0]
+        return _gaussian_field(points.reshape(-1, ndim), means, factors, weights, bool(cull))[0].view(
+            points.shape[:-1]
+        )
+    batch = broadcast_batches(points=points.shape[:-2], gaussians=broadcast_batches(**batches))
+    matrices = scales is None or rotations is not None
     gaussians = (
-        means.to(points.dtype).expand(*batch, count, ndim),
-        factors_of(ndim, *shapes, rotations).expand(*batch, count, ndim, ndim),
-        (points.new_ones(()) if weights is None else weights).expand(*batch, count),
+        means.expand(*batch, count, ndim),
+        factors.expand(*batch, count, *[ndim] * (1 + matrices)),
+        None if weights is None else weights.expand(*batch, count),
     )
-    return _gaussian_field(points.expand(*batch, -1, -1), *gaussians, bool(cull))[0].view(shape)
+    return _gaussian_field(points.expand(*batch, -1, -1), *gaussians, bool(cull))[0]

@@ -10,13 +10,15 @@ from torch import Tensor
 from .._runtime import native
 from .._runtime.checks import (
     accumulation_dtype,
+    at_least_float32,
     check_exact,
     check_floating,
     check_option,
     check_shape,
     check_type,
 )
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.layout import contiguous
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.grid import Grid
 from ..reference.grid_sdf import formula
 from .point_queries import as_points, pair_with_items
@@ -27,7 +29,7 @@ _MOST_NODES_PER_AXIS = 2**24  # float32 counts no further.
 class _Arguments(NamedTuple):
     points: Tensor
     index: Tensor | None  # type: ignore[assignment]
-    values: Tensor  # (items, *shape)
+    values: Tensor  # (items, *shape), or one item without that axis.
     lower: list[float]
     upper: list[float]
     cubic: bool
@@ -36,6 +38,7 @@ class _Arguments(NamedTuple):
 class _GridSDF(Op[_Arguments]):
     name = "grid_sdf"
     Arguments = _Arguments
+    kernel = native.Kernel(name)
     differentiable = ("points", "values")
     batched = ("points", "index")
 
@@ -43,10 +46,10 @@ class _GridSDF(Op[_Arguments]):
         ndim, dtype = len(a.lower), accumulation_dtype(a.values.dtype)
         if ndim not in (2, 3) or len(a.upper) != ndim:
             raise ValueError(f"grid must have 2 or 3 axes, got lower {a.lower} and upper {a.upper}")
-        check_exact("values", a.values, dtype, "items", *"XYZ"[:ndim])
+        check_exact("values", a.values, dtype, *["items"] * (a.values.dim() > ndim), *"XYZ"[:ndim])
         check_exact("points", a.points, dtype, ..., "P", ndim)
         check_exact("index", a.index, torch.int64, *a.points.shape[:-2])
-        for low, high, count in zip(a.lower, a.upper, a.values.shape[1:], strict=True):
+        for low, high, count in zip(a.lower, a.upper, a.values.shape[-ndim:], strict=True):
             if not (
                 0 < count <= _MOST_NODES_PER_AXIS
                 and (0 < high - low < math.inf or (count == 1 and low == high))
@@ -58,14 +61,14 @@ class _GridSDF(Op[_Arguments]):
             raise ValueError("values is an empty batch, but there are points to look up")
         return ((a.points.shape[:-1], dtype),)
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        native.run_native("grid_sdf", *contiguous(*a[:3]), *a[3:], *results)
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return *contiguous(*a[:3]), *a[3:]
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         by_points, by_values = self.new_gradients(a, needs)
         if by_values is not None and native.on_gpu(a.points):
             by_values.zero_()
-        given = *contiguous(*a[:3]), *a[3:], gradients[0].contiguous(), by_points
+        given = *self.kernel_inputs(a), gradients[0].contiguous(), by_points
         if by_values is None or not (
             native.on_gpu(a.points) and torch.are_deterministic_algorithms_enabled()
         ):
@@ -99,9 +102,9 @@ def grid_sdf(points: Tensor, values: Tensor, grid: Grid, *, mode: str = "linear"
     check_type("grid", grid, Grid)
     check_option("mode", mode, ("linear", "cubic"))
     check_floating("values", values)
-    check_shape("values", values, ..., *grid.shape)
-    points, batch = as_points(points, grid.ndim, "values", values), values.shape[: -grid.ndim]
-    items = values.to(points.dtype).reshape(-1, *grid.shape)
-    return _grid_sdf(
-        *pair_with_items(points, "values", batch), items, list(grid.lower), list(grid.upper), mode == "cubic"
-    )[0]
+    points, values, index = as_points(points, grid.ndim, "values", values), at_least_float32(values), None
+    if values.shape != grid.shape:
+        check_shape("values", values, ..., *grid.shape)
+        points, index = pair_with_items(points, "values", values.shape[: -grid.ndim])
+        values = values.reshape(-1, *grid.shape)
+    return _grid_sdf(points, index, values, grid.lower, grid.upper, mode == "cubic")[0]

@@ -14,12 +14,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import accumulation_dtype, check_exact, check_floating, check_option, expand_to
-from .._runtime.op import A, Op
+from .._runtime.checks import (
+    accumulation_dtype,
+    as_dtype,
+    check_exact,
+    check_floating,
+    check_option,
+    expand_to,
+)
+from .._runtime.layout import packed
+from .._runtime.op import A, Op, Tensors
 from ..prepared.coordinates import CONVENTIONS, axis_affine, flatten_coords
 from ..prepared.grid import Grid
 
 SHORT_RECORD, LONG_RECORD = 5, 12
+_SCATTERED_STRIDE = 8
 
 
 def check_maps(logits: Tensor, ndim: int) -> None:
@@ -38,16 +47,29 @@ def per_map(name: str, value: Tensor, logits: Tensor, ndim: int, *trailing: int)
     check_floating(name, value)
     if value.dim() == 0 and value.is_cpu:
         value = value.to(logits.device)  # Torch lets a CPU scalar meet a tensor on any device.
-    return expand_to(name, value.to(accumulation_dtype(logits.dtype)), (*logits.shape[:-ndim], *trailing))
+    return expand_to(
+        name, as_dtype(value, accumulation_dtype(logits.dtype)), (*logits.shape[:-ndim], *trailing)
+    )
 
 
 def common_arguments(logits: Tensor, ndim: int, beta: float | Tensor, coords: str | Grid) -> tuple[Any, ...]:
     """logits, ndim, betas, beta, coords, grid."""
     check_maps(logits, ndim)
-    name, grid = flatten_coords(coords, logits.shape[-ndim:])
+    name, grid = (coords, ()) if coords in CONVENTIONS else flatten_coords(coords, logits.shape[-ndim:])
     if isinstance(beta, Tensor):
         return logits, ndim, per_map("beta", beta, logits, ndim), 1.0, name, grid
     return logits, ndim, None, float(beta), name, grid
+
+
+def _is_scattered(maps: Tensor) -> bool:
+    """Whether each entry of a row would cost a CPU a cache line, and most of that line go to waste."""
+    if not maps.is_cpu or maps.stride(-1) < _SCATTERED_STRIDE:
+        return False
+    return maps.dim() < 3 or maps.stride(1) != 1 or maps.stride(-1) != maps.shape[1]
+
+
+def readable_maps(maps: Tensor | None) -> Tensor | None:
+    return packed(maps) if maps is not None and _is_scattered(maps) else maps
 
 
 class HeatmapOp(Op[A]):
@@ -63,13 +85,14 @@ class HeatmapOp(Op[A]):
         check_exact("betas", a.betas, dtype, *batch)
         return batch, dtype
 
-    def kernel_arguments(self, a: Any) -> tuple[Any, ...]:
+    def kernel_inputs(self, a: Any) -> Tensors:
         affine = axis_affine(a.coords, a.grid, a.logits.shape[-a.ndim :])
-        return a.logits, a.betas, a.beta, a.ndim, affine, a.coords == "grid"
+        return readable_maps(a.logits), a.betas, a.beta, a.ndim, affine, a.coords == "grid"
 
     def formula_arguments(self, a: Any) -> tuple[Any, ...]:
         return a.logits, a.ndim, a.beta if a.betas is None else a.betas, a.coords, a.grid
 
     def new_gradient(self, name: str, tensor: Tensor) -> Tensor:
         # Channels-last logits get a channels-last gradient.
-        return torch.empty_like(tensor) if name == "logits" else super().new_gradient(name, tensor)
+        keeps_layout = name == "logits" and not _is_scattered(tensor)
+        return torch.empty_like(tensor) if keeps_layout else super().new_gradient(name, tensor)

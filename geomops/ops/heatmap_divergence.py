@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +16,11 @@ from .._runtime.checks import (
     check_shape,
     expand_to,
 )
-from .._runtime.op import Spec, Tensors, contiguous
+from .._runtime.layout import contiguous
+from .._runtime.op import Spec, Tensors
 from ..prepared.grid import Grid
 from ..reference.heatmap_divergence import formula
-from .heatmap_common import HeatmapOp, common_arguments, per_map
+from .heatmap_common import HeatmapOp, common_arguments, per_map, readable_maps
 
 _KINDS = ("js", "kl", "mse")
 _RECORD = 5  # The maximum, log total weight and target norm, and the two expected derivatives.
@@ -42,6 +43,7 @@ class _Arguments(NamedTuple):
 class _HeatmapDivergence(HeatmapOp[_Arguments]):
     name = "heatmap_divergence"
     Arguments = _Arguments
+    kernel = native.Kernel(name, family=name)
     differentiable = batched = ("logits", "betas", "centers", "sigma", "target")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
@@ -60,18 +62,15 @@ class _HeatmapDivergence(HeatmapOp[_Arguments]):
             )
         return (batch, dtype), ((*batch, _RECORD), torch.float64)
 
-    def kernel_arguments(self, a: _Arguments) -> tuple[Any, ...]:
-        return *super().kernel_arguments(a), a.centers, a.sigma, a.target, _KINDS.index(a.kind)
-
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        native.run(self.name, "heatmap_divergence", *self.kernel_arguments(a), *results)
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return *super().kernel_inputs(a), a.centers, a.sigma, readable_maps(a.target), _KINDS.index(a.kind)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         statistics, upstream = contiguous(results[1], gradients[0])
         by_logits = self.new_gradient("logits", a.logits)
         by_target = self.new_gradient("target", a.target) if a.target is not None and needs[4] else None
         small = upstream.new_empty((*upstream.shape, 2 + a.ndim)) if any(needs[1:4]) else None
-        arguments = *self.kernel_arguments(a), statistics, upstream, by_logits, by_target, small
+        arguments = *self.kernel_inputs(a), statistics, upstream, by_logits, by_target, small
         native.run(self.name, "heatmap_divergence_backward", *arguments)
         if small is None:
             return by_logits, None, None, None, by_target

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .._runtime import native
-from .._runtime.op import Spec, Tensors, contiguous
+from .._runtime.layout import contiguous
+from .._runtime.op import Spec, Tensors
 from ..prepared.grid import Grid
 from ..reference.heatmap_moments import HeatmapMoments, formula
 from .heatmap_common import LONG_RECORD, HeatmapOp, common_arguments
@@ -25,6 +26,7 @@ class _Arguments(NamedTuple):
 class _HeatmapMoments(HeatmapOp[_Arguments]):
     name = "heatmap_moments"
     Arguments = _Arguments
+    kernel = native.Kernel(name, family="soft_argmax")
     outputs = HeatmapMoments._fields
     differentiable = batched = ("logits", "betas")
 
@@ -33,13 +35,10 @@ class _HeatmapMoments(HeatmapOp[_Arguments]):
         shapes = (*batch, a.ndim), (*batch, a.ndim, a.ndim), batch, batch
         return *[(shape, dtype) for shape in shapes], ((*batch, LONG_RECORD), torch.float64)
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        native.run("soft_argmax", "heatmap_moments", *self.kernel_arguments(a), *results)
-
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         found = self.new_gradients(a, (True, needs[1]))
         given = contiguous(results[-1], *gradients)
-        native.run("soft_argmax", "heatmap_moments_backward", *self.kernel_arguments(a), *given, *found)
+        native.run("soft_argmax", "heatmap_moments_backward", *self.kernel_inputs(a), *given, *found)
         return found
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:

@@ -7,8 +7,16 @@ import torch
 from torch import Tensor
 
 from .._runtime import native
-from .._runtime.checks import accumulation_dtype, broadcast_batches, check_exact, check_floating, check_shape
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.checks import (
+    accumulation_dtype,
+    at_least_float32,
+    broadcast_batches,
+    check_exact,
+    check_floating,
+    check_shape,
+)
+from .._runtime.layout import contiguous, packed
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.skeleton import Skeleton
 from ..reference import kinematics as reference
 from .point_queries import same_precision
@@ -25,6 +33,7 @@ class _ConvertJoints(Op[_Source]):
 
     name = "convert_joints"
     Arguments = _Source
+    kernel = native.Kernel(name)
     differentiable = batched = ("source",)
 
     def describe(self, a: _Source) -> Sequence[Spec]:
@@ -32,13 +41,13 @@ class _ConvertJoints(Op[_Source]):
         check_exact("source", a.source, accumulation_dtype(a.source.dtype), ..., size)
         return (((*a.source.shape[:-1], _CONVERTED_SIZES[size]), a.source.dtype),)
 
-    def forward(self, a: _Source, results: Tensors) -> None:
-        native.run_native("convert_joints", a.source.contiguous(), None, *results)
+    def kernel_inputs(self, a: _Source) -> Tensors:
+        return packed(a.source), None
 
     def backward(self, a: _Source, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         found = self.new_gradients(a, needs)
         if needs[0]:
-            native.run_native("convert_joints", *contiguous(a.source, *gradients), *found)
+            self.kernel(contiguous(a.source, *gradients), found)
         return found
 
     def formula(self, a: _Source, notes: Tensors) -> Tensors:
@@ -56,6 +65,7 @@ class _ChainArguments(NamedTuple):
 class _KinematicChain(Op[_ChainArguments]):
     name = "kinematic_chain"
     Arguments = _ChainArguments
+    kernel = native.Kernel(name)
     outputs = ("posed", "transforms")
     differentiable = batched = ("rotations", "joints")
 
@@ -66,8 +76,8 @@ class _KinematicChain(Op[_ChainArguments]):
         check_exact("joints", a.joints, dtype, *a.rotations.shape[:-1])
         return (a.joints.shape, dtype), ((*a.joints.shape[:-1], 4, 4), dtype)
 
-    def forward(self, a: _ChainArguments, results: Tensors) -> None:
-        native.run_native("kinematic_chain", *contiguous(*a), *results)
+    def kernel_inputs(self, a: _ChainArguments) -> Tensors:
+        return contiguous(*a)
 
     def backward(
         self, a: _ChainArguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]
@@ -91,7 +101,7 @@ def axis_angle_to_matrix(axis_angle: Tensor) -> Tensor:
     """Rodrigues' formula, (..., 3) to (..., 3, 3). The values and all derivatives are exact at zero."""
     check_floating("axis_angle", axis_angle)
     check_shape("axis_angle", axis_angle, ..., 3)
-    return convert_joints(axis_angle.to(accumulation_dtype(axis_angle.dtype)))[0].unflatten(-1, (3, 3))
+    return convert_joints(at_least_float32(axis_angle))[0].unflatten(-1, (3, 3))
 
 
 def kinematic_chain(rotations: Tensor, joints: Tensor, skeleton: Skeleton | Any) -> tuple[Tensor, Tensor]:
@@ -113,4 +123,4 @@ def kinematic_chain(rotations: Tensor, joints: Tensor, skeleton: Skeleton | Any)
     if rotations.shape[:-1] != joints.shape:
         batch = broadcast_batches(rotations=rotations.shape[:-3], joints=joints.shape[:-2])
         rotations, joints = rotations.expand(*batch, -1, 3, 3), joints.expand(*batch, -1, 3)
-    return _kinematic_chain(rotations, joints.to(rotations.dtype), links)
+    return _kinematic_chain(rotations, at_least_float32(joints), links)

@@ -9,26 +9,28 @@ from torch import Tensor
 from .._runtime import native
 from .._runtime.checks import (
     accumulation_dtype,
+    as_dtype,
     broadcast_batches,
     check_exact,
     check_floating,
     check_option,
     check_shape,
+    expand_to,
 )
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.layout import contiguous, contiguous_rows
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.sparse_matrix import entry_rows
 from ..prepared.topology import Topology, check_on_topology
 from ..reference.face_geometry import safe_inverse
 from ..reference.laplacian import formula
 from .face_geometry import face_quantity, vertex_areas
-from .sparse_product import LAPLACIAN, TRANSPOSED, check_pattern, contiguous_rows, multiply, run_product
+from .sparse_product import LAPLACIAN, PRODUCT, TRANSPOSED, check_pattern, multiply, product_inputs
+
+_WEIGHT_GRADIENT = native.Kernel("laplacian_weight_gradient", family="sparse_product", widened=True)
 
 
-class Factors(NamedTuple):
-    """(Lx)ᵢ = scaleᵢ Σⱼ weightsᵢⱼ (xᵢ - xⱼ), with symmetric weights. None stands for ones."""
-
-    weights: Tensor | None  # (..., entries)
-    scale: Tensor | None  # (..., V)
+# Symmetric weights (..., entries) and a scale (..., V): (Lx)ᵢ = scaleᵢ Σⱼ weightsᵢⱼ (xᵢ - xⱼ). None is all ones.
+Factors = tuple[Tensor | None, Tensor | None]
 
 
 def check_matrix(x: Tensor, a: Any) -> None:
@@ -49,7 +51,7 @@ def factor_gradients(
     if any(needs):
         factors = contiguous_rows(a.weights), contiguous_rows(a.scale), gains
         inputs = *contiguous(x, upstream, a.starts, a.columns), *factors
-        native.run_widened("sparse_product", "laplacian_weight_gradient", inputs, found)
+        _WEIGHT_GRADIENT(inputs, found)
     return found
 
 
@@ -65,6 +67,7 @@ class _Arguments(NamedTuple):
 class _Laplacian(Op[_Arguments]):
     name = "laplacian"
     Arguments = _Arguments
+    kernel = PRODUCT
     differentiable = batched = ("x", "weights", "scale")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
@@ -74,8 +77,8 @@ class _Laplacian(Op[_Arguments]):
         check_matrix(a.x, a)
         return ((a.x.shape, a.x.dtype),)
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        run_product(*a[:5], None, TRANSPOSED if a.transposed else LAPLACIAN, results[0])
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return product_inputs(*a[:5], None, TRANSPOSED if a.transposed else LAPLACIAN)
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
         return self(gradient, *a[1:5], not a.transposed)[0]
@@ -106,7 +109,7 @@ def make_factors(
     topology: Topology, weights: str, normalize: str | None, vertices: Tensor | None, like: Tensor
 ) -> Factors:
     if weights == "uniform" and normalize in ("degree", None):
-        return Factors(None, topology.inverse_degrees.like(like) if normalize else None)
+        return None, topology.inverse_degrees.like(like) if normalize else None
     check_option("weights", weights, ("uniform", "cotangent"))
     check_option("normalize", normalize, ("degree", "area", None))
     if vertices is None:
@@ -121,31 +124,25 @@ def make_factors(
         scale = safe_inverse(multiply(topology.vertex_entries, topology.entry_vertices, values).squeeze(-1))
     else:
         scale = None
-    return Factors(None if values is None else values.squeeze(-1), scale)
+    return None if values is None else values.squeeze(-1), scale
 
 
 def fit_factors(
     x: Tensor, factors: Factors, batch: Sequence[int] = ()
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """x, the weights and the scale, on one batch shape and with the factors in x's precision."""
-    if (
-        x.dim() == 2
-        and not batch
-        and factors.weights is None
-        and (factors.scale is None or (factors.scale.dim(), factors.scale.dtype) == (1, x.dtype))
-    ):
-        return x, None, factors.scale
-    own = x.shape[:-2]
     for factor in factors:
         if factor is not None and factor.dim() > 1:
             batch = broadcast_batches(vertices=factor.shape[:-1], target=batch)
-    if len(batch) > 0:
-        own = broadcast_batches(x=own, vertices=batch)  # type: ignore[assignment]
-        x = x.expand(*own, -1, -1) if x.shape[:-2] != own else x
-    dtype = accumulation_dtype(x.dtype)
-    fitted = [f if f is None or f.dtype == dtype else f.to(dtype) for f in factors]
-    weights, scale = [f if f is None or f.shape[:-1] == own else f.expand(*own, -1) for f in fitted]
-    return x, weights, scale
+    if batch:
+        x = expand_to("x", x, (*broadcast_batches(x=x.shape[:-2], vertices=batch), *x.shape[-2:]))
+    weights, scale = factors
+    return x, weights if weights is None else _fit(weights, x), scale if scale is None else _fit(scale, x)
+
+
+def _fit(factor: Tensor, x: Tensor) -> Tensor:
+    factor = factor if factor.dtype == x.dtype else as_dtype(factor, accumulation_dtype(x.dtype))
+    return factor if x.dim() == 2 else factor.expand(*x.shape[:-2], -1)
 
 
 def apply_factors(x: Tensor, topology: Topology, factors: Factors) -> Tensor:

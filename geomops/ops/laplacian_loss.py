@@ -6,13 +6,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._runtime import native
-from .._runtime.checks import accumulation_dtype, check_exact
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.checks import accumulation_dtype, at_least_float32, check_exact
+from .._runtime.layout import contiguous, contiguous_rows
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.sparse_matrix import entry_rows
 from ..prepared.topology import Topology, check_on_topology
 from ..reference.laplacian import formula, residual_sizes
 from .laplacian import Factors, apply_factors, check_matrix, factor_gradients, fit_factors, make_factors
-from .sparse_product import TRANSPOSED, contiguous_rows, run_product
+from .sparse_product import TRANSPOSED, run_product
 
 
 class _Arguments(NamedTuple):
@@ -29,6 +30,7 @@ class _Arguments(NamedTuple):
 class _LaplacianLoss(Op[_Arguments]):
     name = "laplacian_loss"
     Arguments = _Arguments
+    kernel = native.Kernel(name, family="sparse_product")
     notes = ("directions",)
     differentiable = batched = ("vertices", "offset", "weights", "scale")
 
@@ -40,9 +42,8 @@ class _LaplacianLoss(Op[_Arguments]):
         check_exact("shares", a.shares, dtype, shape[-2])
         return (shape[:-2], dtype), (shape, dtype)
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        factors = map(contiguous_rows, (a.weights, a.scale, a.shares))
-        native.run("sparse_product", "laplacian_loss", *contiguous(*a[:4]), *factors, a.squared, *results)
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return *contiguous(*a[:4]), *map(contiguous_rows, a[4:7]), a.squared
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         directions, gains = contiguous(results[1], gradients[0])
@@ -63,7 +64,14 @@ _laplacian_loss = _LaplacianLoss()
 
 def widened(name: str, vertices: Tensor, topology: Topology) -> Tensor:
     check_on_topology(name, vertices, topology, 3)
-    return vertices.to(accumulation_dtype(vertices.dtype))
+    return at_least_float32(vertices)
+
+
+def batch_mean(losses: Tensor) -> Tensor:
+    """Zero for an empty batch."""
+    if losses.dim() == 0:
+        return losses
+    return losses.mean() if losses.numel() > 1 else losses.sum()
 
 
 def loss_of_factors(
@@ -73,10 +81,7 @@ def loss_of_factors(
     offset = None if offset is None else offset.to(vertices.dtype).expand(vertices.shape)
     shares = None if topology.vertex_shares is None else topology.vertex_shares.like(vertices)
     pattern = topology.neighbors.starts, topology.neighbors.columns
-    losses = _laplacian_loss(vertices, offset, *pattern, weights, scale, shares, bool(squared))[0]
-    if losses.dim() == 0:
-        return losses
-    return losses.mean() if losses.numel() else losses.sum()
+    return batch_mean(_laplacian_loss(vertices, offset, *pattern, weights, scale, shares, bool(squared))[0])
 
 
 def laplacian_loss(
@@ -98,8 +103,10 @@ def laplacian_loss(
         detach_weights: treat cotangents and areas as constants, as PyTorch3D does.
     """
 
+    detaches = detach_weights and (weights != "uniform" or normalize == "area")
+
     def factors_of(mesh: Tensor) -> Factors:
-        return make_factors(topology, weights, normalize, mesh.detach() if detach_weights else mesh, mesh)
+        return make_factors(topology, weights, normalize, mesh.detach() if detaches else mesh, mesh)
 
     vertices, offset = widened("vertices", vertices, topology), None
     if target is not None:

@@ -7,7 +7,7 @@ from .._runtime.checks import check_type
 from ..prepared.base import Prepared, builder
 from ..prepared.sparse_matrix import entry_rows
 from ..prepared.topology import Topology, check_on_topology
-from .laplacian import Factors, apply_factors, make_factors
+from .laplacian import apply_factors, make_factors
 from .laplacian_loss import loss_of_factors, widened
 
 
@@ -32,18 +32,18 @@ class LaplacianMatrix(Prepared):
     ) -> None:
         check_type("topology", topology, Topology)
         factors = make_factors(topology, weights, normalize, vertices, topology.inverse_degrees.double)
-        self._set(topology=topology, **factors._asdict())
+        self._set(topology=topology, weights=factors[0], scale=factors[1])
 
     def __call__(self, x: Tensor) -> Tensor:
         """L·x for x of shape (..., V, C)."""
         check_on_topology("x", x, self.topology)
-        return apply_factors(x, self.topology, Factors(self.weights, self.scale))
+        return apply_factors(x, self.topology, (self.weights, self.scale))
 
     def loss(self, vertices: Tensor, *, target: Tensor | None = None, squared: bool = False) -> Tensor:
         """`laplacian_loss`, with this matrix for both meshes."""
         offset = None if target is None else self(widened("target", target, self.topology))
         vertices = widened("vertices", vertices, self.topology)
-        return loss_of_factors(vertices, self.topology, Factors(self.weights, self.scale), offset, squared)
+        return loss_of_factors(vertices, self.topology, (self.weights, self.scale), offset, squared)
 
     def to_sparse_csr(self, dtype: torch.dtype | None = None) -> Tensor:
         """The (..., V, V) matrix, with its diagonal. The default dtype is that of `vertices`, or torch's."""

@@ -11,13 +11,15 @@ from .._runtime import native
 from .._runtime import op as op_helper
 from .._runtime.checks import (
     accumulation_dtype,
+    at_least_float32,
     check_exact,
     check_floating,
     check_shape,
     check_tensor,
     check_type,
 )
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.layout import contiguous, packed
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.cube_cases import cube_cases
 from ..prepared.grid import Grid
 from ..reference.marching_cubes import Crossings, as_scalars, find_crossings, formula, index_grid
@@ -38,7 +40,7 @@ def _new_crossings(like: Tensor, vertices: int, faces: int) -> tuple[Tensor, ...
 
 def _run(values: Tensor, level: float) -> tuple[Tensor, ...]:
     _check(values, level)
-    values, cases, rows = values.contiguous(), cube_cases(values.device), values.shape[0] * values.shape[1]
+    values, cases, rows = packed(values), cube_cases(values.device), values.shape[0] * values.shape[1]
     bits = values.new_zeros(
         (values.shape[0] + 2, values.shape[1] + 2, -(-values.shape[2] // 64) + 1, 2), dtype=torch.int64
     )
@@ -78,6 +80,7 @@ class _Arguments(NamedTuple):
 class _PlaceVertices(Op[_Arguments]):
     name = "place_vertices"
     Arguments = _Arguments
+    kernel = native.Kernel(name)
     differentiable = ("values",)
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
@@ -87,14 +90,12 @@ class _PlaceVertices(Op[_Arguments]):
             raise ValueError(f"lower and spacing must have 3 entries, got {a.lower} and {a.spacing}")
         return (((a.values.shape[0], 3), a.values.dtype),)
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        native.run_native("place_vertices", *contiguous(a.values, a.edges), *a[2:], None, *results)
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return *contiguous(a.values, a.edges), *a[2:], None
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         found = self.new_gradient("values", a.values)
-        native.run_native(
-            "place_vertices", *contiguous(a.values, a.edges), *a[2:], gradients[0].contiguous(), found
-        )
+        self.kernel((*self.kernel_inputs(a)[:-1], packed(gradients[0])), (found,))
         return (found,)
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
@@ -114,7 +115,7 @@ def values_at(values: Tensor, nodes: Tensor) -> Tensor:
 
 
 def place_vertices(values: Tensor, edges: Tensor, grid: Grid, level: float) -> Tensor:
-    values = values.to(accumulation_dtype(values.dtype))
+    values = at_least_float32(values)
     return _place_vertices(values, edges, list(grid.lower), list(grid.spacing), level)[0]
 
 

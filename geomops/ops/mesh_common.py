@@ -13,12 +13,14 @@ from torch import Tensor
 from .._runtime import native
 from .._runtime.checks import (
     accumulation_dtype,
+    at_least_float32,
     check_exact,
     check_floating,
     check_integer,
     check_shape,
 )
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.layout import contiguous
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.topology import as_faces
 from ..prepared.triangle_tree import MESHES, SIZES, TriangleTree, face_orientations
 from ..reference.winding_number import first_mesh_orientation
@@ -130,7 +132,7 @@ def orientations(a: Any) -> tuple[Tensor, Tensor]:
 def as_items(vertices: Tensor) -> Tensor:
     check_floating("vertices", vertices)
     check_shape("vertices", vertices, ..., "V", 3)
-    vertices = vertices.to(accumulation_dtype(vertices.dtype))
+    vertices = at_least_float32(vertices)
     return vertices.unsqueeze(0) if vertices.dim() == 2 else vertices.flatten(0, -3)
 
 

@@ -1,24 +1,87 @@
 """Regularisers of edge lengths and of angles between faces."""
 
-import torch
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from torch import Tensor
 
+from .._runtime import native
+from .._runtime.checks import (
+    accumulation_dtype,
+    as_dtype,
+    broadcast_batches,
+    check_exact,
+    check_tensor,
+    expand_to,
+)
+from .._runtime.layout import contiguous, contiguous_rows
+from .._runtime.op import Op, Spec, Tensors
+from ..prepared.differences import Differences
 from ..prepared.topology import Topology
-from ..reference.face_geometry import safe_inverse, safe_norm
+from ..reference.mesh_losses import formula
 from .face_geometry import face_quantity
-from .laplacian_loss import widened
-from .sparse_product import multiply
+from .laplacian_loss import batch_mean, widened
+from .sparse_product import PLAIN, check_pattern, run_product
 
 
-def _mean_per_mesh(values: Tensor, counts: Tensor, vertices: Tensor, topology: Topology) -> Tensor:
-    """Each of `values` sums `counts` terms at one of `vertices`. Average the terms, then the meshes."""
-    meshes = len(topology.sizes)
-    if topology.vertex_meshes is None:
-        total = values.sum() * safe_inverse(counts.sum())
-    else:
-        mesh = topology.vertex_meshes[vertices]
-        total = (values * safe_inverse(counts.new_zeros(meshes).index_add(0, mesh, counts))[mesh]).sum()
-    return total / max(values.shape[:-1].numel() * meshes, 1)
+class _Arguments(NamedTuple):
+    x: Tensor
+    targets: Tensor | None  # Each row's own target, in place of `target`.
+    starts: Tensor
+    columns: Tensor
+    signs: Tensor
+    transposed_starts: Tensor
+    transposed_columns: Tensor
+    transposed_signs: Tensor
+    shares: Tensor | None  # Each row's weight in the sum; equal by default.
+    zero_costs: Tensor | None  # What each vector of x adds if it is zero.
+    target: float
+    constant: float
+
+
+class _DifferenceLoss(Op[_Arguments]):
+    """Σ share · (|a signed sum of the vectors x| - target)², over the rows of a sparse matrix."""
+
+    name = "difference_loss"
+    Arguments = _Arguments
+    kernel = native.Kernel(name, family="sparse_product")
+    notes = ("directions", "slopes")
+    differentiable = batched = ("x", "targets")
+
+    def describe(self, a: _Arguments) -> Sequence[Spec]:
+        dtype = accumulation_dtype(a.x.dtype)
+        check_exact("x", a.x, dtype, ..., "V", 3)
+        check_pattern("", a.starts, a.columns, "rows + 1")
+        check_pattern("transposed_", a.transposed_starts, a.transposed_columns, a.x.shape[-2])
+        check_exact("signs", a.signs, dtype, a.columns.shape[0])
+        check_exact("transposed_signs", a.transposed_signs, dtype, a.transposed_columns.shape[0])
+        batch, rows = a.x.shape[:-2], a.starts.shape[0] - 1
+        check_exact("targets", a.targets, dtype, *batch, rows)
+        check_exact("shares", a.shares, dtype, rows)
+        check_exact("zero_costs", a.zero_costs, dtype, a.x.shape[-2])
+        return (batch, dtype), ((*batch, rows, 3), dtype), ((*batch, 0 if a.targets is None else rows), dtype)
+
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return *contiguous(a.x, *a[2:5], a.shares, a.zero_costs), contiguous_rows(a.targets), *a[10:]
+
+    def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        by_x, gains = self.new_gradient("x", a.x) if needs[0] else None, gradients[0].contiguous()
+        if by_x is not None:
+            run_product(results[1], *a[5:8], None, gains, PLAIN, by_x)
+        return by_x, results[2].contiguous() * gains.unsqueeze(-1) if needs[1] else None
+
+    def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
+        target = a.target if a.targets is None else a.targets
+        return (formula(a.x, *a[2:5], a.shares, a.zero_costs, target) + a.constant,)
+
+
+_difference_loss = _DifferenceLoss()
+
+
+def _loss(x: Tensor, differences: Differences, targets: Tensor | None, target: float) -> Tensor:
+    return batch_mean(
+        _difference_loss(x, targets, *differences.arguments(x), target, differences.constant)[0]
+    )
 
 
 def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: float | Tensor = 0.0) -> Tensor:
@@ -27,9 +90,18 @@ def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: flo
     A tensor of lengths broadcasts to (..., E), in the order of `topology.edges`.
     """
     vertices = widened("vertices", vertices, topology)
-    first, second = topology.edges.unbind(1)
-    lengths = safe_norm(vertices.index_select(-2, first) - vertices.index_select(-2, second))
-    return _mean_per_mesh((lengths - target_length).square(), lengths.new_ones(first.shape), first, topology)
+    if not isinstance(target_length, Tensor):
+        return _loss(vertices, topology.edge_vectors, None, float(target_length))
+    check_tensor("target_length", target_length)
+    batch = broadcast_batches(vertices=vertices.shape[:-2], target_length=target_length.shape[:-1])
+    # Torch lets a CPU scalar meet a tensor on any device.
+    targets = (
+        target_length.to(vertices) if target_length.dim() == 0 else as_dtype(target_length, vertices.dtype)
+    )
+    targets = expand_to("target_length", targets, (*batch, topology.edges.shape[0]))
+    return _loss(
+        expand_to("vertices", vertices, (*batch, *vertices.shape[-2:])), topology.edge_vectors, targets, 0.0
+    )
 
 
 def normal_consistency_loss(vertices: Tensor, topology: Topology) -> Tensor:
@@ -38,15 +110,4 @@ def normal_consistency_loss(vertices: Tensor, topology: Topology) -> Tensor:
     It does not depend on how the faces are wound.
     """
     normals = face_quantity(vertices, topology, "normal", "normal_consistency_loss")
-    # Signed by the direction in which each face runs along an edge, the normals of a flat pair cancel.
-    # So the sum over an edge's pairs of 1 + mᵃ·mᵇ follows from the sum of its m, without listing pairs.
-    directions = (
-        (topology.faces.roll(1, 1) - topology.faces.roll(-1, 1)).sign().unsqueeze(-1).to(normals.dtype)
-    )
-    signed = (normals.unsqueeze(-2) * directions).flatten(-3, -2)
-    present = (signed.detach() != 0).any(-1, keepdim=True).to(normals.dtype)
-    sums = multiply(topology.entry_sides, topology.side_entries, torch.cat([signed, present], dim=-1))
-    sides = topology.entry_sides.starts.diff().to(normals.dtype)
-    pairs = sides * (sides - 1) / 2
-    values = ((pairs - sums[..., 3] / 2) + sums[..., :3].square().sum(-1) / 2) * (pairs > 0)
-    return _mean_per_mesh(values, pairs, topology.neighbors.columns, topology)
+    return _loss(normals, topology.hinges, None, 0.0)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._runtime import native
 from .._runtime.checks import check_exact
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.layout import contiguous
+from .._runtime.op import Op, Spec, Tensors
 from .._runtime.torch_private import may_be_differentiated
 from ..reference.mesh_sdf import Closest, MaxDistance, choose, distance_limits, formula
 from . import mesh_common as common

@@ -12,14 +12,17 @@ def same_precision(name: str, tensor: Tensor, other_name: str, other: Tensor) ->
     """The tensor in the dtype that `other` is computed in. Only the 16-bit types are converted."""
     check_floating(name, tensor)
     dtype = accumulation_dtype(other.dtype)
-    if tensor.dtype != dtype and tensor.dtype.itemsize != 2:
+    if tensor.dtype == dtype:
+        return tensor
+    if tensor.dtype.itemsize != 2:
         raise TypeError(f"{name} is {tensor.dtype}, but {other_name} is {other.dtype}; convert one of them")
     return tensor.to(dtype)
 
 
 def as_points(points: Tensor, ndim: int, field_name: str, field: Tensor) -> Tensor:
     points = same_precision("points", points, field_name, field)
-    check_shape("points", points, ..., "P", ndim)
+    if points.dim() < 2 or points.size(-1) != ndim:
+        check_shape("points", points, ..., "P", ndim)
     return points
 
 

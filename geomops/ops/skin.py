@@ -9,13 +9,15 @@ from torch import Tensor
 from .._runtime import native
 from .._runtime.checks import (
     accumulation_dtype,
+    at_least_float32,
     broadcast_batches,
     check_exact,
     check_floating,
     check_option,
     check_shape,
 )
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.layout import contiguous, packed
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.sparse_matrix import SparseMatrix
 from ..reference.skin import dense_weights, formula
 from .kinematics import convert_joints
@@ -37,6 +39,7 @@ class _Arguments(NamedTuple):
 class _Skin(Op[_Arguments]):
     name = "skin"
     Arguments = _Arguments
+    kernel = native.Kernel(name)
     differentiable = ("vertices", "poses", "weights")
     batched = ("vertices", "poses")
 
@@ -55,18 +58,13 @@ class _Skin(Op[_Arguments]):
             check_exact("values", a.values, dtype, a.columns.shape[0])
         return ((a.vertices.shape, dtype),)
 
-    def _kernel_arguments(self, a: _Arguments) -> Sequence[Any]:
-        items = math.prod(a.vertices.shape[:-2])
-        vertices = a.vertices.reshape(items, *a.vertices.shape[-2:])
-        if vertices.stride()[1:] != (3, 1):
-            vertices = vertices.contiguous()  # Vertices that were only expanded stay shared.
-        weights = a.values if a.weights is None else a.weights
-        return vertices, *contiguous(
-            a.poses.reshape(items, *a.poses.shape[-2:]), weights, a.starts, a.columns
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        vertices, poses = (
+            x if x.dim() == 3 else x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]) for x in a[:2]
         )
-
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        native.run_native("skin", *self._kernel_arguments(a), *results)
+        if vertices.stride()[1:] != (3, 1):
+            vertices = packed(vertices)  # Vertices that were only expanded stay shared.
+        return vertices, *contiguous(poses, a.values if a.weights is None else a.weights, a.starts, a.columns)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         by_vertices, _, by_weights = self.new_gradients(a, (needs[0], False, needs[2]))
@@ -74,13 +72,13 @@ class _Skin(Op[_Arguments]):
         parts = a.poses.new_empty((count, *a.poses.shape)) if needs[1] else None
         native.run_native(
             "skin_backward",
-            *self._kernel_arguments(a),
+            *self.kernel_inputs(a),
             gradients[0].contiguous(),
             by_vertices,
             parts,
             by_weights,
         )
-        return by_vertices, None if parts is None else parts.sum(0), by_weights
+        return by_vertices, None if parts is None else parts.sum(0) if count != 1 else parts[0], by_weights
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
         weights = dense_weights(*a[3:], a.poses.shape[-2]) if a.weights is None else a.weights  # type: ignore[arg-type]
@@ -110,7 +108,7 @@ def skin(
     check_shape("vertices", vertices, ..., "V", 3)
     transforms = same_precision("transforms", transforms, "vertices", vertices)
     check_shape("transforms", transforms, ..., "J", 4, 4)
-    vertices, poses = vertices.to(transforms.dtype), transforms.flatten(-2)
+    vertices, poses = at_least_float32(vertices), transforms.flatten(-2)
     if isinstance(weights, SparseMatrix):
         rows: tuple[Any, ...] = None, *weights.rows.arguments(vertices)
     else:

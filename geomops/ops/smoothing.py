@@ -1,24 +1,20 @@
 """Mesh smoothing by repeated Laplacian steps."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from .._runtime.checks import as_count
 from ..prepared.topology import Topology
-from .laplacian import laplacian
+from .laplacian import apply_factors, make_factors
 from .laplacian_loss import widened
 
 
 def _smooth(
-    vertices: Tensor, topology: Topology, iterations: int, steps: Sequence[float], weights: str
+    vertices: Tensor, topology: Topology, iterations: int, steps: tuple[float, ...], weights: str
 ) -> Tensor:
     vertices = widened("vertices", vertices, topology)
-    for _ in range(as_count("iterations", iterations)):
-        for step in steps:
-            vertices = vertices.sub(
-                laplacian(vertices, topology, weights=weights, vertices=vertices), alpha=step
-            )
+    for step in steps * as_count("iterations", iterations):
+        factors = make_factors(topology, weights, "degree", vertices, vertices)
+        vertices = vertices.sub(apply_factors(vertices, topology, factors), alpha=step)
     return vertices
 
 

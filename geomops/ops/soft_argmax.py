@@ -28,6 +28,7 @@ class _Arguments(NamedTuple):
 class _SoftArgmax(HeatmapOp[_Arguments]):
     name = "soft_argmax"
     Arguments = _Arguments
+    kernel = native.Kernel(name, family=name)
     differentiable = batched = ("logits", "betas")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
@@ -39,13 +40,13 @@ class _SoftArgmax(HeatmapOp[_Arguments]):
         record = LONG_RECORD if a.debias or a.window or not a.from_logits else SHORT_RECORD
         return ((*batch, a.ndim), dtype), ((*batch, record), torch.float64)
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        native.run("soft_argmax", "soft_argmax", *self.kernel_arguments(a), *a[6:], *results)
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return *super().kernel_inputs(a), *a[6:]
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         found = self.new_gradients(a, (True, needs[1]))
         given = results[1].contiguous(), gradients[0].contiguous()
-        native.run("soft_argmax", "soft_argmax_backward", *self.kernel_arguments(a), *a[6:], *given, *found)
+        native.run("soft_argmax", "soft_argmax_backward", *self.kernel_inputs(a), *given, *found)
         return found
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:

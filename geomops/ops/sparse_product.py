@@ -1,28 +1,23 @@
 """The product of a constant sparse matrix with per-vertex features."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._runtime import native
 from .._runtime.checks import accumulation_dtype, check_exact, check_floating, check_shape, check_type
+from .._runtime.layout import contiguous, contiguous_rows
 from .._runtime.op import Op, Spec, Tensors
 from ..prepared.sparse_matrix import Rows, SparseMatrix
 from ..reference.sparse_product import formula
 
 PLAIN, LAPLACIAN, TRANSPOSED = range(3)  # The forms of csrc/sparse/cpu.cpp.
+PRODUCT = native.Kernel("sparse_product", family="sparse_product", widened=True)
 
 
-def contiguous_rows(tensor: Tensor | None) -> Tensor | None:
-    """Contiguous along the last axis. A batch that was only expanded stays so."""
-    return (
-        tensor if tensor is None or tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
-    )
-
-
-def run_product(
+def product_inputs(
     x: Tensor,
     starts: Tensor,
     columns: Tensor,
@@ -30,12 +25,14 @@ def run_product(
     scale: Tensor | None,
     gains: Tensor | None,
     form: int,
-    out: Tensor,
-) -> Tensor:
-    factors = contiguous_rows(weights), contiguous_rows(scale), gains
-    inputs = x.contiguous(), starts.contiguous(), columns.contiguous(), *factors, form
-    native.run_widened("sparse_product", "sparse_product", inputs, (out,))
-    return out
+) -> Tensors:
+    return *contiguous(x, starts, columns), contiguous_rows(weights), contiguous_rows(scale), gains, form
+
+
+def run_product(*arguments: Any) -> Tensor:
+    """The arguments of `product_inputs`, and then the tensor to fill."""
+    PRODUCT(product_inputs(*arguments[:-1]), arguments[-1:])
+    return arguments[-1]
 
 
 def check_pattern(prefix: str, starts: Tensor, columns: Tensor, rows: int | str) -> None:
@@ -58,6 +55,7 @@ class _Arguments(NamedTuple):
 class _SparseProduct(Op[_Arguments]):
     name = "sparse_product"
     Arguments = _Arguments
+    kernel = PRODUCT
     differentiable = batched = ("x",)
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
@@ -70,8 +68,8 @@ class _SparseProduct(Op[_Arguments]):
         check_exact("transposed_values", a.transposed_values, dtype, a.transposed_columns.shape[0])
         return (((*a.x.shape[:-2], a.starts.shape[0] - 1, a.x.shape[-1]), a.x.dtype),)
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        run_product(a.x, a.starts, a.columns, a.values, None, None, PLAIN, results[0])
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return product_inputs(*a[:4], None, None, PLAIN)
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
         return self(gradient, *a[4:], *a[1:4])[0]
@@ -92,5 +90,6 @@ def sparse_product(x: Tensor, matrix: SparseMatrix) -> Tensor:
     """matrix @ x, from (..., V_in, C) to (..., V_out, C)."""
     check_type("matrix", matrix, SparseMatrix)
     check_floating("x", x)
-    check_shape("x", x, ..., matrix.shape[1], "C")
+    if x.dim() < 2 or x.shape[-2] != matrix.shape[1]:
+        check_shape("x", x, ..., matrix.shape[1], "C")
     return multiply(matrix.rows, matrix.columns, x)

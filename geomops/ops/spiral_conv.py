@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._runtime import native
 from .._runtime.checks import check_exact, check_floating, check_option, check_shape, check_type
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.layout import contiguous
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.spirals import Spirals
 from ..reference.spiral_conv import ACTIVATIONS, formula
 
@@ -28,6 +29,8 @@ class _Arguments(NamedTuple):
 class _SpiralConv(Op[_Arguments]):
     name = "spiral_conv"
     Arguments = _Arguments
+    kernel = native.Kernel(name, family=name, widened=True)
+    backward_kernel = native.Kernel(f"{name}_backward", family=name, widened=True)
     differentiable = ("x", "weight", "bias")
     batched = ("x",)
 
@@ -50,9 +53,8 @@ class _SpiralConv(Op[_Arguments]):
         check_option("activation", a.activation, range(len(ACTIVATIONS)))
         return (((*a.x.shape[:-2], rows, out_channels), a.x.dtype),)
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        inputs = *contiguous(a.x, a.spirals, a.weight, a.bias), a.activation, a.depthwise
-        native.run_widened(self.name, "spiral_conv", inputs, results)
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return *contiguous(a.x, a.spirals, a.weight, a.bias), a.activation, a.depthwise
 
     def backward_reads_outputs(self, a: _Arguments) -> bool:
         return a.activation != 0
@@ -65,7 +67,7 @@ class _SpiralConv(Op[_Arguments]):
             a.depthwise,
             *contiguous(*results, *gradients),
         )
-        native.run_widened(self.name, "spiral_conv_backward", inputs, found)
+        self.backward_kernel(inputs, found)
         return found
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
@@ -80,13 +82,15 @@ def _convolve(
 ) -> Tensor:
     check_type("spirals", spirals, Spirals)
     check_option("activation", activation, ACTIVATIONS)
-    for name, tensor in ("x", x), ("weight", weight), ("bias", weight if bias is None else bias):
-        check_floating(name, tensor)
+    check_floating("x", x)
+    check_floating("weight", weight)
+    if bias is not None:
+        check_floating("bias", bias)
     if x.dim() < 2 or x.shape[-2] != spirals.num_vertices:
         raise ValueError(
             f"x must have shape (..., {spirals.num_vertices}, C) for these spirals, got {tuple(x.shape)}"
         )
-    device = x.device.type
+    device = "cpu" if x.is_cpu else x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
         x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .._runtime import native
-from .._runtime.op import Op, Spec, Tensors, contiguous
+from .._runtime.layout import contiguous
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.triangle_tree import MOST_OPEN_EDGES
 from ..reference.winding_number import formula
 from . import mesh_common as common

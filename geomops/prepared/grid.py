@@ -1,13 +1,18 @@
 """A regular lattice of nodes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_count, check_floating
+from .._runtime import torch_private as private
+from .._runtime.checks import accumulation_dtype, as_count, as_dtype, check_floating
+from .._runtime.native import run_cpu
+
+_CPU = torch.device("cpu")
 
 
 def _per_axis(name: str, value: Any) -> list[Any]:
@@ -81,15 +86,71 @@ class Grid:
         self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
     ) -> list[Tensor]:
         """The node coordinates along each axis, rounded once from float64."""
-        device = torch.device(device or self.device or "cpu")
-        exact_on = "cpu" if device.type == "mps" else device  # MPS has no float64.
-        result = []
-        for low, high, count in zip(self.lower, self.upper, self.shape, strict=True):
-            index = torch.arange(count, dtype=torch.float64, device=exact_on)
-            axis = (low + (high - low) * index / max(count - 1, 1)).masked_fill(index == count - 1, high)
-            result.append(axis.to(device, dtype or torch.get_default_dtype()))
-        return result
+        dtype, place = self._format(dtype, device)
+        return [_axis(*axis, dtype, place) for axis in zip(self.lower, self.upper, self.shape, strict=True)]
 
     def points(self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> Tensor:
         """Every node's position, (*shape, ndim)."""
-        return torch.stack(torch.meshgrid(self.axes(dtype=dtype, device=device), indexing="ij"), dim=-1)
+        dtype, place = self._format(dtype, device)
+        if _has_kernel(place):
+            return _by_kernel(self.shape, self.lower, self.upper, self.shape, dtype)
+        return torch.stack(torch.meshgrid(self.axes(dtype=dtype, device=place), indexing="ij"), dim=-1)
+
+    def _format(
+        self, dtype: torch.dtype | None, device: torch.device | str | None
+    ) -> tuple[torch.dtype, torch.device]:
+        return dtype or torch.get_default_dtype(), torch.device(device) if device else self.device or _CPU
+
+
+def _has_kernel(device: torch.device) -> bool:
+    return device == _CPU and private.is_plain_eager()
+
+
+def _by_kernel(
+    leading: Sequence[int],
+    lower: Sequence[float],
+    upper: Sequence[float],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    nodes: int | Tensor = 0,
+) -> Tensor:
+    """(*leading, ndim) positions: of the listed nodes, or of consecutive ones from the given index."""
+    points = torch.empty(*leading, len(shape), dtype=accumulation_dtype(dtype), device=_CPU)
+    chosen = (0, nodes.contiguous()) if isinstance(nodes, Tensor) else (nodes, None)
+    run_cpu("grid_points", points, lower, upper, shape, *chosen)
+    return as_dtype(points, dtype)
+
+
+def _axis(low: float, high: float, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if _has_kernel(device):
+        return _by_kernel((count,), (low,), (high,), (count,), dtype).squeeze(1)
+    index = torch.arange(
+        count, dtype=torch.float64, device=_CPU if device.type == "mps" else device
+    )  # MPS has none.
+    return (
+        (low + (high - low) * index / max(count - 1, 1))
+        .masked_fill(index == count - 1, high)
+        .to(device, dtype)
+    )
+
+
+class NodePoints:
+    """Gives the (N, ndim) positions of nodes, from their indices in the flattened grid."""
+
+    def __init__(self, grid: Grid, dtype: torch.dtype, device: torch.device) -> None:
+        self.grid, self.dtype, self.device = grid, dtype, device
+        self.axes = None if _has_kernel(device) else grid.axes(dtype=dtype, device=device)
+
+    def __call__(self, nodes: range | Tensor) -> Tensor:
+        grid = self.grid
+        if self.axes is None:
+            chosen = nodes.start if isinstance(nodes, range) else nodes
+            return _by_kernel((len(nodes),), grid.lower, grid.upper, grid.shape, self.dtype, chosen)
+        rest = (
+            torch.arange(nodes.start, nodes.stop, device=self.device) if isinstance(nodes, range) else nodes
+        )
+        columns = []
+        for axis in reversed(self.axes):
+            columns.append(axis[rest % axis.shape[0]])
+            rest = rest // axis.shape[0]
+        return torch.stack(columns[::-1], dim=-1)

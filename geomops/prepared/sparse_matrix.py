@@ -39,11 +39,22 @@ class Rows(Prepared):
     def arguments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.starts, self.columns, None if self.values is None else self.values.like(x)
 
+    def entry_rows(self) -> Tensor:
+        return torch.repeat_interleave(self.starts.diff(), output_size=len(self.columns))
+
     def transposed(self, num_columns: int) -> "Rows":
         starts, order = group_positions(self.columns, num_columns)
-        rows = torch.repeat_interleave(self.starts.diff(), output_size=len(self.columns))
+        values = None if self.values is None else self.values.double[order]
+        return Rows(starts, self.entry_rows().index_select(0, order), values)
+
+    def select(self, rows: Tensor) -> "Rows":
+        """The pattern of some rows, given as int32 indices."""
+        first = self.starts.index_select(0, rows)
+        counts = self.starts.index_select(0, rows + 1) - first
+        starts = torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=torch.int32)])
+        shifts = (first - starts[:-1]).repeat_interleave(counts)
         return Rows(
-            starts, rows.index_select(0, order), None if self.values is None else self.values.double[order]
+            starts, self.columns.index_select(0, shifts.add_(torch.arange(len(shifts), dtype=torch.int32)))
         )
 
 
@@ -98,7 +109,7 @@ class SparseMatrix(Prepared):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.rows.starts) - 1, len(self.columns.starts) - 1
+        return self.rows.starts.numel() - 1, self.columns.starts.numel() - 1
 
     def to_sparse_coo(self) -> Tensor:
         """In float64, with repeated entries summed."""

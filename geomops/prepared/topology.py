@@ -10,6 +10,7 @@ from torch import Tensor
 from .._runtime.checks import as_indices, as_tensor, check_floating, check_type
 from .._runtime.native import run_cpu
 from .base import Constants, Prepared, builder
+from .differences import Differences, edge_vectors, hinges
 from .sparse_matrix import Rows, group_positions, new_indices
 
 
@@ -34,6 +35,7 @@ class Topology(Prepared):
     sizes: Sequence[int]  # The vertex count of each packed mesh.
 
     # What the kernels read. An entry is one direction of an edge, and side 3f + k is opposite corner 3f + k.
+    triangles: Tensor  # The faces in int32.
     neighbors: Rows
     vertex_entries: Rows
     entry_vertices: Rows
@@ -43,6 +45,8 @@ class Topology(Prepared):
     vertex_faces: Rows
     face_vertices: Rows
     inverse_degrees: Constants
+    edge_vectors: Differences
+    hinges: Differences
     # When packed: each vertex's mesh, and its weight in a mean over vertices and then over meshes.
     vertex_meshes: Tensor | None
     vertex_shares: Constants | None
@@ -107,11 +111,21 @@ class Topology(Prepared):
         corner_starts, corners = group_positions(faces, count)
         counts = torch.tensor(sizes)
         meshes = torch.repeat_interleave(counts) if len(sizes) > 1 else None
+        upward = (rows < columns).nonzero()[:, 0].int()
+        edges = torch.stack([rows.index_select(0, upward), columns.index_select(0, upward)], dim=1)
+        shared = entry_sides.starts.diff().index_select(0, upward) > 1
+        edge_meshes = None if meshes is None else meshes[edges[:, 0]]
         self._set(
             faces=faces.long(),
-            edges=torch.stack([rows, columns], dim=1)
-            .index_select(0, (rows < columns).nonzero()[:, 0])
-            .long(),
+            triangles=faces,
+            edges=edges.long(),
+            edge_vectors=edge_vectors(edges, count, edge_meshes, len(sizes)),
+            hinges=hinges(
+                faces,
+                entry_sides.select(upward[shared]),
+                None if edge_meshes is None else edge_meshes[shared],
+                len(sizes),
+            ),
             num_vertices=count,
             sizes=list(sizes),
             neighbors=Rows(starts, columns),

@@ -8,6 +8,7 @@ from .heatmap_moments import heatmap_moments
 from .kinematics import axis_angle_to_matrix, kinematic_chain
 from .laplacian import laplacian, laplacian_loss
 from .marching_cubes import marching_cubes
+from .mesh_losses import edge_length_loss, normal_consistency_loss
 from .mesh_sdf import closest_points, mesh_sdf
 from .skin import skin
 from .soft_argmax import soft_argmax
@@ -18,6 +19,7 @@ from .winding_number import winding_number
 __all__ = [
     "axis_angle_to_matrix",
     "closest_points",
+    "edge_length_loss",
     "face_areas",
     "face_normals",
     "gaussian_field",
@@ -29,6 +31,7 @@ __all__ = [
     "laplacian_loss",
     "marching_cubes",
     "mesh_sdf",
+    "normal_consistency_loss",
     "skin",
     "soft_argmax",
     "sparse_product",

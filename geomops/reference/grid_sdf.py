@@ -42,7 +42,9 @@ def formula(
 ) -> Tensor:
     """`values` is (items, *shape), and `index` says which item each set of points meets."""
     nodes, weights, outside = index[..., None, None], torch.ones_like(points[..., :1]), []
-    for coordinate, low, high, count in zip(points.unbind(-1), lower, upper, values.shape[1:], strict=True):
+    for coordinate, low, high, count in zip(
+        points.unbind(-1), lower, upper, values.shape[-len(lower) :], strict=True
+    ):
         inside = coordinate.clamp(low, high)
         outside.append(coordinate - inside)
         taps, shares = _taps((inside - low) * ((count - 1) / (high - low) if count > 1 else 0), count, cubic)

@@ -72,7 +72,19 @@ def crossed_edges(api, edges, values):
     return vertices.view(*values.shape[:-1], 3)
 
 
+def axis_aligned(ndim):
+    return Case(
+        "gaussian_field",
+        f"scales-{ndim}d",
+        lambda batch: [normal(*batch, 9, ndim), normal(*batch, 3, ndim), uniform(0.5, 2, *batch, 3, ndim)],
+        lambda api, _, points, means, scales: api.gaussian_field(points, means, scales=scales),
+        units=((1, 1, 1), (0,)),
+    )
+
+
 CASES = [
+    axis_aligned(2),
+    axis_aligned(3),
     Case(
         "place_vertices",
         "edges",

@@ -63,19 +63,60 @@ def loss(variant, meshes, prepare=topology, rest=VERTICES, main=False, **options
     )
 
 
-def geometry(name, power):
+def geometry(name, power, op="face_geometry"):
     return Case(
-        "face_geometry",
+        op,
         name,
         lambda batch: [shapes(batch)],
         lambda api, mesh, v: getattr(api, name)(v, mesh),
         topology,
         units=((1,), (power,)),
-        main=name == "vertex_areas",
+        kernels=("face_geometry", "face_geometry_backward", op),
+        main=name != "face_normals",
+    )
+
+
+def hinged():
+    """A bowl, beside three faces on one edge, one of them reversed, and a face that repeats an index."""
+    fan = geomops.Topology([[0, 1, 2], [1, 0, 3], [0, 1, 4], [2, 1, 5], [3, 3, 0]])
+    return geomops.Topology.pack([topology(), fan])
+
+
+def edge_loss(variant, prepare=topology, extra=0, target=0.0, main=False):
+    """Without a target, one length per edge is an input."""
+    count, edges = len(VERTICES) + extra, len(prepare().edges)
+    return Case(
+        "difference_loss",
+        f"edges-{variant}",
+        lambda batch: [normal(*batch, count, 3), *([normal(*batch, edges).abs()] if target is None else [])],
+        lambda api, mesh, v, lengths=target: api.edge_length_loss(v, mesh, target_length=lengths),
+        prepare,
+        kernels=("difference_loss", "sparse_product"),
+        units=None if target else ((1, 1) if target is None else (1,), (2,)),
+        reduces=True,
+        main=main,
+    )
+
+
+def normal_loss(variant, prepare, extra):
+    return Case(
+        "difference_loss",
+        f"normals-{variant}",
+        lambda batch: [torch.cat([shapes(batch), normal(*batch, extra, 3)], dim=-2)],
+        lambda api, mesh, v: api.normal_consistency_loss(v, mesh),
+        prepare,
+        kernels=("difference_loss", "sparse_product", "face_geometry", "face_geometry_backward"),
+        units=((1,), (0,)),
+        reduces=True,
     )
 
 
 CASES = [
+    edge_loss("zero"),
+    edge_loss("packed", hinged, 6, target=0.7),
+    edge_loss("lengths", target=None, main=True),
+    normal_loss("bowl", topology, 0),
+    normal_loss("packed", hinged, 6),
     uniform(3, "degree", main=True),
     uniform(2, None),
     uniform(115, "degree"),
@@ -86,7 +127,7 @@ CASES = [
     loss("target", 2, weights="cotangent"),
     loss("packed", 2, packed, torch.cat([VERTICES, cube(torch.float64)[0]]), squared=True, normalize=None),
     geometry("face_normals", 0),
-    geometry("vertex_normals", 0),
+    geometry("vertex_normals", 0, "unit_vectors"),
     geometry("vertex_areas", 2),
     Case(
         "sparse_product",
@@ -111,6 +152,16 @@ FULL_SIZE = [
             v, SPHERE, target=t, weights="cotangent", normalize="area", detach_weights=False
         ),
         [_MESHES, _MESHES],
+        (torch.float32,),
+    ),
+    (
+        "difference_loss",
+        lambda v, t: (
+            geomops.edge_length_loss(v, SPHERE, target_length=t),
+            geomops.edge_length_loss(v, SPHERE, target_length=0.5),
+            geomops.normal_consistency_loss(v, SPHERE),
+        ),
+        [_MESHES, (8, len(SPHERE.edges))],
         (torch.float32,),
     ),
     (

@@ -1,6 +1,8 @@
 import torch
 
 import geomops
+from geomops.ops.basis_product import combine, project
+from geomops.reference.basis_product import basis_product
 
 from .case import Case, normal, uniform
 
@@ -42,7 +44,32 @@ def skinning(method, sparse, main=False):
     )
 
 
+def in_basis(projects, shape, count, main=False):
+    basis, mean, scale = torch.randn(count + 2, *shape, generator=torch.Generator().manual_seed(0)).split(
+        [count, 1, 1]
+    )
+    mean, scale = mean[0], scale[0].exp()
+
+    def call(api, _, x):
+        arrays = (y.to(x.device, x.dtype if x.itemsize > 2 else torch.float32) for y in (basis, mean, scale))
+        x = x if x.itemsize > 2 else x.float()
+        if api is geomops:
+            return (project if projects else combine)(x, *arrays)
+        return basis_product(x, *arrays, projects, not projects)
+
+    return Case(
+        "basis_product",
+        "project" if projects else "combine",
+        lambda batch: [normal(*batch, *(shape if projects else [count]))],
+        call,
+        kernels=("basis_product",),
+        main=main,
+    )
+
+
 CASES = [
+    in_basis(True, (29, 3), 7, main=True),
+    in_basis(False, (71,), 5),
     skinning("linear", sparse=True),
     skinning("linear", sparse=False, main=True),
     skinning("dual_quaternion", sparse=True),

@@ -1,0 +1,61 @@
+"""What runs an op on arguments that have passed its checks, with as little Python as a call allows."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import native
+from . import torch_private as private
+
+Spec = tuple[Sequence[int], torch.dtype]
+Run = Callable[[Any], Any]  # The arguments, as a tuple -> the results.
+
+
+def allocator(specs: Sequence[Spec], device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+    """Makes new, contiguous results."""
+    if device.type == "cpu":
+        layouts = [(tuple(shape), _strides(shape), dtype) for shape, dtype in specs]
+        makers = [functools.partial(private.empty_on_cpu, *layout) for layout in layouts]
+    else:
+        # A template of one stored number gives a contiguous result.
+        templates = [torch.empty((), dtype=dtype, device=device).expand(shape) for shape, dtype in specs]
+        makers = [functools.partial(torch.empty_like, template) for template in templates]
+    if len(makers) == 1:
+        (only,) = makers
+        return lambda: (only(),)
+    return lambda: tuple([make() for make in makers])
+
+
+def _strides(shape: Sequence[int]) -> tuple[int, ...]:
+    products = itertools.accumulate((max(size, 1) for size in reversed(shape)), operator.mul, initial=1)
+    return tuple(products)[-2::-1] if shape else ()
+
+
+def direct_run(
+    kernel: native.Kernel, inputs_of: Callable[[Any], Sequence[Any]], a: Any, allocate: Callable[[], Any]
+) -> Run | None:
+    """Calls the CPU kernel straight away, if it takes tensors of this signature as they are."""
+    if not kernel.takes_directly(a[0]):
+        return None
+    # Aliases tell the arguments apart where one tensor was given twice.
+    aliases = a._make(x.detach() if isinstance(x, Tensor) else x for x in a)
+    places, inputs = {id(x): i for i, x in enumerate(aliases)}, tuple(inputs_of(aliases))
+    if any(isinstance(x, Tensor) and id(x) not in places for x in inputs):
+        return None
+    options = tuple(None if isinstance(x, Tensor) else x for x in inputs)
+    pick = operator.itemgetter(
+        *(places[id(x)] if isinstance(x, Tensor) else len(a) + i for i, x in enumerate(inputs))
+    )
+    function, threads = getattr(native.cpu_module(), kernel.name), torch.get_num_threads
+
+    def run(arguments: tuple[Any, ...]) -> Any:
+        results = allocate()
+        function(threads(), native.HOST, 0, *pick(arguments + options), *results)
+        return results
+
+    return run
