@@ -18,7 +18,7 @@ def basis_product(
     codes_shape, samples_shape = (items, rows.shape[0]), (items, rows.shape[1])
     # Calls with `out` keep their precision under autocast.
     if projects:
-        x = x if mean is None else x - mean
+        x = x.to(basis.dtype) if mean is None else x - mean
         x = x if scale is None else apply_scale(x, scale)
         torch.mm(x.reshape(samples_shape), rows.T, out=out.view(codes_shape))
     elif mean is not None and scale is None:

@@ -137,7 +137,7 @@ def _(scale):
 @row("LaplacianMatrix, 11 channels")
 def _(scale):
     topology, vertices = meshes(scale)
-    matrix = geomops.LaplacianMatrix(topology, weights="cotangent", vertices=vertices[0].double())
+    matrix = geomops.LaplacianMatrix(topology, weights="cotangent", vertices=vertices[0].to(scale.dtype))
     plain = product_with(matrix.to_sparse_csr(), scale.dtype)
     return Pair(matrix, plain, [torch.randn(*vertices.shape[:2], 11)], compiles="ours")
 

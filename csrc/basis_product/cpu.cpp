@@ -2,7 +2,7 @@
 // samples (rows, size).
 #include <numeric>
 
-#include "common/lanes.h"
+#include "common/half.h"
 #include "common/threads.h"
 
 namespace geomops {
@@ -123,7 +123,8 @@ struct Basis {
   }
 
   // Threads share the runs of a sample, and sum their parts; or the basis rows, where those are many.
-  void project_group(const T* samples, int rows, T* codes) const {
+  template <class Stored>
+  void project_group(const Stored* samples, int rows, T* codes) const {
     const int64_t blocks = ceil_div(count, kDirections);
     const int workers = workers_for(std::max(blocks, size / 256), 1.0 * size * (2 + rows) * (2 + count) /
                                                                       (2 * N) / std::max(blocks, size / 256));
@@ -138,10 +139,16 @@ struct Basis {
            column += run) {
         const int width = std::min(run, size - column);
         for (int m = 0; m < rows; ++m) {
+          const T* sample = &prepared[m * kPitch];
+          if constexpr (std::is_same_v<Stored, T>) {
+            sample = samples + m * size + column;
+          } else {
+            widen_row(samples + m * size + column, 1, width, &prepared[m * kPitch]);
+          }
           for_vectors<V>(width, [&](int64_t at, auto lanes) GEOMOPS_LAMBDA {
             const V shift = mean ? load_first<V>(mean + column + at, lanes) : V{};
             store(&prepared[m * kPitch + at],
-                  scaled(load_first<V>(samples + m * size + column + at, lanes) - shift, column + at, lanes));
+                  scaled(load_first<V>(sample + at, lanes) - shift, column + at, lanes));
           });
         }
         for (int64_t block = by_runs ? 0 : begin; block < (by_runs ? blocks : end); ++block) {
@@ -156,7 +163,8 @@ struct Basis {
     std::copy_n(parts.data(), rows * count, codes);
   }
 
-  void project(const T* samples, int64_t rows, T* codes) const {
+  template <class Stored>
+  void project(const Stored* samples, int64_t rows, T* codes) const {
     if (size == 0) return void(std::fill_n(codes, rows * count, 0));
     const int64_t groups = ceil_div(rows, 12 * kRows), group = round_up(ceil_div(rows, groups), kRows);
     parallel_ranges(groups, outer_workers(groups, 1.0 * size * group * (2 + count) / (2 * N)),
@@ -175,8 +183,10 @@ void basis_product(const Tensor& x, const Tensor& values, const Tensor& mean, co
   const int64_t size =
       std::accumulate(values.shape + 1, values.shape + values.ndim, int64_t{1}, std::multiplies<>());
   const Basis<T> basis{values.data<T>(), mean.data<T>(), scale.data<T>(), values.size(0), size, divide};
-  projects ? basis.project(x.data<T>(), out.items(1), out.output<T>())
-           : basis.combine(x.data<T>(), x.items(1), out.output<T>());
+  if (!projects) return basis.combine(x.data<T>(), x.items(1), out.output<T>());
+  with_stored_type<T>(x, [&](auto* stored) {
+    basis.project(x.data<std::decay_t<decltype(*stored)>>(), out.items(1), out.output<T>());
+  });
 }
 
 GEOMOPS_REAL_KERNEL(basis_product);

@@ -1,7 +1,5 @@
 // A copy between tensors whose fastest axes differ, in square blocks of vectors.
-#include <numeric>
-
-#include "common/lanes.h"
+#include "common/interleaved.h"
 #include "common/threads.h"
 
 namespace geomops {
@@ -10,21 +8,6 @@ namespace {
 struct Axis {
   int64_t size, from, to;  // The two strides.
 };
-
-// Reads `columns` runs of `rows` adjacent numbers, and writes `rows` runs of `columns`.
-template <int Rows, class T>
-GEOMOPS_INLINE void move_block(const T* source, int64_t from, T* target, int64_t to, int rows, int columns) {
-  using V = Vec<T>;
-  constexpr int N = kLanes<V>;
-  V lines[N];
-  unroll<N>([&](auto i)
-                GEOMOPS_LAMBDA { lines[i] = i < columns ? load_first<V>(source + i * from, rows) : V{}; });
-  deinterleave(lines);
-  unroll<Rows>([&](auto i) GEOMOPS_LAMBDA {
-    if (i >= rows) return;
-    columns == N ? store(target + i * to, lines[i]) : store_first(target + i * to, lines[i], columns);
-  });
-}
 
 // The axes that vary, in the source's order from the slowest, and joined where both tensors allow it.
 std::vector<Axis> joined_axes(const Tensor& source, const Tensor& target) {
@@ -46,65 +29,97 @@ std::vector<Axis> joined_axes(const Tensor& source, const Tensor& target) {
   return joined;
 }
 
-// Removes the axis along which that side is adjacent. Without one, blocks are one number wide.
-Axis take_adjacent(std::vector<Axis>& axes, int64_t Axis::* side) {
-  const auto found = std::find_if(axes.begin(), axes.end(), [&](Axis axis) { return axis.*side == 1; });
-  if (found == axes.end()) return {1, 1, 1};
+// Removes the axis that has this stride on that side. Without one, it gives an axis of one entry.
+Axis take(std::vector<Axis>& axes, int64_t Axis::* side, int64_t stride) {
+  const auto found = std::find_if(axes.begin(), axes.end(), [&](Axis axis) { return axis.*side == stride; });
+  if (found == axes.end()) return {1, 0, 0};
   const Axis axis = *found;
   axes.erase(found);
   return axis;
 }
 
-template <class T>
-void transpose(const Tensor& source, const Tensor& target) {
-  constexpr int N = kLanes<Vec<T>>;
-  constexpr int64_t kTile = 16 * N, kRun = 64;
-  if (source.numel() == 0) return;
-  std::vector<Axis> outer = joined_axes(source, target);
-  const Axis across = take_adjacent(outer, &Axis::to), down = take_adjacent(outer, &Axis::from);
-  // A task is a tile of those two axes, for a run of the next.
-  const Axis next = outer.empty() ? Axis{1, 0, 0} : outer.back();
-  outer.resize(std::max<int>(outer.size() - 1, 0));
-  outer.insert(outer.end(), {{ceil_div(next.size, kRun), kRun * next.from, kRun * next.to},
-                             {ceil_div(down.size, kTile), kTile * down.from, kTile * down.to},
-                             {ceil_div(across.size, kTile), kTile * across.from, kTile * across.to}});
-  const int64_t tasks =
-      std::accumulate(outer.begin(), outer.end(), int64_t{1}, [](int64_t n, Axis a) { return n * a.size; });
-  const T* const from = source.strided<T>();
-  T* const to = target.strided<T>();
-  advise_huge_pages(to, target.numel() * sizeof(T));
-  parallel_for(tasks, 1.0 * source.numel() / tasks, [&, down, across, next](int64_t task) {
-    const T* read = from;
-    T* write = to;
-    int64_t place[Tensor::kMaxDims + 3];
-    for (int k = outer.size() - 1, last = k; k >= 0; task /= outer[k--].size) {
-      place[last - k] = task % outer[k].size;
-      read += place[last - k] * outer[k].from, write += place[last - k] * outer[k].to;
+// Calls body(read, write, extents) for each tile of three inner axes, at each place along the outer ones.
+template <class T, class Body>
+void for_tiles(const Tensor& source, const Tensor& target, std::vector<Axis> outer, const Axis (&inner)[3],
+               const int64_t (&tile)[3], Body body) {
+  int64_t tasks = 1;
+  for (int k = 0; k < 3; ++k)
+    outer.push_back({ceil_div(inner[k].size, tile[k]), tile[k] * inner[k].from, tile[k] * inner[k].to});
+  for (const Axis& axis : outer) tasks *= axis.size;
+  parallel_for(tasks, 0.5 * source.numel() / tasks, [&](int64_t task) {
+    const T* read = source.strided<T>();
+    T* write = target.strided<T>();
+    int extents[3];
+    for (int k = outer.size() - 1, own = 2; k >= 0; task /= outer[k--].size, --own) {
+      const int64_t place = task % outer[k].size;
+      read += place * outer[k].from, write += place * outer[k].to;
+      if (own >= 0) extents[own] = std::min(tile[own], inner[own].size - place * tile[own]);
     }
-    const int width = std::min(kTile, across.size - place[0] * kTile),
-              height = std::min(kTile, down.size - place[1] * kTile);
-    for (int64_t n = std::min(kRun, next.size - place[2] * kRun); n > 0;
-         --n, read += next.from, write += next.to) {
-      if (down.size == 1) {
-        for (int column = 0; column < width; ++column) write[column] = read[column * across.from];
-        continue;
-      }
-      for (int row = 0; row < height; row += N) {
-        const int rows = std::min(N, height - row);
-        const auto move_row = [&](auto most) GEOMOPS_LAMBDA {
-          for (int column = 0; column < width; column += N) {
-            move_block<most>(read + row + column * across.from, across.from, write + row * down.to + column,
-                             down.to, rows, std::min(N, width - column));
-          }
-        };
-        rows <= N / 4 ? move_row(std::integral_constant<int, N / 4>{})
-                      : move_row(std::integral_constant<int, N>{});
-      }
-    }
+    body(read, write, extents);
   });
 }
 
+// Fills runs of `count` points of Width coordinates.
+template <int Width, class T>
+void interleave(const T* __restrict read, int64_t coordinate, int64_t step, int count, T* __restrict write) {
+  const auto move = [&](auto stride) GEOMOPS_LAMBDA {
+    for (int64_t n = 0; n < count; ++n)
+      unroll<Width>([&](auto c) GEOMOPS_LAMBDA { write[n * Width + c] = read[c * coordinate + n * stride]; });
+  };
+  step == 1 ? move(std::integral_constant<int, 1>{}) : move(step);
+}
+
+// The target is contiguous.
+template <class T>
+void transpose(const Tensor& source, const Tensor& target) {
+  using V = Vec<T>;
+  constexpr int N = kLanes<V>, kTile = 256;
+  if (source.numel() == 0) return;
+  target.output<T>();
+  std::vector<Axis> outer = joined_axes(source, target);
+  const Axis across = take(outer, &Axis::to, 1);
+  const bool has_runs = !outer.empty() && outer.back().from == 1;
+  if (across.size <= 4 || !has_runs) {
+    const Axis point = across.size <= 4 ? across : Axis{1, 0, 0};
+    const Axis along = across.size <= 4 ? take(outer, &Axis::to, across.size) : across,
+               down = take(outer, &Axis::from, 1);
+    return with_constant<1, 4>(point.size, [&](auto width) {
+      for_tiles<T>(source, target, outer, {point, along, down}, {4, down.size > 1 ? 128 : 4096, 32},
+                   [&](const T* read, T* write, const int* extents) {
+                     for (int row = 0; row < extents[2]; ++row)
+                       interleave<width>(read + row, point.from, along.from, extents[1],
+                                         write + row * down.to);
+                   });
+    });
+  }
+  // A short run of the source is joined with the next ones, wherever those belong in the target.
+  const Axis down = take(outer, &Axis::from, 1),
+             next = down.size <= kTile / 2 ? take(outer, &Axis::from, down.size) : Axis{1, 0, 0};
+  const int height = std::min<int64_t>(down.size, kTile), depth = kTile / height;
+  int64_t offsets[kTile];
+  for (int row = 0; row < height * depth; ++row)
+    offsets[row] = row % height * down.to + row / height * next.to;
+  for_tiles<T>(source, target, outer, {next, down, across}, {depth, height, kTile},
+               [&](const T* read, T* write, const int* extents) {
+                 for (int row = 0, rows = extents[0] * extents[1]; row < rows; row += N) {
+                   for_vectors<V>(extents[2], [&](int64_t column, auto columns) GEOMOPS_LAMBDA {
+                     transpose_block<V>(
+                         std::min(N, rows - row), columns,
+                         [&](int i) { return read + row + (column + i) * across.from; },
+                         [&](int i) { return write + offsets[row + i] + column; });
+                   });
+                 }
+               });
+}
+
+// For a new tensor that torch is about to fill.
+template <class T>
+void expect_writes(const Tensor& tensor) {
+  tensor.output<T>();
+}
+
 GEOMOPS_REAL_KERNEL(transpose);
+GEOMOPS_REAL_KERNEL(expect_writes);
 
 }  // namespace
 }  // namespace geomops

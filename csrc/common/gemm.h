@@ -1,7 +1,7 @@
 // A matrix product for tiles that are already in cache.
 #pragma once
 
-#include "common/lanes.h"
+#include "common/interleaved.h"
 #include "common/threads.h"
 
 namespace geomops {
@@ -9,6 +9,36 @@ namespace geomops {
 constexpr int kPanelVectors = kVectorRegisters / 8;
 // Products may compute this many rows past the last, so tiles and results leave room for them.
 constexpr int kSpareRows = 4;
+
+// Whether `count` offsets from `first` on are consecutive.
+inline bool is_run(const std::vector<int64_t>& offsets, int64_t first, int count) {
+  if (first + count > int64_t(offsets.size()) || offsets[first + count - 1] != offsets[first] + count - 1)
+    return false;
+  int64_t gaps = 0;
+  for (int i = 1; i < count; ++i) gaps |= offsets[first + i] - offsets[first] - i;
+  return gaps == 0;
+}
+
+// With Pairs, each lane of a and b holds two bfloat16 numbers, and both products are added.
+template <bool Pairs, class V>
+GEOMOPS_INLINE void add_product(V& sum, V a, V b) {
+#ifdef GEOMOPS_AVX512
+  if constexpr (Pairs) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return;
+  }
+#endif
+  sum += a * b;
+}
+
+// Only AMD's processors run that instruction as fast as a float32 product.
+inline bool has_fast_pairs() {
+#ifdef GEOMOPS_AVX512
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
 
 // A (depth, width) right-hand side, stored as column panels that are each read from end to end.
 template <class T>
@@ -50,6 +80,14 @@ class Panels {
       T* target = at(0, column);
       for (int64_t row = 0, step = pitch(column); row < depth; ++row) {
         const int64_t offset = row_offsets[row];
+        if (!adjacent && is_run(row_offsets, row, kVector)) {
+          constexpr std::integral_constant<int, kVector> kWhole;
+          transpose_block<Vec<T>>(
+              kWhole, kWhole, [&](int i) { return lanes[i] + offset; },
+              [&](int i) { return target + (row + i) * step; });
+          row += kVector - 1;
+          continue;
+        }
         store(target + row * step,
               adjacent ? load<Vec<T>>(lanes[0] + offset)
                        : gather<Vec<T>>([&](int lane) GEOMOPS_LAMBDA { return lanes[lane][offset]; }));
@@ -61,7 +99,7 @@ class Panels {
   Buffer<T> values_;
 };
 
-template <int Rows, int Vectors, int RowStep, int DepthStep, class T>
+template <int Rows, int Vectors, int RowStep, int DepthStep, bool Pairs, class T>
 __attribute__((noinline)) void multiply_registers(const T* a, const T* b, int depth, T* c, int64_t c_pitch,
                                                   bool add) {
   using V = Vec<T>;
@@ -72,7 +110,7 @@ __attribute__((noinline)) void multiply_registers(const T* a, const T* b, int de
     unroll<Vectors>([&](auto n) GEOMOPS_LAMBDA { right[n] = load<V>(b + n * kLanes<V>); });
     unroll<Rows>([&](auto m) GEOMOPS_LAMBDA {
       const V left = splat<V>(a[m * RowStep]);
-      unroll<Vectors>([&](auto n) GEOMOPS_LAMBDA { sum[m][n] += left * right[n]; });
+      unroll<Vectors>([&](auto n) GEOMOPS_LAMBDA { add_product<Pairs>(sum[m][n], left, right[n]); });
     });
   }
   unroll<Rows * Vectors>([&](auto i) GEOMOPS_LAMBDA {
@@ -83,15 +121,15 @@ __attribute__((noinline)) void multiply_registers(const T* a, const T* b, int de
 
 // c (+)= a b[first : first + depth], where a(m, k) = a[m * RowStep + k * DepthStep] and c has b's padded
 // width.
-template <int RowStep, int DepthStep, class T>
+template <int RowStep, int DepthStep, bool Pairs = false, class T>
 void multiply_tile(const T* a, int rows, const Panels<T>& b, int64_t first, int depth, T* c, bool add) {
   for (int64_t column = 0; column < b.width; column += Panels<T>::kWidth) {
     with_constant<1, kPanelVectors>(b.pitch(column) / Panels<T>::kVector, [&](auto vectors) {
       constexpr int kRows = std::min(12, kVectorRegisters * 3 / 4 / vectors);
       const auto block = [&](auto count, int row) {
-        multiply_registers<count, vectors, RowStep, DepthStep>(a + row * RowStep, b.at(first, column), depth,
-                                                               c + row * b.padded_width + column,
-                                                               b.padded_width, add);
+        multiply_registers<count, vectors, RowStep, DepthStep, Pairs>(
+            a + row * RowStep, b.at(first, column), depth, c + row * b.padded_width + column, b.padded_width,
+            add);
       };
       int row = 0;
       for (; row + kRows <= rows; row += kRows) block(std::integral_constant<int, kRows>{}, row);

@@ -1,4 +1,5 @@
-// Moves between consecutive (x, y, z) triples in memory and one vector per coordinate.
+// Moves between consecutive (x, y, z) triples in memory and one vector per coordinate, and other
+// transpositions.
 #pragma once
 
 #include <algorithm>
@@ -84,6 +85,20 @@ GEOMOPS_INLINE void store_triples(Lane<V>* target, Vec3<V> a, int count) {
     const V part = shuffle_three(a.x, a.y, a.z, FromAxes<i, N>{}, std::make_index_sequence<N>{});
     count == N ? store(target + i * N, part)
                : store_first(target + i * N, part, std::clamp(3 * count - i * N, 0, N));
+  });
+}
+
+// Reads `columns` runs of `rows` numbers at source(i), and writes `rows` runs of `columns` at target(i).
+template <class V, class Rows, class Columns, class Source, class Target>
+GEOMOPS_INLINE void transpose_block(Rows rows, Columns columns, Source source, Target target) {
+  constexpr int N = kLanes<V>;
+  V lines[N];
+  unroll<N>([&](auto i) GEOMOPS_LAMBDA {
+    lines[i] = i >= columns ? V{} : rows == N ? load<V>(source(i)) : load_first<V>(source(i), int(rows));
+  });
+  deinterleave(lines);
+  unroll<N>([&](auto i) GEOMOPS_LAMBDA {
+    if (i < rows) store_first(target(i), lines[i], columns);
   });
 }
 

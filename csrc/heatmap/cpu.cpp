@@ -34,11 +34,17 @@ class Weighting {
     windowed_ = options.window && !empty;
     radius_ = options.window / 2;
     for (int axis = 0; axis < 3; ++axis) peak_[axis] = tiling.coordinate(statistics[kFirst], axis);
+    for (int axis = 2; axis >= 0; --axis) {
+      const int64_t last = tiling.size[axis] - 1;
+      begin_ = begin_ * tiling.size[axis] + (windowed_ ? std::max<int64_t>(peak_[axis] - radius_, 0) : 0);
+      last_ = last_ * tiling.size[axis] + (windowed_ ? std::min(peak_[axis] + radius_, last) : last);
+    }
+    shrink_ = 1 / vmax(top_, kTiny<T>);
   }
 
   bool degenerate() const { return degenerate_; }
   bool debias() const { return debias_ && !degenerate_; }
-  double gain() const { return from_logits_ ? sharpness_.beta : 1 / double(top_); }
+  double gain() const { return from_logits_ ? sharpness_.beta : shrink_; }
   double slope_at_cut() const { return from_logits_ ? std::exp(-double(sharpness_.size) * gap_) : 1; }
 
   bool reaches(const Tile& tile) const {
@@ -51,6 +57,7 @@ class Weighting {
 
   GEOMOPS_INLINE Entry at(V h, const Tile& tile, int64_t first) const {
     Entry entry{};
+    if (tile.start + first > last_ || tile.start + first + kLanes<V> <= begin_) return entry;
     if (degenerate_) {
       entry.weight = indicator(h, top_);
     } else {
@@ -61,13 +68,13 @@ class Weighting {
         entry.slope = excess > 0 ? entry.slope : V{};
       }
       // exp(a) - exp(c) = exp(a) (1 - exp(c - a)) keeps its digits on a nearly flat map.
-      entry.weight = !from_logits_ ? excess / top_
+      entry.weight = !from_logits_ ? excess * shrink_
                      : debias_     ? -entry.slope * vexpm1(-sharpness_.size * excess)
                                    : entry.slope;
     }
     if (!windowed_) return entry;
     V reach{};
-    for (int axis = 0; axis <= tiling_.split; ++axis) {
+    for (int axis = 0; axis < tiling_.ndim; ++axis) {
       reach = vmax(reach, vabs(load<V>(tiling_.position[axis] + first) - T(peak_[axis] - tile.origin[axis])));
     }
     const auto inside = reach <= T(radius_);
@@ -78,8 +85,8 @@ class Weighting {
   const Tiling<T>& tiling_;
   Sharpness<T> sharpness_;
   bool from_logits_, debias_, degenerate_, windowed_;
-  T top_, gap_;
-  int64_t radius_, peak_[3];
+  T top_, gap_, shrink_;
+  int64_t radius_, peak_[3], begin_ = 0, last_ = 0;  // The window lies between those two entries.
 };
 
 // Sets the statistics that only options need, and returns the moments of the weights.
@@ -87,7 +94,8 @@ template <class T>
 Moments<false> moments_with_options(const Tiling<T>& tiling, const Maps<T>& maps, int64_t map,
                                     Sharpness<T> sharpness, Options options, double* statistics) {
   using V = Vec<T>;
-  const Survey whole = survey(tiling, maps, map, sharpness.negate(), true);
+  const Survey whole =
+      survey(tiling, maps, map, sharpness.negate(), options.debias, options.debias || options.window);
   if (!options.from_logits && whole.lowest < 0) {
     fail("from_logits=False takes non-negative weights, but map ", map, " holds ", whole.lowest);
   }
@@ -214,8 +222,8 @@ struct Backward {
         gradients(Maps<T>::output(grad_logits, tiling)),
         beta_gradients(grad_betas.data<T>()) {}
 
-  // Without Full, the polynomial is linear and there are no other terms.
-  template <int Axes, bool Full, class Slope>
+  // Without Full, there are no other terms; without Quadratic, the polynomial is linear.
+  template <int Axes, bool Full, bool Quadratic, class Slope>
   GEOMOPS_INLINE void run(int64_t map, Sharpness<T> sharpness, const double* record, const Pullback& pull,
                           T gain, Slope slope) const {
     const T top = record[kTop];
@@ -237,7 +245,7 @@ struct Backward {
             unroll<Axes>([&](auto i) GEOMOPS_LAMBDA {
               away[i] = load<V>(tiling.position[i] + first) - center[i];
               V factor = splat<V>(linear[i]);
-              if constexpr (Full)
+              if constexpr (Quadratic)
                 unroll<i + 1>([&](auto j)
                                   GEOMOPS_LAMBDA { factor += quadratic[pair_index(i, j)] * away[j]; });
               polynomial += factor * away[i];
@@ -263,7 +271,7 @@ struct Backward {
                                   const Pullback& pull) const {
     const T top = record[kTop], rate = sharpness.rate();
     const auto with = [&](auto slope) GEOMOPS_LAMBDA {
-      run<Axes, Full>(map, sharpness, record, pull, sharpness.beta, slope);
+      run<Axes, Full, Full>(map, sharpness, record, pull, sharpness.beta, slope);
     };
     if (!is_finite(top)) return with([](V, const Tile&, int64_t) { return V{}; });
     with([=](V h, const Tile&, int64_t) GEOMOPS_LAMBDA { return vexp2((h - top) * rate); });
@@ -311,11 +319,10 @@ void soft_argmax_backward(const Tensor& logits, const Tensor& betas, double beta
           pull.at_first -= weighting.slope_at_cut() * pull.linear[i] * record[kPull + i] / 2;
         pull.everywhere = pull.at_first / record[kFinite];
       }
-      backward.template run<3, true>(
+      backward.template run<3, true, false>(
           map, sharpness, record, pull, weighting.degenerate() ? 0 : weighting.gain(),
-          [&](Vec<T> h, const Tile& tile, int64_t first) GEOMOPS_LAMBDA {
-            return weighting.reaches(tile) ? weighting.at(h, tile, first).slope : Vec<T>{};
-          });
+          [&](Vec<T> h, const Tile& tile, int64_t first)
+              GEOMOPS_LAMBDA { return weighting.at(h, tile, first).slope; });
     });
   });
 }

@@ -89,7 +89,7 @@ struct Divergence {
   // The log of a Gaussian's sum over the grid, or the plain sum of a target map.
   double target_norm(int64_t map, const Gaussian& gaussian) const {
     if (!centers) {
-      const Survey whole = survey(tiling, targets, map, false, false);
+      const Survey whole = survey(tiling, targets, map, false, false, false);
       if (whole.lowest < 0) fail("target must not be negative, but map ", map, " holds ", whole.lowest);
       return is_finite(whole.top) ? whole.sum : kNaN<double>;
     }

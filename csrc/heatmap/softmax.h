@@ -126,8 +126,10 @@ struct Survey {
 };
 
 // With `shifted`, entries are summed as distances from the maximum, which a large offset cannot blur.
+// Only `locate` finds the first maximum.
 template <class T>
-Survey survey(const Tiling<T>& tiling, const Maps<T>& maps, int64_t map, bool negate, bool shifted) {
+Survey survey(const Tiling<T>& tiling, const Maps<T>& maps, int64_t map, bool negate, bool shifted,
+              bool locate) {
   using V = Vec<T>;
   return tiling.reduce_tiles(
       [&](const Tile& tile) {
@@ -141,7 +143,7 @@ Survey survey(const Tiling<T>& tiling, const Maps<T>& maps, int64_t map, bool ne
           finite += infinite ? V{} : splat<V>(1);
           sum += infinite ? V{} : h - shift;
         });
-        const int64_t first = tile.start + first_maximum(values, tile.count, top);
+        const int64_t first = locate ? tile.start + first_maximum(values, tile.count, top) : 0;
         return Survey{top, reduce_min(lowest), first, reduce_sum(finite), shift, reduce_sum(sum)};
       },
       Survey::merge);

@@ -6,98 +6,138 @@
 
 namespace geomops {
 
-// A number with its derivative by one input, so that a conversion is written once for both passes.
+// A number with its derivatives by Count inputs, so that a conversion is written once for both passes.
+template <int Count>
 struct Dual {
-  double value, slope;
-  GEOMOPS_INLINE Dual(double value = 0, double slope = 0) : value(value), slope(slope) {}
+  double value, slopes[Count ? Count : 1] = {};
+  GEOMOPS_INLINE Dual(double value = 0) : value(value) {}
+
+  // The result of a function of this and b, or of this alone, from its value and its derivatives.
+  GEOMOPS_INLINE Dual with(Dual b, double result, double by_own, double by_b) const {
+    Dual out = mapped(result, by_own);
+    for (int k = 0; k < Count; ++k) out.slopes[k] += by_b * b.slopes[k];
+    return out;
+  }
+  GEOMOPS_INLINE Dual mapped(double result, double slope) const {
+    Dual out(result);
+    for (int k = 0; k < Count; ++k) out.slopes[k] = slope * slopes[k];
+    return out;
+  }
+
+  friend GEOMOPS_INLINE Dual operator+(Dual a, Dual b) { return a.with(b, a.value + b.value, 1, 1); }
+  friend GEOMOPS_INLINE Dual operator-(Dual a, Dual b) { return a.with(b, a.value - b.value, 1, -1); }
+  friend GEOMOPS_INLINE Dual operator*(Dual a, Dual b) {
+    return a.with(b, a.value * b.value, b.value, a.value);
+  }
 };
 
-GEOMOPS_INLINE Dual operator+(Dual a, Dual b) { return {a.value + b.value, a.slope + b.slope}; }
-GEOMOPS_INLINE Dual operator-(Dual a, Dual b) { return {a.value - b.value, a.slope - b.slope}; }
-GEOMOPS_INLINE Dual operator*(Dual a, Dual b) {
-  return {a.value * b.value, a.slope * b.value + a.value * b.slope};
+template <class Number>
+GEOMOPS_INLINE Number inverse_root(Number a) {
+  const double result = 1 / sqrt(a.value);
+  return a.mapped(result, -0.5 * result * result * result);
 }
 
-GEOMOPS_INLINE Dual inverse_root(Dual a) {
-  const double result = 1 / sqrt(a.value);
-  return {result, -0.5 * result * result * result * a.slope};
+// The sum over n of (-square)^n / (2n + First)!, which is exact to rounding for a square below 16.
+template <int First, int Terms, class Number>
+GEOMOPS_INLINE Number alternating_series(Number square) {
+  double coefficient = 1, value = 0, slope = 0;
+  GEOMOPS_UNROLL
+  for (int k = 2; k <= 2 * Terms - 2 + First; ++k) coefficient /= k;
+  GEOMOPS_UNROLL
+  for (int n = Terms - 1; n >= 0; --n) {
+    slope = -value - square.value * slope, value = coefficient - square.value * value;
+    coefficient *= (2 * n + First) * (2 * n + First - 1);
+  }
+  return square.mapped(value, slope);
 }
 
 // An axis-angle vector to its row-major rotation matrix.
+template <class T>
 struct AxisAngleToMatrix {
-  static constexpr int kInputs = 3, kOutputs = 9;
+  static constexpr int kInputs = 3, kOutputs = 9, kSlopes = 3;
 
-  static GEOMOPS_INLINE void convert(const Dual (&r)[kInputs], Dual (&out)[kOutputs]) {
-    const Dual square = r[0] * r[0] + r[1] * r[1] + r[2] * r[2];
-    Dual sine, versine;  // sin(angle) / angle and (1 - cos(angle)) / angle².
-    if (square.value < 0.25) {
-      for (int n = 7; n > 0; --n) {
-        sine = 1 - square * sine * (1.0 / (2 * n * (2 * n + 1)));
-        versine = 1 - square * versine * (1.0 / ((2 * n + 1) * (2 * n + 2)));
-      }
-      versine = versine * 0.5;
+  template <class Number>
+  static GEOMOPS_INLINE void convert(const Number (&r)[kInputs], Number (&out)[kOutputs]) {
+    constexpr int kTerms = sizeof(T) == 4 ? 11 : 16;
+    const Number square = r[0] * r[0] + r[1] * r[1] + r[2] * r[2];
+    Number sine, versine;  // sin(angle) / angle and (1 - cos(angle)) / angle².
+    if (square.value < 16) {
+      sine = alternating_series<1, kTerms>(square), versine = alternating_series<2, kTerms>(square);
     } else {
-      const Dual inverse = inverse_root(square), angle = square * inverse;
+      const Number inverse = inverse_root(square), angle = square * inverse;
       const double s = sin(angle.value), c = cos(angle.value);
-      sine = Dual(s, c * angle.slope) * inverse, versine = Dual(1 - c, s * angle.slope) * inverse * inverse;
+      sine = angle.mapped(s, c) * inverse, versine = angle.mapped(1 - c, s) * inverse * inverse;
     }
+    GEOMOPS_UNROLL
     for (int i = 0; i < 3; ++i) {
       const int j = (i + 1) % 3, k = (i + 2) % 3;
       out[4 * i] = 1 - versine * (r[j] * r[j] + r[k] * r[k]);
-      out[3 * j + k] = versine * r[j] * r[k] - sine * r[i],
-                  out[3 * k + j] = versine * r[j] * r[k] + sine * r[i];
+      out[3 * j + k] = versine * r[j] * r[k] - sine * r[i];
+      out[3 * k + j] = versine * r[j] * r[k] + sine * r[i];
     }
   }
 };
 
 // A rigid row-major 4 x 4 matrix to a unit dual quaternion.
 struct RigidToDualQuaternion {
-  static constexpr int kInputs = 16, kOutputs = 8;
+  static constexpr int kInputs = 16, kOutputs = 8, kSlopes = 2;
 
-  static GEOMOPS_INLINE void convert(const Dual (&m)[kInputs], Dual (&out)[kOutputs]) {
+  template <class Number>
+  static GEOMOPS_INLINE void convert(const Number (&m)[kInputs], Number (&out)[kOutputs]) {
     // Row i of this matrix is the quaternion times 4 q_i. The largest row loses no digits.
-    const Dual wx = m[9] - m[6], wy = m[2] - m[8], wz = m[4] - m[1], xy = m[1] + m[4], xz = m[2] + m[8],
-               yz = m[6] + m[9];
-    const Dual rows[4][4] = {{1 + m[0] + m[5] + m[10], wx, wy, wz},
-                             {wx, 1 + m[0] - m[5] - m[10], xy, xz},
-                             {wy, xy, 1 - m[0] + m[5] - m[10], yz},
-                             {wz, xz, yz, 1 - m[0] - m[5] + m[10]}};
+    const Number wx = m[9] - m[6], wy = m[2] - m[8], wz = m[4] - m[1], xy = m[1] + m[4], xz = m[2] + m[8],
+                 yz = m[6] + m[9];
+    const Number rows[4][4] = {{1 + m[0] + m[5] + m[10], wx, wy, wz},
+                               {wx, 1 + m[0] - m[5] - m[10], xy, xz},
+                               {wy, xy, 1 - m[0] + m[5] - m[10], yz},
+                               {wz, xz, yz, 1 - m[0] - m[5] + m[10]}};
     int best = 0;
     for (int i = 1; i < 4; ++i) best = rows[i][i].value > rows[best][best].value ? i : best;
-    const Dual* q = rows[best];
-    const Dual scale = inverse_root(q[0] * q[0] + q[1] * q[1] + q[2] * q[2] + q[3] * q[3]);
+    const Number* q = rows[best];
+    const Number scale = inverse_root(q[0] * q[0] + q[1] * q[1] + q[2] * q[2] + q[3] * q[3]);
     for (int i = 0; i < 4; ++i) out[i] = q[i] * scale;
-    const Vec3<Dual> half{m[3] * 0.5, m[7] * 0.5, m[11] * 0.5}, real{out[1], out[2], out[3]};
+    const Vec3<Number> half{m[3] * 0.5, m[7] * 0.5, m[11] * 0.5}, real{out[1], out[2], out[3]};
     out[4] = 0 - dot(half, real);
     write3(out + 5, half * out[0] + cross(half, real));
   }
 };
 
-// Without `upstream` this fills the outputs, and with it the gradient by each input.
-template <class Conversion, class T>
+// With no Slopes this fills the outputs. Otherwise each task finds the gradient by so many inputs.
+template <class Conversion, int Slopes, class T>
 void convert_each(const T* source, int64_t count, const T* upstream, T* target) {
-  constexpr int kInputs = Conversion::kInputs, kOutputs = Conversion::kOutputs;
-  const int per_joint = upstream ? kInputs : 1;
+  constexpr int kInputs = Conversion::kInputs, kOutputs = Conversion::kOutputs,
+                kTasks = Slopes ? kInputs / Slopes : 1;
   launch(
-      count * per_joint, 150, GEOMOPS_BODY(int64_t task) {
-        const int64_t joint = task / per_joint;
-        Dual in[kInputs], out[kOutputs];
-        for (int k = 0; k < kInputs; ++k) in[k] = Dual(source[joint * kInputs + k], k == task % per_joint);
+      count * kTasks, 40 * (1 + Slopes), GEOMOPS_BODY(int64_t task) {
+        const int64_t joint = task / kTasks;
+        Dual<Slopes> in[kInputs], out[kOutputs];
+        GEOMOPS_UNROLL
+        for (int k = 0; k < kInputs; ++k) {
+          in[k] = source[joint * kInputs + k];
+          for (int s = 0; s < Slopes; ++s) in[k].slopes[s] = k == task % kTasks * Slopes + s;
+        }
         Conversion::convert(in, out);
-        double sum = 0;
-        for (int k = 0; k < kOutputs; ++k)
-          upstream ? void(sum += upstream[joint * kOutputs + k] * out[k].slope)
-                   : void(target[joint * kOutputs + k] = out[k].value);
-        if (upstream) target[task] = sum;
+        for (int k = 0; !Slopes && k < kOutputs; ++k) target[joint * kOutputs + k] = out[k].value;
+        for (int s = 0; s < Slopes; ++s) {
+          double sum = 0;
+          for (int k = 0; k < kOutputs; ++k) sum += upstream[joint * kOutputs + k] * out[k].slopes[s];
+          target[task * Slopes + s] = sum;
+        }
       });
+}
+
+template <class Conversion, class T>
+void convert_or_pull_back(const Tensor& source, const Tensor& upstream, const Tensor& out) {
+  const auto run =
+      upstream ? convert_each<Conversion, Conversion::kSlopes, T> : convert_each<Conversion, 0, T>;
+  run(source.data<T>(), source.items(1), upstream.data<T>(), out.output<T>());
 }
 
 // The size of the last axis says which conversion is meant.
 template <class T>
 void convert_joints(const Tensor& source, const Tensor& upstream, const Tensor& out) {
-  const auto run = source.size(-1) == AxisAngleToMatrix::kInputs ? convert_each<AxisAngleToMatrix, T>
-                                                                 : convert_each<RigidToDualQuaternion, T>;
-  run(source.data<T>(), source.items(1), upstream.data<T>(), out.output<T>());
+  if (source.size(-1) == 3) return convert_or_pull_back<AxisAngleToMatrix<T>, T>(source, upstream, out);
+  convert_or_pull_back<RigidToDualQuaternion, T>(source, upstream, out);
 }
 
 // The three rows of a rigid motion, each as a direction and an offset.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/exp_log.h"
+#include "common/half.h"
 #include "common/threads.h"
 
 namespace geomops {
@@ -17,17 +18,28 @@ struct Output {
   int64_t channels;
   const T* bias = nullptr;
   Activation activation = Activation::None;
+  bool is_bfloat16 = false;  // Then `data` points to those.
 
-  void write(const T* tile, int64_t pitch, int64_t begin, int64_t end) const {
-    with_constant<0, 3>(int(activation), [&, self = *this](auto kind) {
+  void write(T* tile, int64_t pitch, int64_t begin, int64_t end) const {
+    if (!is_bfloat16) return activate(tile, pitch, end - begin, data + begin * channels, channels);
+    activate(tile, pitch, end - begin, tile, pitch);
+    if constexpr (std::is_same_v<T, float>) {
+      for (int64_t row = begin; row < end; ++row)
+        narrow_row(tile + (row - begin) * pitch, channels, reinterpret_cast<BFloat16*>(data) + row * channels,
+                   1);
+    }
+  }
+
+  void activate(const T* tile, int64_t pitch, int64_t rows, T* target, int64_t step) const {
+    with_constant<0, 3>(int(activation), [=, self = *this](auto kind) {
       for_vectors<V>(self.channels, [&](int64_t c, auto count) GEOMOPS_LAMBDA {
         const V shift = self.bias ? load_first<V>(self.bias + c, count) : V{};
-        for (int64_t row = begin; row < end; ++row) {
-          V y = load<V>(tile + (row - begin) * pitch + c) + shift;
+        for (int64_t row = 0; row < rows; ++row) {
+          V y = load<V>(tile + row * pitch + c) + shift;
           if constexpr (Activation(kind.value) == Activation::Relu) y = vmax(V{}, y);
           if constexpr (Activation(kind.value) == Activation::Elu) y = y < 0 ? vexpm1(y) : y;
           if constexpr (Activation(kind.value) == Activation::LeakyRelu) y = y < 0 ? y * T(kLeak) : y;
-          store_first(self.data + row * self.channels + c, y, count);
+          store_first(target + row * step + c, y, count);
         }
       });
     });

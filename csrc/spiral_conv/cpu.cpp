@@ -22,6 +22,27 @@ void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& weight, c
   });
 }
 
+// Runs a bfloat16 convolution on pairs of channels, and returns true, where that is the fastest way.
+bool spiral_conv_of_pairs(const Tensor& x, const Tensor& spirals, const Tensor& weight, const Tensor& bias,
+                          Activation activation, bool is_depthwise, const Tensor& out) {
+  const int64_t in = x.size(-1), channels = out.size(-1);
+  const auto as_pairs = [](const Tensor& tensor) {
+    return reinterpret_cast<float*>(tensor.data<BFloat16>());
+  };
+  if (!has_fast_pairs() || x.dtype != DType::BFloat16 || is_depthwise || in % 2 ||
+      is_narrow<float>(in / 2, channels) || out.numel() == 0)
+    return false;
+  if ((uintptr_t(x.pointer) | uintptr_t(weight.pointer)) % sizeof(float)) return false;
+  out.output<BFloat16>();
+  Buffer<float> shift(channels, 0);
+  if (bias) widen_row(bias.data<BFloat16>(), 1, channels, shift.data());
+  const SpiralLists lists(x, spirals);
+  gather_and_multiply<SpiralLists, float, true>(
+      lists, as_pairs(x), WeightView<const float>::forward(as_pairs(weight), lists.slots, in / 2, channels),
+      {as_pairs(out), channels, shift.data(), activation, true}, nullptr, {});
+  return true;
+}
+
 void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& starts, const Tensor& readers,
                           const Tensor& owners, const Tensor& weight, Activation activation,
                           bool is_depthwise, const Tensor& out, const Tensor& upstream, const Tensor& grad_x,
@@ -61,6 +82,7 @@ void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& 
 }
 
 GEOMOPS_KERNEL(spiral_conv);
+GEOMOPS_KERNEL(spiral_conv_of_pairs);
 GEOMOPS_KERNEL(spiral_conv_backward);
 
 }  // namespace

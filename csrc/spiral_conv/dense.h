@@ -37,6 +37,27 @@ struct WeightView {
     return offsets(with_slots ? slots : 1, slot_stride, gathered, gathered_stride);
   }
   std::vector<int64_t> other_offsets(bool with_slots) const { return flipped().gathered_offsets(with_slots); }
+
+  // From a (slots * gathered, other) matrix. One of the two channel strides is 1.
+  void assign(const T* matrix, int64_t pitch) const {
+    using V = Vec<T>;
+    const int64_t blocks = ceil_div(gathered, kLanes<V>);
+    parallel_for(slots * blocks, 4 * other, [&](int64_t task) {
+      const int64_t slot = task / blocks, first = task % blocks * kLanes<V>;
+      const int count = std::min<int64_t>(kLanes<V>, gathered - first);
+      const T* source = matrix + (slot * gathered + first) * pitch;
+      T* target = data + slot * slot_stride + first * gathered_stride;
+      if (other_stride == 1) {
+        for (int k = 0; k < count; ++k) std::copy_n(source + k * pitch, other, target + k * gathered_stride);
+        return;
+      }
+      for_vectors<V>(other, [&](int64_t n, auto columns) GEOMOPS_LAMBDA {
+        transpose_block<V>(
+            columns, count, [&](int k) { return source + k * pitch + n; },
+            [&](int i) { return target + (n + i) * other_stride; });
+      });
+    });
+  }
 };
 
 // Puts `width` channels of one slot into the tile, whose rows are zero already where lists have gaps.
@@ -112,8 +133,8 @@ inline int tile_rows(int64_t weight_size, int64_t rows) {
 }
 
 // With G the gathered rows of `source`: out = G weight, if `out.data` is set, and the weight's gradient
-// G^T partner, if `gradient.data` is. One gather serves both.
-template <class Lists, class T>
+// G^T partner, if `gradient.data` is. One gather serves both. Pairs is as in `add_product`.
+template <class Lists, class T, bool Pairs = false>
 void gather_and_multiply(const Lists& lists, const T* source, WeightView<const T> weight, Output<T> out,
                          const T* partner, WeightView<T> gradient) {
   const int64_t depth = weight.slots * weight.gathered, width = weight.other, rows = lists.total_rows();
@@ -136,8 +157,8 @@ void gather_and_multiply(const Lists& lists, const T* source, WeightView<const T
       gatherer.for_blocks(lists, begin, end, source, weight.gathered,
                           [&](T* gathered, int64_t first, int columns) {
                             if (out.data)
-                              multiply_tile<kTilePitch, 1>(gathered, end - begin, panels, first, columns,
-                                                           result.data(), first > 0);
+                              multiply_tile<kTilePitch, 1, Pairs>(gathered, end - begin, panels, first,
+                                                                  columns, result.data(), first > 0);
                             if (!gradient.data) return;
                             // The spare rows of this product are the next block's first, so they must add
                             // zero.
@@ -151,13 +172,7 @@ void gather_and_multiply(const Lists& lists, const T* source, WeightView<const T
   });
   if (!gradient.data) return;
   sum_parts(parts.data(), workers, part);
-  const std::vector<int64_t> offsets = gradient.gathered_offsets(true);
-  parallel_for(ceil_div(depth, 16), 32 * width, [&](int64_t block) {
-    for (int64_t n = 0; n < width; ++n) {
-      for (int64_t k = block * 16; k < std::min(depth, block * 16 + 16); ++k)
-        gradient.data[offsets[k] + n * gradient.other_stride] = parts[k * pitch + n];
-    }
-  });
+  gradient.assign(parts.data(), pitch);
 }
 
 // Whether the result is too narrow to fill the vectors of a gathered product.

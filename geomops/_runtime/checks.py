@@ -1,6 +1,7 @@
 """Argument checks whose errors name the argument, what it was and what is expected."""
 
 import importlib
+import math
 import operator
 import os
 from collections.abc import Collection, Sequence
@@ -134,10 +135,10 @@ def broadcast_batches(**shapes: Sequence[int]) -> tuple[int, ...]:
 def expand_to(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     if tensor.shape == tuple(shape):
         return tensor
-    extra = len(shape) - tensor.dim()
-    if extra < 0 or any(size != 1 and size != shape[extra + i] for i, size in enumerate(tensor.shape)):
+    own, extra = tensor.shape, len(shape) - tensor.dim()
+    if extra < 0 or (own and any(size != 1 and size != shape[extra + i] for i, size in enumerate(own))):
         raise ValueError(f"{name} must broadcast to {tuple(shape)}, got {tuple(tensor.shape)}")
-    return tensor.expand(shape)
+    return tensor.expand(*shape)
 
 
 def check_memory(what: str, size: float, device: torch.device) -> None:
@@ -161,6 +162,6 @@ def optional_module(name: str, purpose: str) -> ModuleType:
 
 
 def check_finite_vertices(vertices: Tensor) -> None:
-    if vertices.numel() and not all(bound.isfinite() for bound in torch.aminmax(vertices)):
+    if vertices.numel() and not all(map(math.isfinite, torch.aminmax(vertices.detach()))):
         place = tuple((~vertices.isfinite().all(-1)).nonzero()[0].tolist())
         raise ValueError(f"vertices must be finite, but vertex {place[-1]} is {vertices[place].tolist()}")

@@ -1,4 +1,4 @@
-"""Contiguous copies of tensors, for the kernels that need them."""
+"""New contiguous tensors, and contiguous copies for the kernels that need them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,29 @@ import torch
 from torch import Tensor
 
 from . import native
+from . import torch_private as private
+
+
+def new_tensor(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """For use inside a kernel's launcher, where nothing is traced."""
+    if like.is_cpu:
+        return private.empty_on_cpu(tuple(shape), contiguous_strides(shape), dtype)
+    return like.new_empty(shape, dtype=dtype)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = (), 1
+    for size in shape[::-1]:
+        strides, step = (step, *strides), step * (size or 1)  # type: ignore[assignment]
+    return strides
+
+
+def difference(a: Tensor, b: Tensor) -> Tensor:
+    """a - b in the shape of a. For a large result, the faults of ordinary pages would cost more than the sum."""
+    result = a.new_empty(a.shape)
+    if result.is_cpu:
+        native.run_cpu("expect_writes", result)
+    return torch.sub(a, b, out=result)
 
 
 def packed(x: Tensor) -> Tensor:

@@ -123,6 +123,7 @@ class Kernel(NamedTuple):
     name: str
     family: str | None = None  # Its file in kernels/, or None if it is in the CUDA module.
     widened: bool = False  # The CPU kernel does not read or write the 16-bit types itself.
+    narrow: str | None = None  # A CPU kernel to try first for those. It returns whether it ran.
 
     def takes_directly(self, first: Tensor) -> bool:
         """Whether the call goes to the CPU kernel with no conversion."""
@@ -132,7 +133,8 @@ class Kernel(NamedTuple):
         if self.takes_directly(inputs[0]):
             run_cpu(self.name, *inputs, *outputs)
         elif not on_gpu(inputs[0]):
-            self._run_in_float32(inputs, outputs)
+            if not (self.narrow and run_cpu(self.narrow, *inputs, *outputs)):
+                self._run_in_float32(inputs, outputs)
         elif self.family is None:
             run_cuda(self.name, *inputs, *outputs)
         else:

@@ -1,7 +1,6 @@
 """What runs an op on arguments that have passed its checks, with as little Python as a call allows."""
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from . import native
 from . import torch_private as private
+from .layout import contiguous_strides
 
 Spec = tuple[Sequence[int], torch.dtype]
 Run = Callable[[Any], Any]  # The arguments, as a tuple -> the results.
@@ -19,7 +19,7 @@ Run = Callable[[Any], Any]  # The arguments, as a tuple -> the results.
 def allocator(specs: Sequence[Spec], device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
     """Makes new, contiguous results."""
     if device.type == "cpu":
-        layouts = [(tuple(shape), _strides(shape), dtype) for shape, dtype in specs]
+        layouts = [(tuple(shape), contiguous_strides(shape), dtype) for shape, dtype in specs]
         makers = [functools.partial(private.empty_on_cpu, *layout) for layout in layouts]
     else:
         # A template of one stored number gives a contiguous result.
@@ -29,11 +29,6 @@ def allocator(specs: Sequence[Spec], device: torch.device) -> Callable[[], tuple
         (only,) = makers
         return lambda: (only(),)
     return lambda: tuple([make() for make in makers])
-
-
-def _strides(shape: Sequence[int]) -> tuple[int, ...]:
-    products = itertools.accumulate((max(size, 1) for size in reversed(shape)), operator.mul, initial=1)
-    return tuple(products)[-2::-1] if shape else ()
 
 
 def direct_run(

@@ -67,8 +67,8 @@ def fill_grid(grid: Grid, compute: Callable[[int, int], Tensor], step: int, prog
     whole: Tensor | None = None
     for begin in with_progress(range(0, total, step), progress, "sampling"):
         end = min(begin + step, total)
-        if pieces and not private.transforms_active():
-            # A backward recomputes each run, instead of keeping the activations of all of them.
+        if pieces and end < total and not private.transforms_active():
+            # A backward recomputes each run, instead of keeping the activations of all. It starts with the last.
             piece = checkpoint(compute, begin, end, use_reentrant=False)
         else:
             piece = compute(begin, end)

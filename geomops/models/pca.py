@@ -1,6 +1,7 @@
 """Principal component analysis of samples of any shape."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from .._runtime.checks import (
     check_tensor,
     expand_to,
 )
+from .._runtime.layout import difference
 from ..ops.basis_product import combine, project
 from ..prepared.base import builder, check_version
 from ..reference.face_geometry import safe_inverse
@@ -115,10 +117,11 @@ class PCA(VersionedModule):
                     f"num_components is {wanted}, but {count} samples of {len(like)} numbers allow at most {most}"
                 )
             mean = (stream.summed(stream.total) / count).to(like)
-            for element in (~mean.isfinite()).nonzero()[:1, 0].tolist():
+            if not math.isfinite(mean.abs().max()):
+                element = int((~mean.isfinite()).nonzero()[0])
                 raise ValueError(f"samples must be finite, but element {element} of one is NaN or infinite")
             in_memory = isinstance(batches, list) and len(batches) == 1 and not distributed
-            kept = [batch - mean for batch in stream] if in_memory else None
+            kept = [difference(batch, mean) for batch in stream] if in_memory else None
 
             def centered() -> Iterator[Tensor]:
                 return iter(kept) if kept else (batch - mean for batch in stream)
@@ -132,11 +135,11 @@ class PCA(VersionedModule):
             total = (spread * scale).double().square().sum()
             unit = scale * safe_inverse(total.sqrt()).to(like)  # Keeps the products in range at any scale.
             if kept and count <= min(max(_DIRECT_SIZE, 4 * wanted), len(like)):
-                values, components = from_gram(kept[0] * unit, wanted)
+                values, components = from_gram(kept[0].mul_(unit), wanted)
             elif len(like) <= max(_DIRECT_SIZE, 4 * wanted):
                 parts = ((part * unit).double() for batch in centered() for part in batch.split(4096))
                 values, components = leading(
-                    stream.summed(sum((x.T @ x for x in parts), like.double().diag())), wanted
+                    stream.summed(sum((combine(x.T, x) for x in parts), like.double().diag())), wanted
                 )
             else:
 
@@ -171,13 +174,13 @@ class PCA(VersionedModule):
             self.variance <= torch.finfo(torch.float32).eps ** 2 * self.total_variance, 0
         )
 
-    def _with_arrays(self, x: Tensor) -> tuple[Any, ...]:
-        """x, the components, the mean and the scale, in their common dtype."""
+    def _arrays_for(self, x: Tensor) -> tuple[Any, ...]:
+        """The components, the mean and the scale, in the dtype that they share with x."""
         buffers: Any = self._buffers  # A module's attribute lookup costs as much as a small product.
-        tensors = x, buffers["components"], buffers["mean"], buffers["scale"]
-        if x.dtype == tensors[1].dtype:
-            return tensors
-        return tuple(as_dtype(tensor, torch.promote_types(x.dtype, tensors[1].dtype)) for tensor in tensors)
+        arrays = buffers["components"], buffers["mean"], buffers["scale"]
+        if x.dtype == arrays[0].dtype:
+            return arrays
+        return tuple(as_dtype(array, torch.promote_types(x.dtype, arrays[0].dtype)) for array in arrays)
 
     def encode(self, samples: Tensor, *, whiten: bool = False, mask: Tensor | None = None) -> Tensor:
         """(..., *shape) to (..., K) codes; with `whiten`, of unit variance.
@@ -186,12 +189,12 @@ class PCA(VersionedModule):
         likeliest such codes if several fit equally.
         """
         check_floating("samples", samples)
-        samples, basis, mean, scale = self._with_arrays(samples)
-        if samples.shape[1 - basis.dim() :] != mean.shape:
-            check_shape("samples", samples, ..., *mean.shape)
+        basis, mean, scale = self._arrays_for(samples)
         if mask is None:
+            samples = samples if basis.dtype != torch.float64 else as_dtype(samples, basis.dtype)
             codes = project(samples, basis, mean, scale)
             return codes * safe_inverse(self._deviations()) if whiten else codes
+        check_shape("samples", samples, ..., *mean.shape)
         dims, deviations, offsets, basis = (
             mean.dim(),
             self._deviations(),
@@ -212,8 +215,8 @@ class PCA(VersionedModule):
     def decode(self, codes: Tensor, *, whiten: bool = False) -> Tensor:
         """(..., K or fewer) codes to (..., *shape)."""
         check_floating("codes", codes)
-        codes, basis, mean, scale = self._with_arrays(codes)
-        count = basis.shape[0]
+        basis, mean, scale = self._arrays_for(codes)
+        codes, count = as_dtype(codes, basis.dtype), basis.shape[0]
         if codes.dim() == 0 or (used := codes.shape[-1]) > count:
             raise ValueError(f"codes must have shape (..., {count} or fewer), got {tuple(codes.shape)}")
         codes = codes * self._deviations()[:used] if whiten else codes

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._runtime import native
-from .._runtime.checks import accumulation_dtype, check_exact
+from .._runtime.checks import accumulation_dtype, check_exact, check_floating
 from .._runtime.layout import contiguous
 from .._runtime.op import Op, Spec, Tensors
 from ..reference import basis_product as reference
 
 
 class _Arguments(NamedTuple):
-    x: Tensor
+    x: Tensor  # Samples may have 16 bits where the rest is float32.
     basis: Tensor  # (K, *shape)
     mean: Tensor | None
     scale: Tensor | None
@@ -30,13 +30,19 @@ class _BasisProduct(Op[_Arguments]):
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
         dtype = accumulation_dtype(a.x.dtype)
-        check_exact("x", a.x, dtype, ..., "N")
+        check_floating("x", a.x)
         check_exact("basis", a.basis, dtype, ..., "K", "N")
         count, *shape = a.basis.shape
         check_exact("mean", a.mean, dtype, *shape)
         check_exact("scale", a.scale, dtype, *shape)
         given, found = (shape, [count]) if a.projects else ([count], shape)
-        check_exact("x", a.x, dtype, ..., *given)
+        check_exact(
+            "x (the samples)" if a.projects else "x (the codes)",
+            a.x,
+            a.x.dtype if a.projects else dtype,
+            ...,
+            *given,
+        )
         return (((*a.x.shape[: -len(given)], *found), dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
@@ -56,7 +62,7 @@ def _multiply(*arguments: Any) -> Tensor:
     # A model that was cast to 16 bits stays in them, where torch has the faster product.
     return (
         reference.basis_product(*arguments)
-        if arguments[0].dtype.itemsize == 2
+        if arguments[1].dtype.itemsize == 2
         else _basis_product(*arguments)[0]
     )
 

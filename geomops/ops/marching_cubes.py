@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._runtime import native
 from .._runtime import op as op_helper
+from .._runtime import torch_private as private
 from .._runtime.checks import (
     accumulation_dtype,
     at_least_float32,
@@ -18,11 +19,11 @@ from .._runtime.checks import (
     check_tensor,
     check_type,
 )
-from .._runtime.layout import contiguous, packed
+from .._runtime.layout import contiguous, new_tensor, packed
 from .._runtime.op import Op, Spec, Tensors
 from ..prepared.cube_cases import cube_cases
 from ..prepared.grid import Grid
-from ..reference.marching_cubes import Crossings, as_scalars, find_crossings, formula, index_grid
+from ..reference.marching_cubes import Crossings, as_scalars, find_crossings, formula
 
 
 def _check(values: Tensor, level: float) -> None:
@@ -33,23 +34,20 @@ def _check(values: Tensor, level: float) -> None:
         )
 
 
-def _new_crossings(like: Tensor, vertices: int, faces: int) -> tuple[Tensor, ...]:
-    shapes = ((vertices, 4), torch.int32), ((vertices, 2), torch.int64), ((faces, 3), torch.int64)
-    return tuple(like.new_empty(shape, dtype=dtype) for shape, dtype in shapes)
+def _crossing_specs(vertices: Any, faces: Any) -> Sequence[Spec]:
+    return ((vertices, 4), torch.int32), ((vertices, 2), torch.int64), ((faces, 3), torch.int64)
 
 
 def _run(values: Tensor, level: float) -> tuple[Tensor, ...]:
     _check(values, level)
-    values, cases, rows = packed(values), cube_cases(values.device), values.shape[0] * values.shape[1]
-    bits = values.new_zeros(
-        (values.shape[0] + 2, values.shape[1] + 2, -(-values.shape[2] // 64) + 1, 2), dtype=torch.int64
-    )
-    counts = bits.new_empty((3, rows))
+    values, cases, (x, y, z) = packed(values), cube_cases(values.device), values.shape
+    bits = new_tensor(values, (x + 2, y + 2, -(-z // 64) + 1, 2), torch.int64).zero_()
+    counts = new_tensor(values, (3, x * y), torch.int64)
     native.run_native("count_surface", values, level, cases, bits, counts)
-    for row in counts:
-        row.cumsum_(0)  # One row at a time, which is the form that CUDA scans quickly.
-    vertex_count, face_count, undefined = counts[:, -1].tolist()
-    edges, ends, faces = _new_crossings(values, vertex_count, face_count)
+    for rows in (counts,) if counts.is_cpu else counts:
+        rows.cumsum_(-1)  # CUDA scans quickly only one row at a time.
+    vertex_count, face_count, undefined = counts.select(1, -1).tolist()
+    edges, ends, faces = [new_tensor(values, *spec) for spec in _crossing_specs(vertex_count, face_count)]
     native.run_native("emit_surface", values, cases, bits, counts, edges, ends, faces)
     if undefined:  # A crossed edge has no face if all cells around it hold a NaN.
         used, faces = faces.unique(return_inverse=True)
@@ -60,7 +58,8 @@ def _run(values: Tensor, level: float) -> tuple[Tensor, ...]:
 def _fake(values: Tensor, level: float) -> tuple[Tensor, ...]:
     _check(values, level)
     sizes = torch.library.get_ctx()
-    return _new_crossings(values, sizes.new_dynamic_size(), sizes.new_dynamic_size())  # type: ignore[arg-type]
+    specs = _crossing_specs(sizes.new_dynamic_size(), sizes.new_dynamic_size())
+    return tuple(values.new_empty(shape, dtype=dtype) for shape, dtype in specs)
 
 
 # This gives the connectivity, which has no derivative, and whose size depends on the data.
@@ -106,17 +105,22 @@ _place_vertices = _PlaceVertices()
 
 
 def find_surface(values: Tensor, level: float) -> Crossings:
+    if private.is_plain_eager() and native.signature((values,)):
+        return Crossings(*_run(values, level))
     find = _connect if values.device.type in op_helper.KERNEL_DEVICES else find_crossings
     return Crossings(*find(values.detach(), level))
 
 
 def values_at(values: Tensor, nodes: Tensor) -> Tensor:
+    if not private.may_be_differentiated(values):
+        return values.take(nodes)  # One call, but its backward is slow and not repeatable.
     return values.flatten().index_select(0, nodes.view(-1)).view(nodes.shape)
 
 
-def place_vertices(values: Tensor, edges: Tensor, grid: Grid, level: float) -> Tensor:
+def place_vertices(values: Tensor, edges: Tensor, grid: Grid | None, level: float) -> Tensor:
     values = at_least_float32(values)
-    return _place_vertices(values, edges, list(grid.lower), list(grid.spacing), level)[0]
+    frame = ((0.0,) * 3, (1.0,) * 3) if grid is None else (grid.lower, grid.spacing)
+    return _place_vertices(values, edges, *frame, level)[0]
 
 
 def marching_cubes(values: Tensor, grid: Grid | None = None, *, level: float = 0.0) -> tuple[Tensor, Tensor]:
@@ -134,4 +138,4 @@ def marching_cubes(values: Tensor, grid: Grid | None = None, *, level: float = 0
         check_shape("values", values, *grid.shape)
     values, level = as_scalars(values, float(level))
     edges, ends, faces = find_surface(values, level)
-    return place_vertices(values_at(values, ends), edges, grid or index_grid(values.shape), level), faces
+    return place_vertices(values_at(values, ends), edges, grid, level), faces

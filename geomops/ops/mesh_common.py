@@ -13,13 +13,14 @@ from torch import Tensor
 from .._runtime import native
 from .._runtime.checks import (
     accumulation_dtype,
+    as_dtype,
     at_least_float32,
     check_exact,
     check_floating,
     check_integer,
     check_shape,
 )
-from .._runtime.layout import contiguous
+from .._runtime.layout import contiguous, new_tensor
 from .._runtime.op import Op, Spec, Tensors
 from ..prepared.topology import as_faces
 from ..prepared.triangle_tree import MESHES, SIZES, TriangleTree, face_orientations
@@ -64,16 +65,20 @@ def structure_of(a: Any) -> tuple[Any, ...]:
     if a.tree is None:
         built = TriangleTree([(a.vertices[0], a.faces)])
         return a.vertices.contiguous(), built.faces, built.data, built.sizes
-    return *contiguous(a.vertices, a.faces.int(), a.tree), a.sizes
+    return *contiguous(a.vertices, as_dtype(a.faces, torch.int32), a.tree), a.sizes
 
 
 def refit(structure: Sequence[Any], cached: Tensor | None = None) -> tuple[Any, ...]:
     """The arguments that every query kernel starts with: the structure, then fitted, cached and stale."""
     vertices = structure[0]
-    shape = len(vertices), native.run_native("mesh_geometry_bytes", *structure)
+    shape = vertices.shape[0], native.run_native("mesh_geometry_bytes", *structure)
     if cached is not None and (cached.shape != shape or not cached.is_contiguous()):
         cached = None
-    geometry = vertices.new_empty(shape, dtype=torch.uint8), cached, vertices.new_zeros(1, dtype=torch.int32)
+    geometry = (
+        new_tensor(vertices, shape, torch.uint8),
+        cached,
+        new_tensor(vertices, (1,), torch.int32).zero_(),
+    )
     native.run_native("mesh_refit", *structure, *geometry)
     return *structure, *geometry
 

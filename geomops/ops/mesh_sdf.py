@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import native
-from .._runtime.checks import check_exact
+from .._runtime.checks import as_dtype, check_exact
 from .._runtime.layout import contiguous
 from .._runtime.op import Op, Spec, Tensors
 from .._runtime.torch_private import may_be_differentiated
@@ -60,7 +60,7 @@ class _MeshSDF(Op[_Arguments]):
         return [*tensors, *[None] * (4 - len(self.outputs))]
 
     def forward(self, a: _Arguments, results: Tensors) -> None:
-        if len(a.vertices) == 0:
+        if a.vertices.shape[0] == 0:
             return
         mesh, queries = common.refit(common.structure_of(a), a.geometry), contiguous(a.points, a.index)
         outputs = *self._padded(results[:-2]), *results[-2:]
@@ -71,7 +71,7 @@ class _MeshSDF(Op[_Arguments]):
         by_corners = a.points.new_empty((*a.points.shape, 3)) if needs[1] else None
         rows = a.points.new_empty(a.points.shape, dtype=torch.int64) if needs[1] else None
         given = contiguous(a.points, a.index, *results[-2:], *self._padded(gradients))
-        mesh = *contiguous(a.vertices, a.faces.int()), common.mesh_count(a)
+        mesh = *contiguous(a.vertices, as_dtype(a.faces, torch.int32)), common.mesh_count(a)
         native.run_native("mesh_sdf_backward", *mesh, *given, by_points, by_corners, rows)
         if by_corners is None or rows is None:
             return by_points, None

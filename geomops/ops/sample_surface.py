@@ -1,12 +1,17 @@
 """Random points on a mesh."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_count
+from .._runtime import native
+from .._runtime.checks import accumulation_dtype, as_count, check_exact
+from .._runtime.layout import contiguous
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.topology import Topology
+from ..reference.sample_surface import choose, corner_rows, formula
 from .face_geometry import face_areas
 from .laplacian_loss import widened
 
@@ -17,6 +22,78 @@ class SurfaceSamples(NamedTuple):
     barycentric: Tensor  # (..., N, 3)
 
 
+class _Arguments(NamedTuple):
+    vertices: Tensor
+    areas: Tensor
+    shares: Tensor  # Uniform numbers that choose the faces. In float32 they would skip small ones.
+    offsets: Tensor  # Two more per sample, for the place in its face.
+    faces: Tensor
+    face_starts: Tensor  # Of each packed mesh.
+
+
+def _share_dtype(like: Tensor) -> torch.dtype:
+    return torch.float32 if like.is_mps else torch.float64  # MPS has no float64.
+
+
+class _SampleSurface(Op[_Arguments]):
+    """On a GPU, torch's own scan, search and gather do the work."""
+
+    name = "sample_surface"
+    Arguments = _Arguments
+    notes = ("face", "barycentric")
+    differentiable = ("vertices",)
+    batched = ("vertices", "areas", "shares", "offsets")
+
+    def describe(self, a: _Arguments) -> Sequence[Spec]:
+        dtype, batch = accumulation_dtype(a.vertices.dtype), a.vertices.shape[:-2]
+        check_exact("vertices", a.vertices, dtype, ..., "V", 3)
+        check_exact("faces", a.faces, torch.int32, "F", 3)
+        check_exact("face_starts", a.face_starts, torch.int32, "meshes + 1")
+        check_exact("areas", a.areas, dtype, *batch, a.faces.shape[0])
+        check_exact("shares", a.shares, _share_dtype(a.vertices), *batch, "N")
+        check_exact("offsets", a.offsets, dtype, *a.shares.shape, 2)
+        if a.faces.shape[0] == 0 or a.vertices.shape[-2] == 0:
+            raise ValueError("vertices must give every mesh a finite, positive area to sample")
+        if a.face_starts.shape[0] < 2 or a.shares.shape[-1] % (a.face_starts.shape[0] - 1):
+            raise ValueError(
+                f"face_starts must split the {a.shares.shape[-1]} shares evenly among its meshes"
+            )
+        return ((*a.shares.shape, 3), dtype), (a.shares.shape, torch.int64), ((*a.shares.shape, 3), dtype)
+
+    def forward(self, a: _Arguments, results: Tensors) -> None:
+        if not native.on_gpu(a.vertices):
+            native.run_cpu("sample_surface", *contiguous(*a), *results)
+            return
+        notes = self.reference_notes(a)
+        for result, value in zip(results, (formula(a.vertices, _in_range(a), *notes), *notes), strict=True):
+            result.copy_(value)
+
+    def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        found, (_, face, barycentric) = self.new_gradient("vertices", a.vertices), results
+        if native.on_gpu(a.vertices):
+            terms = (barycentric.unsqueeze(-1) * gradients[0].unsqueeze(-2)).flatten(-3, -2)
+            found.zero_().scatter_add_(-2, corner_rows(_in_range(a), face.clamp(0, len(a.faces) - 1)), terms)
+        else:
+            native.run_cpu(
+                "sample_surface_backward", *contiguous(gradients[0], a.faces, face, barycentric), found
+            )
+        return (found,)
+
+    def reference_notes(self, a: _Arguments) -> Tensors:
+        return choose(a.areas, a.shares, a.offsets, a.face_starts)
+
+    def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
+        return (formula(a.vertices, a.faces, *notes),)
+
+
+def _in_range(a: _Arguments) -> Tensor:
+    """A bad index would stop the GPU for the whole process."""
+    return a.faces.clamp(0, a.vertices.shape[-2] - 1)
+
+
+sample_op = _SampleSurface()
+
+
 def sample_surface(
     vertices: Tensor, topology: Topology, count: int, *, generator: torch.Generator | None = None
 ) -> SurfaceSamples:
@@ -25,29 +102,13 @@ def sample_surface(
     A packed topology adds an axis of meshes: the points are (..., meshes, N, 3).
     """
     vertices, count = widened("vertices", vertices, topology), as_count("count", count)
+    meshes, batch, device = len(topology.sizes), vertices.shape[:-2], vertices.device
+    shares = torch.rand(
+        (*batch, meshes * count), generator=generator, dtype=_share_dtype(vertices), device=device
+    )
+    offsets = torch.rand((*shares.shape, 2), generator=generator, dtype=vertices.dtype, device=device)
     areas = face_areas(vertices.detach(), topology)
-    wide = torch.float32 if areas.is_mps else torch.float64  # A float32 sum would skip small faces.
-    meshes, batch = len(topology.sizes), areas.shape[:-1]
-    face_meshes = None if topology.vertex_meshes is None else topology.vertex_meshes[topology.faces[:, 0]]
-    if face_meshes is None:
-        totals = areas.sum(-1, keepdim=True, dtype=wide)
-    else:
-        totals = areas.new_zeros((*batch, meshes), dtype=wide).index_add(-1, face_meshes, areas.to(wide))
-    if areas.shape[-1] == 0 or (
-        totals.is_cpu and not torch.compiler.is_compiling() and not (totals > 0).all()
-    ):
-        raise ValueError("vertices must give every mesh a finite, positive area to sample")
-    # Mesh m owns the stretch from m to m + 1.
-    cumulative = (areas / (totals if face_meshes is None else totals[..., face_meshes])).cumsum(-1)
-    random = torch.rand((3, *batch, meshes, count), generator=generator, dtype=wide, device=areas.device)
-    positions = (random[0] + torch.arange(meshes, device=areas.device).unsqueeze(-1)).flatten(-2)
-    face = torch.searchsorted(cumulative, positions, right=True).clamp_max(areas.shape[-1] - 1)
-    root, turn = random[1].flatten(-2).sqrt(), random[2].flatten(-2)
-    barycentric = torch.stack([1 - root, root * (1 - turn), root * turn], dim=-1).to(vertices.dtype)
-    corners = vertices.gather(-2, topology.faces[face].flatten(-2).unsqueeze(-1).expand(*batch, -1, 3))
-    points = (corners.unflatten(-2, (meshes * count, 3)) * barycentric.unsqueeze(-1)).sum(-2)
-    if face_meshes is None:
-        return SurfaceSamples(points, face, barycentric)
+    parts = sample_op(vertices, areas, shares, offsets, topology.triangles, topology.face_starts)
     return SurfaceSamples(
-        *(part.unflatten(len(batch), (meshes, count)) for part in (points, face, barycentric))
+        *(parts if meshes == 1 else (x.unflatten(len(batch), (meshes, count)) for x in parts))
     )

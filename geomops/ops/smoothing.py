@@ -11,7 +11,7 @@ from .laplacian_loss import widened
 def _smooth(
     vertices: Tensor, topology: Topology, iterations: int, steps: tuple[float, ...], weights: str
 ) -> Tensor:
-    vertices = widened("vertices", vertices, topology)
+    vertices = widened("vertices", vertices, topology).contiguous()
     for step in steps * as_count("iterations", iterations):
         factors = make_factors(topology, weights, "degree", vertices, vertices)
         vertices = vertices.sub(apply_factors(vertices, topology, factors), alpha=step)

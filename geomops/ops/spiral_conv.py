@@ -29,7 +29,7 @@ class _Arguments(NamedTuple):
 class _SpiralConv(Op[_Arguments]):
     name = "spiral_conv"
     Arguments = _Arguments
-    kernel = native.Kernel(name, family=name, widened=True)
+    kernel = native.Kernel(name, family=name, widened=True, narrow="spiral_conv_of_pairs")
     backward_kernel = native.Kernel(f"{name}_backward", family=name, widened=True)
     differentiable = ("x", "weight", "bias")
     batched = ("x",)

@@ -36,6 +36,7 @@ class Topology(Prepared):
 
     # What the kernels read. An entry is one direction of an edge, and side 3f + k is opposite corner 3f + k.
     triangles: Tensor  # The faces in int32.
+    face_starts: Tensor  # Of each packed mesh.
     neighbors: Rows
     vertex_entries: Rows
     entry_vertices: Rows
@@ -118,6 +119,7 @@ class Topology(Prepared):
         self._set(
             faces=faces.long(),
             triangles=faces,
+            face_starts=(corner_starts[[0, *itertools.accumulate(sizes)]] // 3),
             edges=edges.long(),
             edge_vectors=edge_vectors(edges, count, edge_meshes, len(sizes)),
             hinges=hinges(

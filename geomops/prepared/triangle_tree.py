@@ -45,13 +45,10 @@ class TriangleTree(Prepared):
     @builder
     def _build(self, meshes: Sequence[tuple[Tensor, Any]]) -> None:
         records, all_slots, all_pairs, all_rivals, all_faces = [], [], [], [], []
-        vertex_total, totals, depth = (
-            0,
-            torch.zeros(5, dtype=torch.int64),
-            0,
-        )  # Faces, leaves, nodes, blocks, pairs.
+        vertex_total = depth = 0
+        totals = [0] * 5  # Faces, leaves, nodes, blocks, pairs.
         for vertices, given in meshes:
-            check_finite_vertices(vertices.detach())
+            check_finite_vertices(vertices)
             faces = as_faces(given, len(vertices))[0].cpu()
             if len(faces) == 0:
                 raise ValueError("faces is empty: a mesh needs at least one face to measure a distance to")
@@ -72,21 +69,21 @@ class TriangleTree(Prepared):
                 all_rivals[-1],
                 counts,
             )
-            record[FIRST_FACE : FIRST_PAIR + 1] = totals
+            *added, own_depth = len(faces), *counts.tolist()
+            record[FIRST_FACE : FIRST_PAIR + 1] = torch.tensor(totals)
             records.append(record)
             all_slots.append(slots)
-            all_pairs.append(pairs[: 2 * counts[3]] + vertex_total)
+            all_pairs.append(pairs[: 2 * added[4]] + vertex_total)
             all_faces.append(faces.add_(vertex_total))
-            vertex_total, depth = vertex_total + len(vertices), max(depth, int(counts[4]))
-            totals[0] += len(faces)
-            totals[1:] += counts[:4]
+            vertex_total, depth = vertex_total + len(vertices), max(depth, own_depth)
+            totals = [total + count for total, count in zip(totals, added, strict=True)]
         device = meshes[0][0].device
         self._set(
             faces=torch.cat(all_faces).to(device),
             data=torch.cat([*records, *all_slots, *all_pairs, *all_rivals]).to(device),
             sizes=[
                 len(meshes),
-                *totals[1:].tolist(),
+                *totals[1:],
                 depth,
                 max(int(record[OPEN_EDGES]) for record in records),
             ],

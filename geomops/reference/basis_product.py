@@ -14,6 +14,7 @@ def basis_product(
 
     with torch.autocast(x.device.type, enabled=False):  # Half precision would cost millimetres.
         if projects:
+            x = x.to(basis.dtype)
             return scaled(x if mean is None else x - mean).flatten(1 - basis.dim()) @ basis.flatten(1).T
         offsets = scaled((x @ basis.flatten(1)).unflatten(-1, basis.shape[1:]))
         return offsets if mean is None else offsets + mean

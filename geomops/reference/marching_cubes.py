@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.checks import accumulation_dtype
+from .._runtime.checks import at_least_float32
 from ..prepared.cube_cases import WIDTH, cube_cases
 from ..prepared.grid import Grid
 
@@ -82,7 +82,7 @@ def as_scalars(values: Tensor, level: float) -> tuple[Tensor, float]:
     """Occupancy becomes a field that is negative inside."""
     if values.dtype == torch.bool:
         return torch.where(values, -1.0, 1.0), 0.0
-    return values.to(accumulation_dtype(values.dtype)), level
+    return at_least_float32(values), level
 
 
 def marching_cubes(values: Tensor, grid: Grid | None = None, *, level: float = 0.0) -> tuple[Tensor, Tensor]:

@@ -27,6 +27,8 @@ class Case:
     reduces: bool = False
     # Whether its GPU kernels are CUDA C++ rather than Triton.
     cuda_module: bool = False
+    # Whether it has GPU kernels of its own, or leaves that work to torch.
+    gpu_kernels: bool = True
     # Inductor takes seconds per graph, so it compiles one case of each op.
     main: bool = False
 

@@ -1,6 +1,8 @@
 import torch
 
 import geomops
+from geomops.ops.sample_surface import sample_op
+from geomops.reference import sample_surface as sampling
 
 from ..meshes import bowl, cube
 from .case import Case, normal
@@ -111,7 +113,30 @@ def normal_loss(variant, prepare, extra):
     )
 
 
+def surface_points(api, mesh, vertices):
+    """The faces are chosen by fixed areas and numbers, so that a step of the vertices cannot change one."""
+    batch, counts = vertices.shape[:-2], (len(mesh.faces), 14, 28)
+    vertices = vertices if vertices.itemsize > 2 else vertices.float()
+    areas, shares, offsets = (
+        (torch.arange(n, device=vertices.device) * 37 % 64 + 0.5).div(64).expand(*batch, n) for n in counts
+    )
+    chosen_by = areas.to(vertices.dtype), shares.double(), offsets.to(vertices.dtype).unflatten(-1, (14, 2))
+    if api is geomops:
+        return sample_op(vertices, *chosen_by, mesh.triangles, mesh.face_starts)[0]
+    return sampling.formula(vertices, mesh.faces, *sampling.choose(*chosen_by, mesh.face_starts))
+
+
 CASES = [
+    Case(
+        "sample_surface",
+        "packed",
+        lambda batch: [normal(*batch, len(VERTICES) + 8, 3)],
+        surface_points,
+        packed,
+        gpu_kernels=False,
+        units=((1,), (1,)),
+        main=True,
+    ),
     edge_loss("zero"),
     edge_loss("packed", hinged, 6, target=0.7),
     edge_loss("lengths", target=None, main=True),

@@ -52,7 +52,7 @@ def in_basis(projects, shape, count, main=False):
 
     def call(api, _, x):
         arrays = (y.to(x.device, x.dtype if x.itemsize > 2 else torch.float32) for y in (basis, mean, scale))
-        x = x if x.itemsize > 2 else x.float()
+        x = x if projects or x.itemsize > 2 else x.float()
         if api is geomops:
             return (project if projects else combine)(x, *arrays)
         return basis_product(x, *arrays, projects, not projects)
