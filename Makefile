@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 PY = $(VENV)/bin/python
 NATIVE = $(wildcard csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu)
 
-.PHONY: demo test build lint format bench gpu-check test-oldest test-wheel cross-compile sanitize clean
+.PHONY: demo test build lint format bench sweep gpu-check test-oldest test-wheel cross-compile sanitize clean
 
 demo: build
 	$(PY) -m geomops demo $(if $(MESH),"$(MESH)")
@@ -28,6 +28,10 @@ format: $(VENV)/test.installed
 
 bench: $(VENV)/bench.installed build
 	$(PY) -m pytest -q benchmarks --benchmark-quiet $(if $(MESHES),--meshes "$(MESHES)") $(if $(OP),-k "$(OP)")
+	$(PY) -m benchmarks.report
+
+sweep: $(VENV)/bench.installed build
+	$(PY) -m benchmarks.sweep $(if $(MESHES),--meshes "$(MESHES)") $(if $(OP),--rows "$(OP)")
 	$(PY) -m benchmarks.report
 
 gpu-check:

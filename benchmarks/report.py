@@ -11,6 +11,7 @@ from pathlib import Path
 
 from geomops.plot import new_figure
 
+from .sweep.table import table as sweep_table
 from .work import BOTH, FORWARD, OURS
 
 ROOT = Path(__file__).parents[1]
@@ -146,15 +147,20 @@ def draw_chart(path, target):
     chart.savefig(target, dpi=100)
 
 
-def updated_page():
-    before, rest = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8").split(START)
+def updated_pages():
+    """Each page, with its results between the two markers."""
     results = "\n\n".join(map(tables, sorted((ROOT / "benchmarks/results").glob("*.csv"))))
-    return f"{before}{START}\n{results}\n{END}{rest.split(END)[1]}"
+    pages = {ROOT / "docs/benchmarks.md": results, ROOT / "docs/sweep.md": sweep_table()}
+    for page, table in pages.items():
+        before, rest = page.read_text(encoding="utf-8").split(START)
+        pages[page] = f"{before}{START}\n{table}\n{END}{rest.split(END)[1]}"
+    return pages
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         print(tables(Path(sys.argv[1])))
     else:
-        (ROOT / "docs/benchmarks.md").write_text(updated_page(), encoding="utf-8")
+        for page, text in updated_pages().items():
+            page.write_text(text, encoding="utf-8")
         draw_chart(ROOT / "benchmarks/results/cpu.csv", ROOT / "docs/speed.png")

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import block_range, ceil_div, exact_sqrt, launch
+from .sparse_product import PLAIN, sparse_product
 
 HALF_COTANGENTS, NORMAL, AREA_VECTOR, AREA = map(tl.constexpr, range(4))
 _FACES_PER_PROGRAM = 128
@@ -156,9 +157,7 @@ def unit_vectors(vectors: Tensor, upstream: Tensor | None, out: Tensor) -> None:
     )
 
 
-def face_geometry_backward(
-    vertices: Tensor, faces: Tensor, quantity: int, upstream: Tensor | None, out: Tensor
-) -> None:
+def _run_faces(vertices: Tensor, faces: Tensor, quantity: int, upstream: Tensor | None, out: Tensor) -> None:
     total = math.prod(vertices.shape[:-2]) * len(faces)
     arguments = vertices.contiguous(), faces, upstream, out, vertices.shape[-2], len(faces), total
     constants = {
@@ -170,4 +169,18 @@ def face_geometry_backward(
 
 
 def face_geometry(vertices: Tensor, faces: Tensor, quantity: int, out: Tensor) -> None:
-    face_geometry_backward(vertices, faces, quantity, None, out)
+    _run_faces(vertices, faces, quantity, None, out)
+
+
+def face_geometry_backward(
+    vertices: Tensor,
+    faces: Tensor,
+    quantity: int,
+    upstream: Tensor,
+    corner_starts: Tensor,
+    corner_columns: Tensor,
+    out: Tensor,
+) -> None:
+    by_corner = vertices.new_empty((*vertices.shape[:-2], faces.numel(), 3))
+    _run_faces(vertices, faces, quantity, upstream, by_corner)
+    sparse_product(by_corner, corner_starts, corner_columns, None, None, None, PLAIN.value, out)

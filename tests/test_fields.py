@@ -88,6 +88,28 @@ def test_many_points_on_threads_in_deterministic_mode(backend, mode, threads):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize(
+    ("mode", "shape", "batch"),
+    [("linear", (70, 61, 67), ()), ("linear", (35, 8000), (2,)), ("cubic", (530, 500), ())],
+)
+def test_scattered_points_in_a_volume_larger_than_the_cache(fast_backend, threads, mode, shape, batch):
+    grid, device = Grid(-1, 1, shape), fast_backend.device
+    points = 2.2 * torch.rand(*batch, 40_001, len(shape), dtype=torch.float64, device=device) - 1.1
+    inputs = [points, torch.randn(*batch, *shape, dtype=torch.float64, device=device)]
+    lookups = [lambda p, v, api=api: api.grid_sdf(p, v, grid, mode=mode) for api in (geomops, reference)]
+    assert_matches_reference(*lookups, inputs)
+    points[..., 5, 0], points[..., 6, 1] = math.nan, math.inf
+    by_points, by_values = with_gradients(lookups[0], inputs)[1]
+    assert by_values.isfinite().all() and by_points[..., 7:, :].isfinite().all()
+
+
+def test_a_box_thinner_than_the_rounding_of_its_bounds_reads_only_its_own_nodes(backend):
+    halfway = 1 + 2.0**-24  # The bounds round to neighbouring float32 numbers.
+    grid = Grid((halfway - 1e-15, 0), (halfway + 1e-15, 1), (3000, 2))
+    found = grid_sdf(backend.tensor([[1 + 2.0**-23, 0.5]]), backend.tensor(torch.zeros(grid.shape)), grid)
+    assert found.item() == 0
+
+
 def test_a_tiny_gaussian_one_scale_from_its_mean(backend):
     means, scales = backend.tensor([[0.5, -2, 0]]), backend.tensor([[1e-4] * 3])
     points = backend.tensor([[0.5, -2, 1e-4]])

@@ -1,9 +1,12 @@
+import math
+
 import pytest
 import torch
 
 import geomops
 from geomops import Grid, MeshSDF, sample_grid, voxelize
 from geomops.fields import sampling
+from geomops.prepared.grid import NodePoints
 
 from .meshes import box_distance, cube
 from .support import assert_close, assert_matches_reference
@@ -19,6 +22,25 @@ def test_nodes_include_both_bounds():
         0,
     )
     assert Grid(torch.zeros(2), 1, 3) == Grid((0, 0), (1, 1), (3, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(9001,), (1, 5), (70, 61), (3, 2, 4100), (19, 1, 17), (31, 33, 1)], ids=str
+)
+def test_the_kernels_points_are_those_of_the_formula(fast_backend, threads, monkeypatch, shape, dtype):
+    lower = torch.randn(len(shape), dtype=torch.float64)
+    grid, total = Grid(lower, lower + (torch.tensor(shape) > 1) * 1.7, shape), math.prod(shape)
+    chosen = range(total), range(total // 3, total - 1), torch.randint(total, (99,))
+
+    def everything():
+        points_of = NodePoints(grid, dtype, torch.device("cpu"))
+        return [grid.points(dtype=dtype), *grid.axes(dtype=dtype), *map(points_of, chosen)]
+
+    found = everything()
+    assert fast_backend.is_gpu or "grid_points" in fast_backend.ran
+    monkeypatch.setattr("geomops.prepared.grid._has_kernel", lambda device: False)
+    assert all(map(torch.equal, found, everything()))
 
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 1000])

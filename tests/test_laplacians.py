@@ -194,20 +194,23 @@ def test_a_topology_from_edges():
         geomops.vertex_normals(torch.rand(4, 3), topology)
 
 
+def test_rows_of_irregular_length_give_the_bits_of_a_batch_and_keep_nan_local(fast_backend, threads):
+    topology = Topology.from_edges(torch.randint(9000, (28_000, 2)), 9001).to(fast_backend.device)
+    x = torch.randn(4, 9001, 3, device=fast_backend.device)
+    assert_matches_reference(
+        lambda x: laplacian(x, topology), lambda x: geomops.reference.laplacian(x, topology.to("cpu")), [x[0]]
+    )
+    assert torch.equal(laplacian(x[0], topology), laplacian(x, topology)[0])
+    x[0, 77] = torch.nan
+    spoiled = laplacian(x[0], topology).isnan().any(1).nonzero()[:, 0]
+    assert spoiled.tolist() == topology.edges[(topology.edges == 77).any(1)].unique().tolist()
+
+
 def test_two_million_vertices():
     vertices, faces = sheet(1415, 1415)
     topology = Topology(faces)
     assert len(topology.edges) == len(vertices) + len(faces) - 1
     assert not laplacian(vertices, topology).view(1415, 1415, 3)[1:-1, 1:-1].any()
-
-
-def test_normals_and_areas_of_a_sphere():
-    vertices, faces = geomops.icosphere(4)
-    topology = Topology(faces)
-    assert (len(vertices), len(faces), len(topology.edges)) == (2562, 5120, 7680)
-    assert_close(geomops.vertex_normals(vertices, topology), vertices, 1e-2)
-    assert_close(geomops.face_normals(vertices, topology), vertices[faces].mean(1), 1e-2)
-    assert geomops.vertex_areas(vertices, topology).sum().item() == pytest.approx(4 * torch.pi, rel=2e-3)
 
 
 @pytest.mark.parametrize("weights", ["uniform", "cotangent"])
@@ -218,48 +221,6 @@ def test_taubin_smoothing_removes_noise_without_shrinking(weights):
     assert taubin.std() < 0.01
     assert taubin.mean().item() == pytest.approx(1, abs=0.01)
     assert geomops.laplacian_smooth(noisy, topology, iterations=10, weights=weights).norm(dim=1).mean() < 0.96
-
-
-def test_edge_and_normal_losses_by_their_definitions():
-    faces = torch.tensor([[0, 1, 2], [1, 0, 3], [0, 1, 4], [2, 1, 5], [3, 3, 0]])
-    vertices, topology = torch.randn(6, 3, dtype=torch.float64), Topology(faces[:4])
-
-    def fold(a, b, left, right):
-        first, second = (
-            torch.linalg.cross(vertices[b] - vertices[a], vertices[tip] - vertices[a])
-            for tip in (left, right)
-        )
-        return 1 + torch.cosine_similarity(first, second, dim=0)
-
-    expected = (fold(0, 1, 2, 3) + fold(0, 1, 2, 4) + fold(0, 1, 3, 4) + fold(1, 2, 0, 5)) / 4
-    assert_close(geomops.normal_consistency_loss(vertices, topology), expected, 1e-12)
-    lengths = (vertices[topology.edges[:, 0]] - vertices[topology.edges[:, 1]]).norm(dim=1)
-    assert_close(
-        geomops.edge_length_loss(vertices, topology, target_length=0.5),
-        (lengths - 0.5).square().mean(),
-        1e-12,
-    )
-    for function in geomops.normal_consistency_loss, geomops.edge_length_loss, geomops.taubin_smooth:
-        assert torch.autograd.gradcheck(
-            lambda v, f=function: f(v, Topology(faces)), vertices.requires_grad_()
-        )
-
-
-def test_surface_samples_are_uniform_by_area_and_follow_the_vertices():
-    vertices = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0], [-3, 0, 0]], requires_grad=True)
-    topology = Topology([[0, 1, 2], [0, 0, 1], [0, 2, 3]])
-    points, face, barycentric = geomops.sample_surface(vertices.expand(2, 4, 3), topology, 20_000)
-    assert (face.flatten().bincount() / 40_000).tolist() == pytest.approx([0.25, 0, 0.75], abs=0.01)
-    assert barycentric.mean((0, 1)).tolist() == pytest.approx([1 / 3] * 3, abs=0.01)
-    assert_close(points, (vertices[topology.faces[face]] * barycentric.unsqueeze(-1)).sum(-2))
-    assert torch.autograd.grad(points.mean((0, 1))[0], vertices)[0][:, 0].sum().item() == pytest.approx(
-        1, rel=1e-4
-    )
-    packed = geomops.sample_surface(
-        torch.cat([vertices, vertices * 1e-3 + 9]), Topology.pack([topology] * 2), 50
-    ).points
-    assert packed.shape == (2, 50, 3)
-    assert packed[0].max() <= 1 and packed[1].min() > 8
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import copy
 import io
 
 import pytest
@@ -5,8 +6,10 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from geomops import PCA, BilinearModel, dct_basis, trajectory_basis
+from geomops.ops.basis_product import combine, project
+from geomops.reference.basis_product import basis_product
 
-from .support import assert_close
+from .support import TOLERANCE, assert_close, assert_matches_reference
 
 # One of each method: the Gram matrix, the covariance matrix, and block Krylov.
 SHAPES = [(60, 900), (900, 40), (700, 800)]
@@ -73,6 +76,31 @@ def test_more_components_than_the_rank(shape):
         assert_close(pca.decode(pca.encode(given, whiten=True), whiten=True), given)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "count", "size"),
+    [(1, 1, 1), (5, 0, 9), (7, 3, 9001), (1, 130, 1100), (100, 301, 79), (500, 9, 45)],
+)
+def test_products_with_a_basis(fast_backend, threads, dtype, rows, count, size):
+    arrays = torch.randn(count, size), torch.randn(size), 0.5 + torch.rand(size)
+    for function, width, projects in (project, size, True), (combine, count, False):
+        assert_matches_reference(
+            function,
+            lambda *inputs, projects=projects: basis_product(*inputs, projects, not projects),
+            [x.to(fast_backend.device, dtype) for x in (torch.randn(rows, width), *arrays)],
+        )
+
+
+@pytest.mark.parametrize("given", TOLERANCE, ids=str)
+@pytest.mark.parametrize("own", TOLERANCE, ids=str)
+def test_a_model_and_its_input_meet_in_their_common_dtype(own, given):
+    pca, common = PCA.fit(torch.randn(9, 20, 3), 4, standardize=True).to(own), torch.promote_types(own, given)
+    samples, codes = torch.randn(5, 20, 3).to(given), torch.randn(5, 3).to(given)
+    found, exact = (pca.encode(samples), pca.decode(codes)), copy.deepcopy(pca).double()
+    assert [x.dtype for x in found] == [common] * 2
+    assert_close(found, (exact.encode(samples.double()), exact.decode(codes.double())), TOLERANCE[common])
+
+
 def test_weights_and_standardising_let_small_elements_count():
     samples = torch.randn(500, 1) * torch.tensor([0, 0, 1.0, 1, 1, 0]) + torch.randn(500, 1) * torch.tensor(
         [90.0, 80, 0, 0, 0, 0]
@@ -115,6 +143,16 @@ def test_the_basis_of_a_random_walk_is_the_dct():
     learned = trajectory_basis([torch.randn(300, 400).cumsum(0), torch.randn(30, 4, 3).cumsum(0)], 20, 6)
     assert_close(learned, dct_basis(20, 6), 0.05)
     assert_close(learned.T @ learned, torch.eye(6))
+
+
+@pytest.mark.parametrize(("length", "frames"), [(1, 1), (2, 2), (9, 4), (19, 4), (20, 20), (97, 23)])
+def test_a_learned_basis_is_the_pca_of_all_windows(length, frames):
+    clip, count = 1e6 + torch.randn(length, 30, dtype=torch.float64).cumsum(0), min(frames, 4)
+    windows = clip.unfold(0, frames, 1).flatten(0, 1)
+    expected = torch.linalg.svd(windows - windows.mean(1, keepdim=True), full_matrices=False).Vh[: count - 1]
+    learned = trajectory_basis([clip], frames, count)
+    assert_close((expected @ learned[:, 1:]).abs(), torch.eye(count - 1), 1e-7)
+    assert_close(learned[:, 0], torch.full((frames,), frames**-0.5))
 
 
 def test_a_bilinear_sequence_is_reproduced():

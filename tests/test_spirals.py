@@ -132,6 +132,21 @@ def test_shapes_of_every_path(fast_backend, channels, out_channels, length, batc
         )
 
 
+@pytest.mark.parametrize("activation", [None, "elu"])
+@pytest.mark.parametrize(
+    ("channels", "out_channels", "offset"), [(2, 5, 0), (34, 70, 0), (600, 17, 0), (34, 70, 1)]
+)
+def test_bfloat16_rounds_only_the_result(fast_backend, threads, channels, out_channels, offset, activation):
+    spirals = Spirals(torch.randint(-1, 50, (61, 5)), 50)
+    x = torch.randn(3 * 50 * channels + offset).bfloat16()[offset:].view(3, 50, channels)
+    weight, bias = torch.randn(out_channels, 5 * channels).bfloat16(), torch.randn(out_channels).bfloat16()
+    given = [part.to(fast_backend.device) for part in (x, spirals, weight, bias)]
+    exact = geomops.reference.spiral_conv(
+        x.double(), spirals, weight.double(), bias.double(), activation=activation
+    )
+    assert_close(geomops.spiral_conv(*given, activation=activation), exact.bfloat16(), 2e-4)
+
+
 def test_several_blocks_of_channels(device_backend):
     spirals = Spirals(torch.randint(-1, 40, (70, 2)), 40)
     moved, inputs = spirals.to(device_backend.device), [torch.randn(2, 40, 35), torch.randn(70, 70)]

@@ -1,6 +1,7 @@
 """The build, the GPU check and the benchmarks, as their commands run them."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import report
+import geomops
+from benchmarks import report, sweep
 from geomops._runtime import native
 
 ROOT = Path(__file__).parents[1]
@@ -79,5 +81,17 @@ def test_every_benchmark_agrees_with_its_peers():
     assert status == 0, output
 
 
+def test_every_public_name_is_swept_or_left_out_for_a_reason():
+    public = {*geomops.__all__, *geomops.nn.__all__} - {"nn", "reference"}
+    swept = {re.match(r"\w+", name)[0] for name in sweep.PAIRS}
+    assert swept | set(" ".join(sweep.LEFT_OUT.values()).split()) == public
+
+
+def test_every_row_of_the_sweep_agrees_with_its_peer():
+    status, output = python("-m", "benchmarks.sweep", "--check", "--variants", "tiny", "strided")
+    assert status == 0, output
+
+
 def test_the_benchmark_tables_are_those_of_the_results_files():
-    assert (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8") == report.updated_page()
+    for page, text in report.updated_pages().items():
+        assert page.read_text(encoding="utf-8") == text

@@ -59,7 +59,7 @@ def build(name, setting, size, dtype):
     return PAIRS[name](Scale(setting, size, dtype))
 
 
-def measure_variant(name, label, setting):
+def measure_variant(name, label, setting, timed):
     variant = VARIANTS[label]
     pair = build(name, setting, variant.size, variant.dtype)
     if variant.compiled and not pair.compiles:
@@ -81,7 +81,7 @@ def measure_variant(name, label, setting):
         error = error_of(judge, expected(), calls[0]())
         if not error <= max(pair.tolerance, ROUNDED_TOLERANCE if rounded else 0):
             raise AssertionError(f"{name}, {label}, {passes}: the results differ by {error:.3g}")
-        ours, *peers = [1, 1] if setting.tiny else medians(calls)
+        ours, *peers = medians(calls) if timed else (1, 1)
         figures = {"ms": ours * 1e3, "peer_ms": min(peers) * 1e3, "error": error}
         names = {"row": name, "variant": label, "pass": passes, "peer": pair.peer}
         yield names | {key: f"{value:.4g}" for key, value in figures.items()}
@@ -95,7 +95,7 @@ def main():
     parser.add_argument("--results", type=Path, default=RESULTS, help="the CSV file to update")
     parser.add_argument("--check", action="store_true", help="only compare the results")
     options = parser.parse_args()
-    setting, threads = Setting("cpu", options.meshes, options.check), torch.get_num_threads()
+    setting, threads = Setting("cpu", options.meshes, tiny=False), torch.get_num_threads()
     facts = machine("cpu")
     results = {key: row for key, row in read(options.results).items() if row["hardware"] == facts["hardware"]}
     for name in filter(re.compile(options.rows).search, PAIRS):
@@ -103,7 +103,8 @@ def main():
             torch.set_num_threads(1 if VARIANTS[label].one_thread else threads)
             try:
                 results |= {
-                    (name, label, row["pass"]): row | facts for row in measure_variant(name, label, setting)
+                    (name, label, row["pass"]): row | facts
+                    for row in measure_variant(name, label, setting, not options.check)
                 }
             except ImportError as missing:
                 print(f"{name}, {label} is skipped: {missing}", file=sys.stderr)

@@ -1,25 +1,23 @@
 import functools
+import math
 
 import torch
-from torch.nn.functional import grid_sample
 
 import geomops
 
-from ..works.fields import plain_gaussians, surface_error
-from .pair import Pair, row
+from ..works.fields import in_parts, plain_gaussians, surface_error
+from .pair import TINY, Pair, row
 
 
 def lookup(scale, ndim, mode):
     side = scale.pick(4, 37, 256) if ndim == 3 else scale.pick(5, 99, 2048)
     grid, count = (
         geomops.Grid(-1, 1, (side,) * ndim),
-        scale.pick(10, 50_001, 10**7 if mode == "linear" else 10**5),
+        scale.pick(10, 50_040, 10**7 if mode == "linear" else 10**5),
     )
     inputs = [1.99 * torch.rand(count, ndim) - 0.995, torch.randn(grid.shape)]
 
-    def sampled(points, values):
-        points = points.flip(-1).view(*[1] * ndim, -1, ndim)
-        return grid_sample(values[None, None], points, align_corners=True).view(-1)
+    sampled = in_parts(1 if scale.size == TINY else math.gcd(torch.get_num_threads(), count))
 
     # torch's bicubic filter is not Catmull-Rom, and it has no tricubic one.
     plain = (

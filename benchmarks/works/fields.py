@@ -10,16 +10,20 @@ from geomops.reference.gaussian_field import factors_of
 from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
 
 
+def in_parts(parts):
+    """On CPU grid_sample runs one thread per batch item, so it also gets the points as a batch."""
+
+    def sample(points, values):
+        points = points.flip(-1).view(parts, *[1] * (values.dim() - 1), -1, values.dim())
+        return grid_sample(values.expand(parts, 1, *values.shape), points, align_corners=True).view(-1)
+
+    return sample
+
+
 def lookup(setting):
     side, count = setting.size((128, 2**20), (8, 96))
     grid, threads = geomops.Grid(-1, 1, (side,) * 3), math.gcd(torch.get_num_threads(), count)
     points = (1.99 * torch.rand(count, 3) - 0.995).to(setting.device)
-
-    def in_parts(parts):
-        """On CPU grid_sample runs one thread per batch item, so it also gets the points as a batch."""
-        return lambda p, v: grid_sample(
-            v.expand(parts, 1, *v.shape), p.flip(-1).view(parts, 1, 1, -1, 3), align_corners=True
-        ).flatten()
 
     prepare = {
         OURS: lambda: lambda p, v: geomops.grid_sdf(p, v, grid),

@@ -78,6 +78,16 @@ GEOMOPS_INLINE Vec3<V> gather_triples(const Lane<V>* const* addresses) {
   return gather3<V>([&](int lane) GEOMOPS_LAMBDA { return addresses[lane]; });
 }
 
+// Lane i is triple indices[i * step]. Lanes from `count` on repeat the first.
+template <class V>
+GEOMOPS_INLINE Vec3<V> gather_indexed(const Lane<V>* triples, const int32_t* indices, int step, int count) {
+  const Lane<V>* addresses[kLanes<V>];
+  unroll<kLanes<V>>([&](auto lane) GEOMOPS_LAMBDA {
+    addresses[lane] = triples + int64_t{3} * indices[lane < count ? step * lane : 0];
+  });
+  return gather_triples<V>(addresses);
+}
+
 template <class V>
 GEOMOPS_INLINE void store_triples(Lane<V>* target, Vec3<V> a, int count) {
   constexpr int N = kLanes<V>;
@@ -85,6 +95,22 @@ GEOMOPS_INLINE void store_triples(Lane<V>* target, Vec3<V> a, int count) {
     const V part = shuffle_three(a.x, a.y, a.z, FromAxes<i, N>{}, std::make_index_sequence<N>{});
     count == N ? store(target + i * N, part)
                : store_first(target + i * N, part, std::clamp(3 * count - i * N, 0, N));
+  });
+}
+
+// Entry Count * i + k of the target is lane i of values[k], for a Count of 2 or 4.
+template <class V, int Count>
+GEOMOPS_INLINE void store_interleaved(Lane<V>* target, const V (&values)[Count]) {
+  const auto zip = [](V a, V b, auto part) GEOMOPS_LAMBDA {
+    return shuffle_three(a, b, V{}, FromAxes<part, kLanes<V>, 2>{}, std::make_index_sequence<kLanes<V>>{});
+  };
+  unroll<2>([&](auto half) GEOMOPS_LAMBDA {
+    if constexpr (Count == 2) {
+      store(target + half * kLanes<V>, zip(values[0], values[1], half));
+    } else {
+      store_interleaved(target + 2 * half * kLanes<V>,
+                        {zip(values[0], values[2], half), zip(values[1], values[3], half)});
+    }
   });
 }
 
@@ -122,12 +148,7 @@ GEOMOPS_INLINE void load_points(const Lane<V>* source, int count, V (&point)[3])
 template <int Axes, class V>
 GEOMOPS_INLINE void store_points(Lane<V>* target, int count, const V (&point)[3]) {
   if constexpr (Axes == 3) return store_triples(target, Vec3<V>{point[0], point[1], point[2]}, count);
-  if (count == kLanes<V>) {
-    return unroll<2>([&](auto i) GEOMOPS_LAMBDA {
-      store(target + i * kLanes<V>, shuffle_three(point[0], point[1], V{}, FromAxes<i, kLanes<V>, 2>{},
-                                                  std::make_index_sequence<kLanes<V>>{}));
-    });
-  }
+  if (count == kLanes<V>) return store_interleaved(target, {point[0], point[1]});
   for (int lane = 0; lane < count; ++lane)
     target[2 * lane] = point[0][lane], target[2 * lane + 1] = point[1][lane];
 }

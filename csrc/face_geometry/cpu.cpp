@@ -18,13 +18,7 @@ struct Face {
 
   GEOMOPS_INLINE Face(const Lane<V>* vertices, const int32_t* faces, int count) {
     Vec3<V> corner[3];
-    unroll<3>([&](auto k) GEOMOPS_LAMBDA {
-      const Lane<V>* addresses[kLanes<V>];
-      unroll<kLanes<V>>([&](auto lane) GEOMOPS_LAMBDA {
-        addresses[lane] = vertices + int64_t{3} * faces[lane < count ? 3 * lane + k : k];
-      });
-      corner[k] = gather_triples<V>(addresses);
-    });
+    unroll<3>([&](auto k) GEOMOPS_LAMBDA { corner[k] = gather_indexed<V>(vertices, faces + k, 3, count); });
     unroll<3>([&](auto k) GEOMOPS_LAMBDA { side[k] = corner[(k + 2) % 3] - corner[(k + 1) % 3]; });
     size = vmax(max_abs(side[0]), max_abs(side[1]));
     inverse_size = inverse_or_zero(size);
@@ -49,77 +43,121 @@ struct Face {
   }
 };
 
-// Calls body(face, index in the flattened batch, count).
+constexpr int64_t kBlock = 1024;
+
+// Calls body(face, index within the item, count) for a range of one item's faces.
 template <class T, class Body>
-void for_faces(const Tensor& vertices, const Tensor& faces, Body body) {
-  constexpr int64_t kBlock = 1024;
-  const int64_t count = faces.size(0), blocks = ceil_div(count, kBlock);
-  const int32_t* corners = faces.data<int32_t>();
-  check_indices("faces", corners, 3 * count, vertices.size(-2));
-  parallel_for(vertices.items(2) * blocks, 15 * std::min(count, kBlock), [&](int64_t task) {
-    const int64_t item = task / blocks, begin = task % blocks * kBlock;
-    const T* positions = vertices.item<T>(item, 2);
-    for_vectors<Vec<T>>(std::min(kBlock, count - begin), [&](int64_t first, auto lanes) GEOMOPS_LAMBDA {
-      body(Face<Vec<T>>(positions, corners + 3 * (begin + first), lanes), item * count + begin + first,
-           lanes);
-    });
+GEOMOPS_INLINE void for_faces(const T* positions, const int32_t* corners, int64_t begin, int64_t end,
+                              Body body) {
+  for_vectors<Vec<T>>(end - begin, [&](int64_t first, auto lanes) GEOMOPS_LAMBDA {
+    body(Face<Vec<T>>(positions, corners + 3 * (begin + first), lanes), begin + first, lanes);
   });
 }
 
+template <class T>
 void face_geometry(const Tensor& vertices, const Tensor& faces, Quantity quantity, const Tensor& out) {
-  dispatch_real(vertices, [&](auto real) {
-    using T = decltype(real);
-    T* target = out.output<T>();
-    for_faces<T>(vertices, faces, [&](const auto& face, int64_t index, auto count) GEOMOPS_LAMBDA {
+  const int64_t size = faces.size(0), blocks = ceil_div(size, kBlock);
+  const int32_t* corners = faces.data<int32_t>();
+  check_indices("faces", corners, 3 * size, vertices.size(-2));
+  T* target = out.output<T>();
+  parallel_for(vertices.items(2) * blocks, 15 * std::min(size, kBlock), [&](int64_t task) {
+    const int64_t item = task / blocks, begin = task % blocks * kBlock;
+    const auto write = [&](const auto& face, int64_t own, auto count) GEOMOPS_LAMBDA {
       const auto to_area = face.size * face.size * T(0.5);
+      const int64_t index = item * size + own;
       if (quantity == Quantity::Area) return store_first(target + index, face.doubled_area * to_area, count);
       store_triples(target + 3 * index,
                     quantity == Quantity::HalfCotangents ? face.half_cotangents()
                     : quantity == Quantity::Normal       ? face.normal()
                                                          : face.cross_product * to_area,
                     count);
-    });
+    };
+    for_faces(vertices.item<T>(item, 2), corners, begin, std::min(begin + kBlock, size), write);
   });
 }
 
-// Fills (..., F, 3, 3) with the gradient by each corner of each face.
-void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantity quantity,
-                            const Tensor& upstream, const Tensor& grad_corners) {
-  dispatch_real(vertices, [&](auto real) {
-    using T = decltype(real);
-    using V = Vec<T>;
-    const T* source = upstream.data<T>();
-    T* target = grad_corners.output<T>();
-    for_faces<T>(vertices, faces, [&](const Face<V>& face, int64_t index, auto count) GEOMOPS_LAMBDA {
-      Vec3<V> by_cross, by_side[3] = {};
-      const Vec3<V> normal = face.normal();
-      if (quantity == Quantity::Area) {
-        by_cross = normal * (load_first<V>(source + index, count) * face.size * T(0.5));
-      } else if (quantity == Quantity::AreaVector) {
-        by_cross = load_triples<V>(source + 3 * index, count) * (face.size * T(0.5));
-      } else {
-        const Vec3<V> g =
-            load_triples<V>(source + 3 * index, count) * (face.inverse_size * face.inverse_doubled_area);
-        if (quantity == Quantity::Normal) {
-          by_cross = g - normal * dot(normal, g);
-        } else {
-          by_cross = normal * -dot(g, face.half_cotangents());
-          unroll<3>([&](auto k) GEOMOPS_LAMBDA {
-            by_side[k] =
-                (face.side[(k + 2) % 3] * g[(k + 1) % 3] + face.side[(k + 1) % 3] * g[(k + 2) % 3]) * T(-0.5);
-          });
-        }
-      }
-      T triples[3][3 * kLanes<V> + 1];
+// The gradient by each corner, from that by the quantity.
+template <class V, class Count>
+GEOMOPS_INLINE void pull_back(const Face<V>& face, Quantity quantity, const Lane<V>* upstream, Count count,
+                              Vec3<V> (&by_corner)[3]) {
+  using T = Lane<V>;
+  Vec3<V> by_cross, by_side[3] = {};
+  const Vec3<V> normal = face.normal();
+  if (quantity == Quantity::Area) {
+    by_cross = normal * (load_first<V>(upstream, count) * face.size * T(0.5));
+  } else if (quantity == Quantity::AreaVector) {
+    by_cross = load_triples<V>(upstream, count) * (face.size * T(0.5));
+  } else {
+    const Vec3<V> g = load_triples<V>(upstream, count) * (face.inverse_size * face.inverse_doubled_area);
+    if (quantity == Quantity::Normal) {
+      by_cross = g - normal * dot(normal, g);
+    } else {
+      by_cross = normal * -dot(g, face.half_cotangents());
       unroll<3>([&](auto k) GEOMOPS_LAMBDA {
-        store_triples(triples[k], cross(by_cross, face.side[k]) + by_side[(k + 1) % 3] - by_side[(k + 2) % 3],
-                      kLanes<V>);
+        by_side[k] =
+            (face.side[(k + 2) % 3] * g[(k + 1) % 3] + face.side[(k + 1) % 3] * g[(k + 2) % 3]) * T(-0.5);
       });
-      for (int lane = 0; lane < count; ++lane) {
-        for (int k = 0; k < 3; ++k)
-          __builtin_memcpy(target + 9 * (index + lane) + 3 * k, triples[k] + 3 * lane, 3 * sizeof(T));
-      }
-    });
+    }
+  }
+  unroll<3>([&](auto k) GEOMOPS_LAMBDA {
+    by_corner[k] = cross(by_cross, face.side[k]) + by_side[(k + 1) % 3] - by_side[(k + 2) % 3];
+  });
+}
+
+// Each worker adds its faces into sums of its own, which stay in cache. Only the GPU needs the lists of
+// corners.
+template <class T>
+void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantity quantity,
+                            const Tensor& upstream, const Tensor& /* corner_starts */,
+                            const Tensor& /* corner_columns */, const Tensor& grad_vertices) {
+  using V = Vec<T>;
+  using Row = Vec<T, 4>;
+  const int64_t size = faces.size(0), count = vertices.size(-2), items = vertices.items(2),
+                width = upstream.size(-1);
+  const int32_t* corners = faces.data<int32_t>();
+  check_indices("faces", corners, 3 * size, count);
+  const T* source = upstream.data<T>();
+  T* target = grad_vertices.output<T>();
+  parallel_ranges(items, outer_workers(items, 30.0 * size), [&](int64_t first_item, int64_t last_item, int) {
+    const int workers = std::min(workers_for(ceil_div(size, kBlock), 30 * kBlock),
+                                 8);  // More would spend their time on the sums.
+    Buffer<T> parts(workers * 4 * count);
+    for (int64_t item = first_item; item < last_item; ++item) {
+      run_workers(workers, [&](int worker) {
+        T* const sums = &parts[worker * 4 * count];
+        std::fill_n(sums, 4 * count, 0);
+        constexpr int64_t kRun =
+            128;  // The additions wait in a loop of their own, and hold up no arithmetic.
+        for (int64_t begin = size * worker / workers, last = size * (worker + 1) / workers; begin < last;
+             begin += kRun) {
+          alignas(64) T rows[3][4 * kRun];
+          const int64_t end = std::min(begin + kRun, last);
+          for_faces(vertices.item<T>(item, 2), corners, begin, end,
+                    [&](const Face<V>& face, int64_t index, auto lanes) GEOMOPS_LAMBDA {
+                      Vec3<V> by[3];
+                      pull_back(face, quantity, source + width * (item * size + index), lanes, by);
+                      unroll<3>([&](auto k) GEOMOPS_LAMBDA {
+                        store_interleaved(rows[k] + 4 * (index - begin), {by[k].x, by[k].y, by[k].z, V{}});
+                      });
+                    });
+          const int32_t* corner = corners + 3 * begin;
+          for (int64_t face = 0; face < end - begin; ++face) {
+            unroll<3>([&](auto k) GEOMOPS_LAMBDA {
+              T* sum = sums + int64_t{4} * corner[3 * face + k];
+              store(sum, load<Row>(sum) + load<Row>(rows[k] + 4 * face));
+            });
+          }
+        }
+      });
+      parallel_ranges(count, workers, [&](int64_t begin, int64_t end, int) {
+        for (int64_t vertex = begin; vertex < end; ++vertex) {
+          Row sum = load<Row>(&parts[4 * vertex]);
+          for (int worker = 1; worker < workers; ++worker)
+            sum += load<Row>(&parts[4 * (worker * count + vertex)]);
+          store_first(target + 3 * (item * count + vertex), sum, 3);
+        }
+      });
+    }
   });
 }
 
@@ -127,7 +165,6 @@ void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantit
 template <class T>
 void unit_vectors(const Tensor& vectors, const Tensor& upstream, const Tensor& out) {
   using V = Vec<T>;
-  constexpr int64_t kBlock = 1024;
   const T *source = vectors.data<T>(), *by_unit = upstream.data<T>();
   T* target = out.output<T>();
   const int64_t count = vectors.items(1);
@@ -146,8 +183,8 @@ void unit_vectors(const Tensor& vectors, const Tensor& upstream, const Tensor& o
 }
 
 GEOMOPS_REAL_KERNEL(unit_vectors);
-GEOMOPS_KERNEL(face_geometry);
-GEOMOPS_KERNEL(face_geometry_backward);
+GEOMOPS_REAL_KERNEL(face_geometry);
+GEOMOPS_REAL_KERNEL(face_geometry_backward);
 
 }  // namespace
 }  // namespace geomops

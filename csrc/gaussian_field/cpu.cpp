@@ -99,7 +99,8 @@ struct Field {
     if (finite == 0) return;
     const Tiler<T> tiler(entries.data(), reaches.data());
     const int workers = this->workers();
-    const int64_t share = ceil_div(finite, workers == 1 ? 1 : 16 * workers);
+    const int64_t per_worker = workers == 1 ? 1 : std::clamp<int64_t>(finite / workers / kTile, 2, 16);
+    const int64_t share = ceil_div(finite, per_worker * workers);
     std::vector<int32_t> all(count);
     std::iota(all.begin(), all.end(), 0);
     std::vector<Region> regions;

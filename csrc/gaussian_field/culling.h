@@ -78,7 +78,8 @@ class Tiler {
     region.gaussians.resize(kept);
     const Position<T> extent = high - low;
     const int axis = extent[0] >= vmax(extent[1], extent[2]) ? 0 : extent[1] >= extent[2] ? 1 : 2;
-    if (end - begin <= largest || 4 * covering >= 3 * kept || depth == kMostLevels) return body(region);
+    const bool cannot_pay = 4 * covering >= 3 * kept || kept - covering < kFewestToCull;
+    if (end - begin <= largest || cannot_pay || depth == kMostLevels) return body(region);
     const T middle = low[axis] + extent[axis] / 2;
     int64_t boundary = begin;
     for (int64_t i = begin; i < end; ++i) {
@@ -93,6 +94,7 @@ class Tiler {
 
  private:
   static constexpr int kMostLevels = 96;
+  static constexpr size_t kFewestToCull = 96;  // Summing so many costs a point about as much as sorting it.
 
   Position<T> position(int64_t i) const { return load_first<Position<T>>(entries_[i].at, 3); }
 

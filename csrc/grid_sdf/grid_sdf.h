@@ -36,6 +36,22 @@ struct Volumes {
   }
 };
 
+// For whole numbers from 0 to 2^31.
+template <class V>
+GEOMOPS_INLINE auto as_offsets(V x) {
+  if constexpr (kIsScalar<V>) {
+    return int64_t(x);
+#ifndef __CUDACC__
+  } else {
+    return __builtin_convertvector(__builtin_convertvector(x, Vec<int32_t, kLanes<V>>),
+                                   Vec<int64_t, kLanes<V>>);
+#endif
+  }
+}
+
+template <class V>
+using Offsets = decltype(as_offsets(V{}));
+
 // The nodes around each lane's point, and their weights along each axis.
 template <class V, int Axes, int Taps>
 struct Stencil {
@@ -48,14 +64,14 @@ struct Stencil {
   Stencil() = default;
   GEOMOPS_INLINE Stencil(const Volumes<T>& grid, const V (&point)[3], int64_t first_value) {
     V square{};
-    for (int lane = 0; lane < kLanes<V>; ++lane) corner[lane] = first_value;
+    Offsets<V> offsets = splat<Offsets<V>>(first_value);
     GEOMOPS_UNROLL
     for (int axis = 0; axis < Axes; ++axis) {
       const V inside = vclamp(point[axis], splat<V>(grid.lower[axis]), splat<V>(grid.upper[axis]));
       outside[axis] = point[axis] - inside, square += outside[axis] * outside[axis];
       const V position =
           vmax((inside - grid.lower[axis]) * grid.inverse_spacing[axis], V{});  // NaN becomes 0.
-      const V last = splat<V>(vmax<int64_t>(grid.size[axis] - 2, 0)), cell = vmin(vfloor(position), last),
+      const V last = splat<V>(vmax<int64_t>(grid.size[axis] - 2, 0)), cell = vfloor(vmin(position, last)),
               t = position - cell;
       const V rate = outside[axis] == 0 ? splat<V>(grid.inverse_spacing[axis]) : V{};
       V start = cell;
@@ -73,14 +89,11 @@ struct Stencil {
                t * (t * T(0.5) - s) * rate},
               cell, last, start);
       }
-      T starts[kLanes<V>];
-      store(starts, start);
-      const int32_t highest = vmax<int64_t>(grid.size[axis] - Taps, 0);
-      for (int lane = 0; lane < kLanes<V>; ++lane)
-        corner[lane] += vmin(int32_t(starts[lane]), highest) * grid.stride[axis];
+      offsets += axis == Axes - 1 ? as_offsets(start) : as_offsets(start) * grid.stride[axis];
       for (int tap = 0; tap < Taps; ++tap)
         step[axis][tap] = vmin<int64_t>(tap, grid.size[axis] - 1) * grid.stride[axis];
     }
+    store(corner, offsets);
     distance = vsqrt(square);
   }
 

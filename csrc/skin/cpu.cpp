@@ -20,8 +20,8 @@ class PackedWeights {
   };
 
   std::vector<Column> columns;
-  int starts[kGroups + 1];
-  T heaviest[kVertices];
+  int starts[kGroups + 1] = {};
+  T heaviest[kVertices] = {};
 
   explicit PackedWeights(int64_t joints) : places_(joints, -1) {}
 
@@ -36,19 +36,38 @@ class PackedWeights {
       starts[group] = columns.size();
       for (int64_t lane = 0, vertex = begin + group * kLanes<V>; lane < kLanes<V>; ++lane, ++vertex) {
         heaviest[vertex - begin] = aligns && vertex < end ? rig.heaviest_joint(vertex) : 0;
-        if (vertex >= end) continue;
+        if (vertex >= end || !rig.starts) continue;
         rig.for_entries(vertex, [&](int64_t entry, int64_t joint) {
-          if (rig.weights[entry] == 0 && !every_joint) return;
+          if (rig.weights[entry] == 0) return;
           if (places_[joint] < 0) places_[joint] = columns.size(), columns.push_back({{}, joint});
           columns[places_[joint]].weight[lane] += rig.weights[entry];
         });
       }
       for (size_t c = starts[group]; c < columns.size(); ++c) places_[columns[c].joint] = -1;
+      const int64_t first = begin + group * kLanes<V>;
+      if (!rig.starts && first < end)
+        add_dense(rig, first, std::min<int64_t>(kLanes<V>, end - first), every_joint);
     }
     starts[kGroups] = columns.size();
   }
 
  private:
+  void add_dense(const Rig<T>& rig, int64_t first, int count, bool every_joint) {
+    for_vectors<V>(rig.joints, [&](int64_t joint, auto joints) GEOMOPS_LAMBDA {
+      Column block[kLanes<V>];
+      transpose_block<V>(
+          joints, std::integral_constant<int, kLanes<V>>{},
+          [&](int lane) { return lane < count ? rig.weights + (first + lane) * rig.joints + joint : kZeros; },
+          [&](int i) { return block[i].weight; });
+      for (int i = 0; i < joints; ++i) {
+        block[i].joint = joint + i;
+        if (every_joint || count_bits(bits_at_most(vabs(load<V>(block[i].weight)), V{})) < kLanes<V>)
+          columns.push_back(block[i]);
+      }
+    });
+  }
+
+  static constexpr T kZeros[kLanes<V>] = {};
   std::vector<int> places_;
 };
 
@@ -153,7 +172,7 @@ struct Skinning {
                                    Blend::kAligns);
           for (const auto& column : packed[run - start].columns) is_used[column.joint] = true;
         }
-        if (grad_weights) std::fill_n(by_weight.data(), kRunsAtOnce * kRun * rig.joints, 0);
+        if (grad_weights) std::fill_n(by_weight.data(), (stop - start) * kRun * rig.joints, 0);
         for (int64_t item = 0; item < rig.items; ++item) {
           for (int64_t run = start; run < stop; ++run) {
             for_groups(packed[run - start], run, item, finite,
@@ -189,11 +208,14 @@ struct Skinning {
             }
           }
         }
-        for (int64_t vertex = start * kRun; grad_weights && vertex < last_vertex; ++vertex) {
-          const T* source =
-              &by_weight[(vertex / kLanes<V> * kLanes<V> - start * kRun) * rig.joints + vertex % kLanes<V>];
-          for (int64_t joint = 0; joint < rig.joints; ++joint)
-            grad_weights[vertex * rig.joints + joint] = source[joint * kLanes<V>];
+        for (int64_t vertex = start * kRun; grad_weights && vertex < last_vertex; vertex += kLanes<V>) {
+          const T* source = &by_weight[(vertex - start * kRun) * rig.joints];
+          for_vectors<V>(rig.joints, [&](int64_t joint, auto joints) GEOMOPS_LAMBDA {
+            transpose_block<V>(
+                std::min<int64_t>(kLanes<V>, last_vertex - vertex), joints,
+                [&](int i) { return source + (joint + i) * kLanes<V>; },
+                [&](int lane) { return grad_weights + (vertex + lane) * rig.joints + joint; });
+          });
         }
       }
     });

@@ -14,6 +14,16 @@ void sparse_product(const Tensor& x, const Tensor& starts, const Tensor& columns
   });
 }
 
+// The products of `count` rows of two entries each, one row per lane.
+template <class V>
+GEOMOPS_INLINE Vec3<V> sum_of_two(const Lane<V>* vectors, const int32_t* columns, const Lane<V>* weights,
+                                  int count) {
+  V weight[3];
+  load_points<2>(weights, count, weight);
+  return gather_indexed<V>(vectors, columns, 2, count) * weight[0] +
+         gather_indexed<V>(vectors, columns + 1, 2, count) * weight[1];
+}
+
 // Sums share * cost over the rows of a product with vectors. cost(residual, share, item, row, count) also
 // turns the residual into the derivative by it, which `directions` gets.
 template <class T, class Cost>
@@ -22,22 +32,41 @@ void sum_costs(const Tensor& x, const Pattern& pattern, const Tensor& weights, c
   using V = Vec<T>;
   const int64_t items = x.items(2), blocks = pattern.blocks();
   const T* share_of = shares.data<T>();
-  T* const all_residuals = directions.data<T>();
+  T* const all_residuals = directions.output<T>();
   Buffer<double> parts(items * blocks);
-  const auto sum_block = [&](int64_t block, int64_t item, int64_t begin, int64_t end) {
-    T* residuals = all_residuals + 3 * (item * pattern.rows + begin);
-    V sum{};
-    for_vectors<V>(end - begin, [&](int64_t first, auto count) GEOMOPS_LAMBDA {
-      Vec3<V> residual = load_triples<V>(residuals + 3 * first, count);
-      const V share =
-          share_of ? load_first<V>(share_of + begin + first, count) : splat<V>(T(1) / pattern.rows);
-      const V term = share * cost(residual, share, item, begin + first, count);
-      sum += iota<V>() < T(count) ? term : V{};
-      store_triples(residuals + 3 * first, residual, count);
-    });
-    parts[item * blocks + block] = reduce_sum(sum);
-  };
-  multiply<T>(x, pattern, weights, scale, Tensor(), form, directions, sum_block);
+  const auto sum_block = [&](int64_t block, int64_t item, int64_t begin, int64_t end, auto product)
+                             GEOMOPS_LAMBDA {
+                               T* residuals = all_residuals + 3 * (item * pattern.rows + begin);
+                               V sum{};
+                               for_vectors<V>(end - begin, [&](int64_t first, auto count) GEOMOPS_LAMBDA {
+                                 Vec3<V> residual = product(begin + first, count);
+                                 const V share = share_of ? load_first<V>(share_of + begin + first, count)
+                                                          : splat<V>(T(1) / pattern.rows);
+                                 const V term = share * cost(residual, share, item, begin + first, count);
+                                 sum += iota<V>() < T(count) ? term : V{};
+                                 store_triples(residuals + 3 * first, residual, count);
+                               });
+                               parts[item * blocks + block] = reduce_sum(sum);
+                             };
+  if (form == Form::Plain && pattern.has_two_per_row()) {
+    const T *vectors = x.data<T>(), *signs = weights.data<T>();
+    pattern.for_blocks(items, 3,
+                       [&](int64_t block, int64_t first_item, int group, int64_t begin, int64_t end) {
+                         for (int64_t item = first_item; item < first_item + group; ++item) {
+                           sum_block(block, item, begin, end, [&](int64_t row, auto count) GEOMOPS_LAMBDA {
+                             return sum_of_two<V>(vectors + 3 * item * pattern.sources,
+                                                  pattern.columns + 2 * row, signs + 2 * row, count);
+                           });
+                         }
+                       });
+  } else {
+    multiply<T>(x, pattern, weights, scale, Tensor(), form, directions,
+                [&](int64_t block, int64_t item, int64_t begin, int64_t end) {
+                  sum_block(block, item, begin, end, [&](int64_t row, auto count) GEOMOPS_LAMBDA {
+                    return load_triples<V>(all_residuals + 3 * (item * pattern.rows + row), count);
+                  });
+                });
+  }
   T* totals = loss.data<T>();
   for (int64_t item = 0; item < items; ++item)
     totals[item] = std::accumulate(&parts[item * blocks], &parts[(item + 1) * blocks], 0.0);

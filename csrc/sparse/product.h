@@ -51,6 +51,22 @@ struct Pattern {
     check_indices("columns", columns + starts[begin], starts[end] - starts[begin], sources);
   }
 
+  // Whether these are rows of a mesh, with lengths that a branch predictor can neither guess nor learn.
+  bool is_irregular(int64_t begin, int64_t end) const {
+    if (rows < 8192 || starts[end] - starts[begin] < 5 * (end - begin)) return false;
+    int changes = 0;
+    for (int64_t row = begin + 1; row < end; ++row)
+      changes += starts[row + 1] - starts[row] != starts[row] - starts[row - 1];
+    return 5 * changes > 2 * (end - begin);
+  }
+
+  bool has_two_per_row() const {
+    int32_t misplaced = entries != 2 * rows;
+    for (int32_t row = 0, count = misplaced ? -1 : rows; row <= count; ++row)
+      misplaced |= starts[row] ^ 2 * row;
+    return !misplaced;
+  }
+
   int64_t blocks() const { return ceil_div(rows, kBlock); }
   static constexpr int64_t kBlock = 256;
 };
@@ -60,6 +76,15 @@ struct Slots {
   const T *x[kSlots], *weights[kSlots], *scale[kSlots];
   T *out[kSlots], gain[kSlots];  // `out` is the first row to write.
 };
+
+// In irregular rows, a single item always takes this many entries, into the
+// next rows, and masks those that are not its own.
+constexpr int kMasked = 8;
+template <class V>
+constexpr Bits<V> kAllBits = {-1, -1, -1, -1};
+template <class V>
+constexpr Bits<V> kEntryMasks[2 * kMasked] = {kAllBits<V>, kAllBits<V>, kAllBits<V>, kAllBits<V>,
+                                              kAllBits<V>, kAllBits<V>, kAllBits<V>, kAllBits<V>};
 
 // Count slots of `width` channels each. With Wide they are parts of one item, and share its weights.
 template <class V, int Count, bool Wide, Form form, bool Weighted, class Width, class Channels>
@@ -74,6 +99,10 @@ void multiply_rows(const Pattern pattern, const Slots<Lane<V>> slots, int64_t be
       return load_first<V>(source, width);
     }
   };
+  // A mask would split a fused multiply-add, and an item must get the same bits alone as in a batch.
+  constexpr bool kMayMask = Count == 1 && !Wide && !Weighted && !kIsScalar<V>;
+  const int64_t masked_before =
+      kMayMask && pattern.is_irregular(begin, end) ? pattern.starts[end] - kMasked : 0;
   for (int64_t row = begin; row < end; ++row) {
     V sum[Count] = {}, own[Count];
     if constexpr (form != Form::Plain) {
@@ -82,16 +111,25 @@ void multiply_rows(const Pattern pattern, const Slots<Lane<V>> slots, int64_t be
         if constexpr (form == Form::Transposed) own[s] *= slots.scale[Wide ? 0 : s][row];
       });
     }
-    for (int64_t entry = pattern.starts[row], last = pattern.starts[row + 1]; entry < last; ++entry) {
+    const auto term_of = [&](auto s, int64_t entry) GEOMOPS_LAMBDA {
       const int64_t column = pattern.columns[entry];
-      unroll<Count>([&](auto s) GEOMOPS_LAMBDA {
-        V term = read(s, column);
-        if constexpr (form == Form::Laplacian) term = own[s] - term;
-        if constexpr (form == Form::Transposed) term = own[s] - term * slots.scale[Wide ? 0 : s][column];
-        if constexpr (Weighted) term *= slots.weights[Wide ? 0 : s][entry];
-        sum[s] += term;
-      });
+      V term = read(s, column);
+      if constexpr (form == Form::Laplacian) term = own[s] - term;
+      if constexpr (form == Form::Transposed) term = own[s] - term * slots.scale[Wide ? 0 : s][column];
+      if constexpr (Weighted) term *= slots.weights[Wide ? 0 : s][entry];
+      return term;
+    };
+    int64_t entry = pattern.starts[row];
+    const int64_t last = pattern.starts[row + 1];
+    if constexpr (kMayMask) {
+      if (entry < masked_before) {
+        const Bits<V>* masks = kEntryMasks<V> + kMasked - std::min<int64_t>(last - entry, kMasked);
+        unroll<kMasked>([&](auto k)
+                            GEOMOPS_LAMBDA { sum[0] += V(Bits<V>(term_of(0, entry + k)) & masks[k]); });
+        entry += kMasked;
+      }
     }
+    for (; entry < last; ++entry) unroll<Count>([&](auto s) GEOMOPS_LAMBDA { sum[s] += term_of(s, entry); });
     unroll<Count>([&](auto s) GEOMOPS_LAMBDA {
       constexpr int kOwner = Wide ? 0 : s;
       T* target = (Wide ? slots.out[0] + s * kLanes<V> : slots.out[s]) + (row - begin) * channels;

@@ -12,7 +12,7 @@ from .._runtime.layout import contiguous, packed
 from .._runtime.op import Op, Spec, Tensors
 from ..prepared.topology import Topology, check_has_faces, check_on_topology
 from ..reference.face_geometry import formula, unit_vectors
-from .sparse_product import PLAIN, check_pattern, multiply, run_product
+from .sparse_product import check_pattern, multiply
 
 _QUANTITIES = ("half_cotangents", "normal", "area_vector", "area")
 
@@ -44,13 +44,10 @@ class _FaceGeometry(Op[_Arguments]):
         return *contiguous(a.vertices, a.faces), _QUANTITIES.index(a.quantity)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        by_corner = a.vertices.new_empty((*a.vertices.shape[:-2], a.faces.numel(), 3))
-        arguments = *self.kernel_inputs(a), packed(gradients[0])
-        native.run(self.name, "face_geometry_backward", *arguments, by_corner)
+        given = *self.kernel_inputs(a), *contiguous(gradients[0], a.corner_starts, a.corner_columns)
         by_vertex = self.new_gradient("vertices", a.vertices)
-        return (
-            run_product(by_corner, a.corner_starts, a.corner_columns, None, None, None, PLAIN, by_vertex),
-        )
+        native.run(self.name, "face_geometry_backward", *given, by_vertex)
+        return (by_vertex,)
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
         return (formula(a.vertices, a.faces, a.quantity),)
