@@ -1,5 +1,6 @@
 """Generated meshes."""
 
+import functools
 import itertools
 import math
 
@@ -7,10 +8,13 @@ import torch
 from torch import Tensor
 
 from ._runtime.checks import as_count
+from .prepared.base import builder
 
 MAX_SUBDIVISIONS = 10
 
 
+@functools.cache
+@builder
 def _icosahedron() -> tuple[Tensor, Tensor]:
     golden = (1 + math.sqrt(5)) / 2
     rectangle = torch.tensor(
@@ -42,7 +46,7 @@ def icosphere(
         vertices = torch.cat([vertices, added / added.norm(dim=1, keepdim=True)])
         outer = torch.stack([faces, middle, middle.roll(1, 1)], dim=-1)
         faces = torch.cat([outer, middle.unsqueeze(1)], dim=1).flatten(0, 1)
-    return vertices.to(device, dtype or torch.get_default_dtype()), faces.to(device)
+    return vertices.to(device, dtype or torch.get_default_dtype()), faces.to(device, copy=True)
 
 
 def blob(subdivisions: int = 4) -> tuple[Tensor, Tensor]:

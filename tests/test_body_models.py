@@ -94,7 +94,9 @@ def test_batches_broadcast_and_the_transforms_give_the_joints():
 @pytest.mark.parametrize("angle", [1e-3, 1, 3.14159, 3.99, 4.01, 20])
 def test_a_rotation_is_the_matrix_exponential_on_both_sides_of_the_series(backend, angle, dtype, tolerance):
     vectors = backend.tensor(angle * torch.nn.functional.normalize(torch.randn(9, 3)), dtype)
-    assert_matches_reference(axis_angle_to_matrix, lambda r: torch.linalg.matrix_exp(skew(r)), [vectors], tolerance)
+    assert_matches_reference(
+        axis_angle_to_matrix, lambda r: torch.linalg.matrix_exp(skew(r)), [vectors], tolerance
+    )
 
 
 def test_second_derivatives_of_a_rotation_at_zero():

@@ -62,7 +62,8 @@ def build(name, setting, size, dtype):
 def measure_variant(name, label, setting, timed):
     variant = VARIANTS[label]
     pair = build(name, setting, variant.size, variant.dtype)
-    if variant.compiled and not pair.compiles:
+    varies_input = variant.strided or variant.dtype != torch.float32
+    if (variant.compiled and not pair.compiles) or (varies_input and pair.sizes_only):
         return
     inputs = [x.to(variant.dtype) for x in pair.inputs]
     inputs = list(map(transposed, inputs)) if variant.strided else inputs

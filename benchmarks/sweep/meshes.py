@@ -75,12 +75,16 @@ def edge_lengths(topology, faces, dtype):
     return lambda v: (v.index_select(1, first) - v.index_select(1, second)).norm(dim=-1).square().mean()
 
 
-def normal_consistency(topology, faces, dtype):
-    """The pairs of faces are listed beforehand."""
-    ends = torch.stack([faces, faces.roll(1, 0)]).flatten(1)
-    edges, order = (ends.amin(0) * topology.num_vertices + ends.amax(0)).sort()
+def face_pairs(faces, vertex_count):
+    """Of (3, F) faces, those that share an edge."""
+    start, end = faces.flatten(), faces.roll(1, 0).flatten()
+    edges, order = (start.minimum(end) * vertex_count + start.maximum(end)).sort()
     paired = (edges[1:] == edges[:-1]).nonzero()[:, 0]
-    first, second = order[paired] % faces.shape[1], order[paired + 1] % faces.shape[1]
+    return order[paired] % faces.shape[1], order[paired + 1] % faces.shape[1]
+
+
+def normal_consistency(topology, faces, dtype):
+    first, second = face_pairs(faces, topology.num_vertices)
 
     def plain(v):
         normals = normalize(area_vectors(v, faces), dim=-1, eps=1e-30)

@@ -21,7 +21,8 @@ class Pair:
     parameters: list = field(default_factory=list)  # Those of a module, which both sides use.
     peer: str = "plain PyTorch"
     differentiable: bool = True
-    compiles: bool = True
+    compiles: bool | str = True  # "ours" where the peer cannot be compiled.
+    sizes_only: bool = False  # It has no input whose dtype or layout could vary.
     error: Callable | None = None  # (the peer's result, ours) -> an error, if not the relative norm.
     tolerance: float = 1e-3
 

@@ -62,6 +62,11 @@ class Prepared:
     def _set(self, **fields: Any) -> None:
         self.__dict__.update(fields)
 
+    def _settle_on(self, device: torch.device) -> None:
+        """Moves what was just built on the CPU."""
+        if device.type != "cpu":
+            self._set(**self.to(device).__dict__)
+
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} cannot be changed; build a new one")
 
@@ -115,7 +120,8 @@ class Constants(Prepared):
     double: Tensor
 
     def __init__(self, values: Tensor) -> None:
-        self._set(single=values.to(torch.float32, copy=True), double=values.to(torch.float64, copy=True))
+        """Nothing else may hold `values`."""
+        self._set(single=values.float(), double=values.double())
 
     def like(self, tensor: Tensor) -> Tensor:
         return self.double if tensor.dtype == torch.float64 else self.single

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import as_dtype
+from .._runtime.native import run_cpu
 from .base import Constants, Prepared
-from .sparse_matrix import Rows, group_positions
+from .sparse_matrix import Rows, new_array, new_indices
 
 
 class Differences(Prepared):
@@ -21,17 +22,21 @@ class Differences(Prepared):
     zero_costs: Constants | None  # What each vector adds to the loss if it is zero.
     constant: float
 
-    def __init__(self, rows: Rows, signs: Tensor, sources: int, shares: Tensor | None = None) -> None:
-        starts, order = group_positions(rows.columns, sources)
+    def __init__(
+        self,
+        rows: Rows,
+        signs: Tensor,
+        columns: Rows,
+        transposed_signs: Tensor,
+        shares: Tensor | None,
+        zero_costs: Tensor | None = None,
+        constant: float = 0.0,
+    ) -> None:
         self._set(
-            rows=rows,
-            signs=signs,
-            columns=Rows(starts, rows.entry_rows().index_select(0, order)),
-            transposed_signs=signs.index_select(0, order),
-            shares=None if shares is None else Constants(shares),
-            zero_costs=None,
-            constant=0.0,
+            rows=rows, signs=signs, columns=columns, transposed_signs=transposed_signs, constant=constant
         )
+        self._set(shares=None if shares is None else Constants(shares))
+        self._set(zero_costs=None if zero_costs is None else Constants(zero_costs))
 
     def arguments(self, x: Tensor) -> tuple[Any, ...]:
         rows, columns, dtype = self.rows, self.columns, x.dtype
@@ -43,34 +48,24 @@ class Differences(Prepared):
         )
 
 
-def _shares(terms: Tensor, meshes: Tensor | None, mesh_count: int) -> Tensor:
-    """The weight of one term in each row, where a row sums `terms` of them."""
-    if meshes is None:
-        return (1 / terms.sum()).expand(len(terms))
-    return 1 / (mesh_count * terms.new_zeros(mesh_count).index_add(0, meshes, terms)[meshes])
-
-
-def edge_vectors(edges: Tensor, vertex_count: int, meshes: Tensor | None, mesh_count: int) -> Differences:
-    """For (E, 2) int32 edges. `meshes` gives each edge's mesh in a pack."""
-    rows = Rows(torch.arange(0, edges.numel() + 1, 2, dtype=torch.int32), edges.flatten())
-    shares = (
-        None if meshes is None else _shares(torch.ones(len(edges), dtype=torch.float64), meshes, mesh_count)
-    )
-    return Differences(
-        rows, torch.tensor([1, -1], dtype=torch.float32).repeat(len(edges)), vertex_count, shares
-    )
-
-
-def hinges(faces: Tensor, edge_sides: Rows, meshes: Tensor | None, mesh_count: int) -> Differences:
+def hinges(faces: Tensor, face_starts: Tensor, entry_sides: Rows, entry_signs: Tensor) -> Differences:
     """Signed by the direction in which each face runs along an edge, the normals m of a flat pair cancel.
 
     So the sum of 1 + mᵃ·mᵇ over the pairs among an edge's k faces needs no list of pairs: it is half of
-    |Σm|² + k(k - 2) + the number of degenerate faces. `edge_sides` has only edges of two or more faces.
+    |Σm|² + k(k - 2) + the number of degenerate faces.
     """
-    counts, sides = edge_sides.starts.diff().double(), edge_sides.columns
-    signs = (faces.roll(1, 1) - faces.roll(-1, 1)).sign().flatten().index_select(0, sides).float()
-    shares, rows = _shares(counts * (counts - 1), meshes, mesh_count), Rows(edge_sides.starts, sides // 3)
-    result = Differences(rows, signs, len(faces), shares)
-    costs = rows.columns.bincount(shares.index_select(0, rows.entry_rows()), len(faces))
-    result._set(zero_costs=Constants(costs), constant=float((shares * counts * (counts - 2)).sum()))
-    return result
+    size = faces.numel()
+    rows, columns = (
+        (new_indices(count + 1), new_indices(size), new_array(size, torch.float32))
+        for count in (size // 2, size // 3)
+    )
+    count = run_cpu(
+        "mesh_hinges", faces, entry_sides.starts, entry_sides.columns, entry_signs, *rows, *columns
+    )
+    starts, used = rows[0][: count + 1], int(columns[0][-1])
+    shares, costs, constant = (new_array(n, torch.float64) for n in (count, size // 3, 1))
+    run_cpu("hinge_shares", starts, rows[1], face_starts, shares, costs, constant)
+    transposed = Rows(columns[0], columns[1][:used]), columns[2][:used]
+    return Differences(
+        Rows(starts, rows[1][:used]), rows[2][:used], *transposed, shares, costs, float(constant)
+    )

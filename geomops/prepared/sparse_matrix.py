@@ -1,5 +1,7 @@
 """A constant sparse matrix with its transpose, as the sparse-product kernel reads it."""
 
+import math
+import operator
 from typing import Any
 
 import torch
@@ -7,11 +9,16 @@ from torch import Tensor
 
 from .._runtime.checks import INDEX_LIMIT, as_tensor
 from .._runtime.native import run_cpu
+from .._runtime.torch_private import empty_on_cpu
 from .base import Constants, Prepared, builder
 
 
+def new_array(count: int, dtype: torch.dtype) -> Tensor:
+    return empty_on_cpu((count,), (1,), dtype)
+
+
 def new_indices(count: int) -> Tensor:
-    return torch.empty(count, dtype=torch.int32, device="cpu")
+    return new_array(count, torch.int32)
 
 
 def group_positions(keys: Tensor, num_keys: int) -> tuple[Tensor, Tensor]:
@@ -39,23 +46,11 @@ class Rows(Prepared):
     def arguments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.starts, self.columns, None if self.values is None else self.values.like(x)
 
-    def entry_rows(self) -> Tensor:
-        return torch.repeat_interleave(self.starts.diff(), output_size=len(self.columns))
-
     def transposed(self, num_columns: int) -> "Rows":
         starts, order = group_positions(self.columns, num_columns)
-        values = None if self.values is None else self.values.double[order]
-        return Rows(starts, self.entry_rows().index_select(0, order), values)
-
-    def select(self, rows: Tensor) -> "Rows":
-        """The pattern of some rows, given as int32 indices."""
-        first = self.starts.index_select(0, rows)
-        counts = self.starts.index_select(0, rows + 1) - first
-        starts = torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=torch.int32)])
-        shifts = (first - starts[:-1]).repeat_interleave(counts)
-        return Rows(
-            starts, self.columns.index_select(0, shifts.add_(torch.arange(len(shifts), dtype=torch.int32)))
-        )
+        values = None if self.values is None else self.values.double.index_select(0, order)
+        rows = torch.repeat_interleave(self.starts.diff(), output_size=len(self.columns))
+        return Rows(starts, rows.index_select(0, order), values)
 
 
 class SparseMatrix(Prepared):
@@ -85,14 +80,15 @@ class SparseMatrix(Prepared):
             raise ValueError(
                 f"matrix must have two sparse dimensions, each below 2³¹, got shape {tuple(shape)}"
             )
-        if values.is_complex() or not values.isfinite().all():
+        if values.is_complex() or (len(values) and not math.isfinite(values.double().abs().max())):
             raise ValueError("matrix must hold finite, real values")
-        if ((indices.cpu() < 0) | (indices.cpu() >= torch.tensor(shape)[:, None])).any():
+        if len(values) and (indices.min() < 0 or any(map(operator.ge, indices.amax(1).tolist(), shape))):
             raise ValueError(f"matrix has an entry outside its shape {tuple(shape)}")
         row, column = indices.to("cpu", torch.int32)
         starts, order = group_positions(row, shape[0])
-        rows = Rows(starts, column[order], values.cpu()[order])
-        self._set(rows=rows.to(values.device), columns=rows.transposed(shape[1]).to(values.device))
+        rows = Rows(starts, column.index_select(0, order), values.cpu().index_select(0, order))
+        self._set(rows=rows, columns=rows.transposed(shape[1]))
+        self._settle_on(values.device)
 
     def _sources(self) -> dict[str, Any]:
         assert self.rows.values is not None

@@ -10,8 +10,8 @@ from torch import Tensor
 from .._runtime.checks import as_indices, as_tensor, check_floating, check_type
 from .._runtime.native import run_cpu
 from .base import Constants, Prepared, builder
-from .differences import Differences, edge_vectors, hinges
-from .sparse_matrix import Rows, group_positions, new_indices
+from .differences import Differences, hinges
+from .sparse_matrix import Rows, group_positions, new_array, new_indices
 
 
 def as_faces(faces: Any, num_vertices: int | None) -> tuple[Tensor, int]:
@@ -21,6 +21,10 @@ def as_faces(faces: Any, num_vertices: int | None) -> tuple[Tensor, int]:
             f"faces must be triangles (F, 3), got {tuple(faces.shape)}; split quads and polygons first"
         )
     return as_indices("faces", faces, num_vertices, "F", 3)
+
+
+def _steps(last: int, step: int) -> Tensor:
+    return torch.arange(0, last + 1, step, dtype=torch.int32)
 
 
 class Topology(Prepared):
@@ -94,55 +98,84 @@ class Topology(Prepared):
         device = cells.device
         cells, count = as_indices("faces", cells.cpu(), sum(sizes), "F", "3")
         faces = cells if cells.shape[1] == 3 else cells.new_empty((0, 3))
-        capacity = 2 * faces.numel() or cells.numel()
-        starts, columns, side_starts, sides = map(new_indices, (count + 1, capacity, capacity + 1, capacity))
+        self._set(num_vertices=count, sizes=list(sizes), vertex_meshes=None, vertex_shares=None)
+        if len(sizes) > 1:
+            counts = torch.tensor(sizes)
+            meshes = torch.repeat_interleave(counts)
+            self._set(
+                vertex_meshes=meshes, vertex_shares=Constants(1 / (counts[meshes].double() * len(sizes)))
+            )
+        self._find_neighbors(cells)
+        self._number_edges()
+        self._index_faces(faces)
+        self._settle_on(device)
+
+    def _find_neighbors(self, cells: Tensor) -> None:
+        has_sides = cells.shape[1] == 3
+        capacity = cells.numel() * (1 + has_sides)
+        starts, columns, side_starts, sides = map(
+            new_indices, (self.num_vertices + 1, capacity, capacity + 1, capacity)
+        )
         entries = run_cpu("mesh_adjacency", cells, starts, columns, side_starts, sides)
-        columns, side_starts, degrees = (
-            columns[:entries].clone(),
-            side_starts[: entries + 1].clone(),
-            starts.diff(),
+        self._set(
+            neighbors=Rows(starts, columns[:entries].clone()),
+            entry_sides=Rows(side_starts[: entries + 1].clone(), sides[: int(side_starts[entries])]),
         )
-        rows, counting = (
-            torch.repeat_interleave(degrees, output_size=entries),
-            torch.arange(entries + 1, dtype=torch.int32),
+
+    def _number_edges(self) -> None:
+        starts, entries = self.neighbors.starts, self.neighbors.columns.numel()
+        rows, entry_edges, ends = (new_indices(entries) for _ in range(3))
+        entry_signs, end_signs = new_array(entries, torch.float32), new_array(entries, torch.float32)
+        inverse_degrees, counting = new_array(self.num_vertices, torch.float64), _steps(entries, 1)
+        run_cpu(
+            "mesh_edges",
+            starts,
+            self.neighbors.columns,
+            rows,
+            entry_edges,
+            entry_signs,
+            ends,
+            end_signs,
+            inverse_degrees,
         )
-        entry_sides = (
-            Rows(side_starts, sides[: side_starts[-1]]) if len(faces) else Rows(side_starts * 0, sides[:0])
+        shares = None
+        if self.vertex_meshes is not None:
+            meshes = self.vertex_meshes[ends[::2]]
+            shares = 1 / (meshes.bincount()[meshes].double() * len(self.sizes))
+        self._set(
+            edges=ends.view(-1, 2).long(),
+            edge_vectors=Differences(
+                Rows(_steps(entries, 2), ends), end_signs, Rows(starts, entry_edges), entry_signs, shares
+            ),
+            vertex_entries=Rows(starts, counting[:-1]),
+            entry_vertices=Rows(counting, rows),
+            inverse_degrees=Constants(inverse_degrees),
         )
-        corner_starts, corners = group_positions(faces, count)
-        counts = torch.tensor(sizes)
-        meshes = torch.repeat_interleave(counts) if len(sizes) > 1 else None
-        upward = (rows < columns).nonzero()[:, 0].int()
-        edges = torch.stack([rows.index_select(0, upward), columns.index_select(0, upward)], dim=1)
-        shared = entry_sides.starts.diff().index_select(0, upward) > 1
-        edge_meshes = None if meshes is None else meshes[edges[:, 0]]
+
+    def _index_faces(self, faces: Tensor) -> None:
+        sides, entry_signs = self.entry_sides, self.edge_vectors.transposed_signs
+        side_entries = Rows(new_indices(faces.numel() + 1), new_indices(sides.columns.numel()))
+        run_cpu(
+            "mesh_side_entries",
+            faces,
+            sides.starts,
+            sides.columns,
+            entry_signs,
+            side_entries.starts,
+            side_entries.columns,
+        )
+        corner_starts, corners = group_positions(faces, self.num_vertices)
+        face_starts = corner_starts[[0, *itertools.accumulate(self.sizes)]] // 3
         self._set(
             faces=faces.long(),
             triangles=faces,
-            face_starts=(corner_starts[[0, *itertools.accumulate(sizes)]] // 3),
-            edges=edges.long(),
-            edge_vectors=edge_vectors(edges, count, edge_meshes, len(sizes)),
-            hinges=hinges(
-                faces,
-                entry_sides.select(upward[shared]),
-                None if edge_meshes is None else edge_meshes[shared],
-                len(sizes),
-            ),
-            num_vertices=count,
-            sizes=list(sizes),
-            neighbors=Rows(starts, columns),
-            vertex_entries=Rows(starts, counting[:-1]),
-            entry_vertices=Rows(counting, rows),
-            entry_sides=entry_sides,
-            side_entries=entry_sides.transposed(faces.numel()),
+            face_starts=face_starts,
+            side_entries=side_entries,
+            hinges=hinges(faces, face_starts, sides, entry_signs),
             vertex_corners=Rows(corner_starts, corners),
-            vertex_faces=Rows(corner_starts, corners // 3),
-            face_vertices=Rows(torch.arange(0, faces.numel() + 1, 3, dtype=torch.int32), faces.flatten()),
-            inverse_degrees=Constants(torch.where(degrees > 0, 1 / degrees.double(), 0)),
-            vertex_meshes=meshes,
-            vertex_shares=None if meshes is None else Constants(1 / (counts[meshes].double() * len(sizes))),
+            vertex_faces=Rows(corner_starts, corners.div(3, rounding_mode="trunc")),
+            face_vertices=Rows(_steps(faces.numel(), 3), faces.flatten()),
         )
-        self._set(**self.to(device).__dict__)
 
     def __repr__(self) -> str:
         return f"Topology({self.num_vertices} vertices, {len(self.edges)} edges, {len(self.faces)} faces)"
