@@ -1,6 +1,7 @@
 """Comparison of results, shared by all tests."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # Errors relative to the norm of the float64 result. Half types round only inputs and outputs.
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -17,6 +18,19 @@ REAL_MESHES = [
     "plate_holes.STL",
     "CesiumMan.glb",
 ]
+
+
+class Calls(TorchDispatchMode):
+    """Records the calls that reach torch.ops.geomops."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "geomops":
+            self.seen[op] = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in args]
+        return op(*args, **(kwargs or {}))
 
 
 def floating(result):

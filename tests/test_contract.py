@@ -8,13 +8,20 @@ import pickle
 import pytest
 import torch
 from torch import func
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import geomops
 from geomops._runtime import op as op_helper
 
 from .cases import CASES
-from .support import TOLERANCE, assert_close, assert_matches_reference, floating, upstream, with_gradients
+from .support import (
+    TOLERANCE,
+    Calls,
+    assert_close,
+    assert_matches_reference,
+    floating,
+    upstream,
+    with_gradients,
+)
 
 EXACT = TOLERANCE[torch.float64]
 
@@ -26,19 +33,6 @@ def for_cases(condition=lambda case: True):
 
 every_case = for_cases()
 main_cases = for_cases(lambda case: case.main)
-
-
-class Calls(TorchDispatchMode):
-    """Records the calls that reach torch.ops.geomops."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "geomops":
-            self.seen[op] = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in args]
-        return op(*args, **(kwargs or {}))
 
 
 def dispatched_calls(case, device):
@@ -80,6 +74,13 @@ def test_values_and_gradients(case, backend, dtype):
         ran = {kernel.removesuffix("_of_pairs") for kernel in backend.ran}
         assert ran >= set(case.kernels or (case.op, f"{case.op}_backward"))
     assert all(map(torch.equal, inputs, before))
+
+
+@every_case
+def test_repeated_calls_follow_their_inputs(case, device_backend):
+    function = case.function(device_backend.device)
+    for _ in range(3):
+        assert_matches_reference(function, case.reference(), case.make((1,), device=device_backend.device))
 
 
 @every_case

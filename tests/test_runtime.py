@@ -9,7 +9,7 @@ import geomops
 from geomops._runtime import native
 from geomops._runtime.layout import packed
 
-from .support import assert_close, assert_matches_reference
+from .support import Calls, assert_close, assert_matches_reference, with_gradients
 
 
 def test_only_ordinary_tensors_have_a_signature():
@@ -43,7 +43,7 @@ def test_signatures_tell_apart_all_but_the_values_of_tensors():
 def test_a_tensor_given_twice_does_not_shape_later_calls():
     first, second, scales = torch.rand(3, 5, 3) + 0.5
     native.forget_plans()
-    for points, means in (first, first), (first, second), (second.T.contiguous().T, first):
+    for points, means in [(first, first)] * 3 + [(first, second)] + [(second.T.contiguous().T, first)] * 3:
         assert_close(
             geomops.gaussian_field(points, means, scales=scales),
             geomops.reference.gaussian_field(points, means, scales=scales),
@@ -52,7 +52,7 @@ def test_a_tensor_given_twice_does_not_shape_later_calls():
 
 def test_a_repeated_call_follows_the_gradient_mode():
     x = torch.randn(3, 5, requires_grad=True)
-    for enabled in False, True, False:
+    for enabled in False, False, True, False:
         with torch.set_grad_enabled(enabled):
             assert geomops.soft_argmax(x, 1).requires_grad == enabled
             assert not geomops.soft_argmax(x.detach(), 1).requires_grad
@@ -90,3 +90,9 @@ def test_heatmaps_in_any_layout(fast_backend, order):
         return lambda x, target: (api.soft_argmax(x, 2), api.heatmap_divergence(x, target=target, ndim=2))
 
     assert_matches_reference(through(geomops), through(geomops.reference), [laid_out(), laid_out()])
+    # Compiled code trusts the layout that the fake implementation promises.
+    with Calls() as calls:
+        with_gradients(through(geomops), [laid_out(), laid_out()])
+    for op, arguments in calls.seen.items():
+        faked = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in arguments]
+        assert [y.stride() for y in op(*faked)] == [y.stride() for y in op(*arguments)]

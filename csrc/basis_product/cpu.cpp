@@ -92,12 +92,12 @@ struct Basis {
   }
 
   static constexpr int kDirections = kVectorRegisters == 32 ? 4 : 3;
-  static constexpr int kRun = 8192 / sizeof(T), kPitch = kRun + 64 / sizeof(T);
+  static constexpr int kRun = 4096 / sizeof(T), kPitch = kRun + 64 / sizeof(T);
 
   // Adds to `codes` the products of a block of prepared samples with basis rows k and on, over one run.
   template <int Rows>
   __attribute__((noinline)) void project_block(const T* samples, int64_t k, int64_t column, int width,
-                                               T* codes) const {
+                                               const T* upcoming, T* codes) const {
     constexpr int kSums = round_up(Rows * kDirections, N);
     const int directions = std::min<int64_t>(kDirections, count - k);
     const T* sources[kDirections];
@@ -107,6 +107,7 @@ struct Basis {
     unroll<kSums>([&](auto i) GEOMOPS_LAMBDA { sum[i] = V{}; });
     for_vectors<V>(width, [&](int64_t at, auto lanes) GEOMOPS_LAMBDA {
       V direction[kDirections];
+      __builtin_prefetch(upcoming + at, 0, 2);
       unroll<kDirections>([&](auto n)
                               GEOMOPS_LAMBDA { direction[n] = load_first<V>(sources[n] + at, lanes); });
       unroll<Rows>([&](auto m) GEOMOPS_LAMBDA {
@@ -117,9 +118,12 @@ struct Basis {
     });
     T totals[kSums];
     unroll<kSums / N>([&](auto i) GEOMOPS_LAMBDA { store(totals + i * N, sum_each<N>(sum + i * N)); });
-    for (int m = 0; m < Rows; ++m) {
-      for (int n = 0; n < directions; ++n) codes[m * count + k + n] += totals[m * kDirections + n];
-    }
+    const auto add = [&](auto columns) GEOMOPS_LAMBDA {
+      for (int m = 0; m < Rows; ++m) {
+        for (int n = 0; n < columns; ++n) codes[m * count + k + n] += totals[m * kDirections + n];
+      }
+    };
+    directions == kDirections ? add(std::integral_constant<int, kDirections>{}) : add(directions);
   }
 
   // Threads share the runs of a sample, and sum their parts; or the basis rows, where those are many.
@@ -153,8 +157,11 @@ struct Basis {
         }
         for (int64_t block = by_runs ? 0 : begin; block < (by_runs ? blocks : end); ++block) {
           for_row_blocks(rows, [&](int64_t row, auto height) {
+            // Each block of samples requests one of the next basis rows.
+            const int64_t upcoming =
+                std::min((block + 1) * kDirections + row / kRows % kDirections, count - 1);
             project_block<height>(&prepared[row * kPitch], block * kDirections, column, width,
-                                  sums + row * count);
+                                  values + upcoming * size + column, sums + row * count);
           });
         }
       }

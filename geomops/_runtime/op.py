@@ -113,7 +113,7 @@ class Op(Generic[A]):
         places = [stored.index(i if i in stored else None) for i in range(len(self._fields))]
         self._restore = operator.itemgetter(*places if len(places) > 1 else [slice(1, 2)])
         self._has_adjoint = type(self).adjoint is not Op.adjoint
-        self._plans: dict[Hashable, tuple[Run, bool]] = {}
+        self._plans: dict[Hashable, tuple[Run, bool] | None] = {}
         native.plan_caches.append(self._plans)
         self._function = self._autograd_function()
         parameters = ", ".join(f"{kind} {name}" for name, kind in self._types.items())
@@ -147,8 +147,11 @@ class Op(Generic[A]):
         """Checks depend only on shapes, dtypes and options, so a repeated call skips them."""
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        run = self._plan(self.Arguments(*arguments), repeated=True)
-        return self._plans.setdefault(key, (run, self._is_tracked(arguments)))
+        # The fastest plan takes time to make, which shapes that never come back should not pay.
+        repeated = key in self._plans
+        plan = self._plan(self.Arguments(*arguments), repeated), self._is_tracked(arguments)
+        self._plans[key] = plan if repeated else None
+        return plan
 
     def _plan(self, a: A, repeated: bool) -> Run:
         """Checks the arguments, and returns what runs the kernel on any like them."""

@@ -176,8 +176,7 @@ class PCA(VersionedModule):
 
     def _arrays_for(self, x: Tensor) -> tuple[Any, ...]:
         """The components, the mean and the scale, in the dtype that they share with x."""
-        buffers: Any = self._buffers  # A module's attribute lookup costs as much as a small product.
-        arrays = buffers["components"], buffers["mean"], buffers["scale"]
+        arrays = self.components, self.mean, self.scale
         if x.dtype == arrays[0].dtype:
             return arrays
         return tuple(as_dtype(array, torch.promote_types(x.dtype, arrays[0].dtype)) for array in arrays)

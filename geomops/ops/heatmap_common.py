@@ -62,14 +62,14 @@ def common_arguments(logits: Tensor, ndim: int, beta: float | Tensor, coords: st
 
 
 def _is_scattered(maps: Tensor) -> bool:
-    """Whether each entry of a row would cost a CPU a cache line, and most of that line go to waste."""
-    if not maps.is_cpu or maps.stride(-1) < _SCATTERED_STRIDE:
+    """Whether each entry of a row would cost a cache line, and most of that line go to waste."""
+    if maps.stride(-1) < _SCATTERED_STRIDE:
         return False
     return maps.dim() < 3 or maps.stride(1) != 1 or maps.stride(-1) != maps.shape[1]
 
 
 def readable_maps(maps: Tensor | None) -> Tensor | None:
-    return packed(maps) if maps is not None and _is_scattered(maps) else maps
+    return packed(maps) if maps is not None and maps.is_cpu and _is_scattered(maps) else maps
 
 
 class HeatmapOp(Op[A]):

@@ -112,7 +112,7 @@ def find_surface(values: Tensor, level: float) -> Crossings:
 
 
 def values_at(values: Tensor, nodes: Tensor) -> Tensor:
-    if not private.may_be_differentiated(values):
+    if values.is_cpu and not private.may_be_differentiated(values):
         return values.take(nodes)  # One call, but its backward is slow and not repeatable.
     return values.flatten().index_select(0, nodes.view(-1)).view(nodes.shape)
 

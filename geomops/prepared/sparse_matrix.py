@@ -80,15 +80,16 @@ class SparseMatrix(Prepared):
             raise ValueError(
                 f"matrix must have two sparse dimensions, each below 2³¹, got shape {tuple(shape)}"
             )
+        device, indices, values = values.device, indices.cpu(), values.cpu()
         if values.is_complex() or (len(values) and not math.isfinite(values.double().abs().max())):
             raise ValueError("matrix must hold finite, real values")
         if len(values) and (indices.min() < 0 or any(map(operator.ge, indices.amax(1).tolist(), shape))):
             raise ValueError(f"matrix has an entry outside its shape {tuple(shape)}")
-        row, column = indices.to("cpu", torch.int32)
+        row, column = indices.int()
         starts, order = group_positions(row, shape[0])
-        rows = Rows(starts, column.index_select(0, order), values.cpu().index_select(0, order))
+        rows = Rows(starts, column.index_select(0, order), values.index_select(0, order))
         self._set(rows=rows, columns=rows.transposed(shape[1]))
-        self._settle_on(values.device)
+        self._settle_on(device)
 
     def _sources(self) -> dict[str, Any]:
         assert self.rows.values is not None

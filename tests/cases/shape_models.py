@@ -45,14 +45,9 @@ def skinning(method, sparse, main=False):
 
 
 def in_basis(projects, shape, count, main=False):
-    basis, mean, scale = torch.randn(count + 2, *shape, generator=torch.Generator().manual_seed(0)).split(
-        [count, 1, 1]
-    )
-    mean, scale = mean[0], scale[0].exp()
-
-    def call(api, _, x):
-        arrays = (y.to(x.device, x.dtype if x.itemsize > 2 else torch.float32) for y in (basis, mean, scale))
-        x = x if projects or x.itemsize > 2 else x.float()
+    def call(api, rows, x):
+        rows = rows if x.itemsize == 2 else rows.to(x.dtype)
+        x, arrays = x if projects else x.to(rows.dtype), (rows[2:], rows[0], rows[1].abs() + 0.5)
         if api is geomops:
             return (project if projects else combine)(x, *arrays)
         return basis_product(x, *arrays, projects, not projects)
@@ -62,6 +57,7 @@ def in_basis(projects, shape, count, main=False):
         "project" if projects else "combine",
         lambda batch: [normal(*batch, *(shape if projects else [count]))],
         call,
+        lambda: torch.randn(2 + count, *shape),
         kernels=("basis_product",),
         main=main,
     )
