@@ -46,7 +46,7 @@ def skinning(method, sparse, main=False):
 
 def in_basis(projects, shape, count, main=False):
     def call(api, rows, x):
-        rows = rows if x.itemsize == 2 else rows.to(x.dtype)
+        rows = rows.to(torch.promote_types(x.dtype, rows.dtype), copy=True)
         x, arrays = x if projects else x.to(rows.dtype), (rows[2:], rows[0], rows[1].abs() + 0.5)
         if api is geomops:
             return (project if projects else combine)(x, *arrays)
