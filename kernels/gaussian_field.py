@@ -71,7 +71,8 @@ def _pairs(
     own = tl.program_id(0).to(tl.int64) // splits
     item, groups, column = own // own_blocks, tl.cdiv(other_blocks, GROUP), tl.arange(0, COLUMNS)[None, :]
     box = own_boxes + own * 2 * AXES
-    total = tl.zeros((OWN, COLUMNS), points.dtype.element_ty)
+    # The field sums across lanes only once, at the end.
+    total = tl.zeros((OWN, GAUSSIANS if upstream is None else COLUMNS), points.dtype.element_ty)
     for group in range(tl.program_id(0) % splits, groups, splits):
         if _meets(box, group_boxes + (item * groups + group) * 2 * AXES, AXES):
             for block in range(group * GROUP, tl.minimum(group * GROUP + GROUP, other_blocks)):
@@ -90,7 +91,7 @@ def _pairs(
                     if not BY_GAUSSIANS:
                         share *= tl.load(weights + g)[None, :]
                     if upstream is None:
-                        total += tl.sum(share, axis=1)[:, None]
+                        total += share
                     else:
                         if BY_GAUSSIANS:
                             total += tl.where(column == 0, tl.sum(share, axis=0)[:, None], 0)
@@ -106,7 +107,10 @@ def _pairs(
                                     slope = tl.sum(pull * tl.load(factor + i * AXES + j)[None, :], axis=1)
                                     total -= tl.where(column == j, slope[:, None], 0)
     row = tl.program_id(0).to(tl.int64) * OWN + tl.arange(0, OWN)
-    tl.store(out + row[:, None] * COLUMNS + column, total)
+    if upstream is None:
+        tl.store(out + row, tl.sum(total, axis=1))
+    else:
+        tl.store(out + row[:, None] * COLUMNS + column, total)
 
 
 def _order(positions: Tensor, block: int, sort: bool) -> Tensor:

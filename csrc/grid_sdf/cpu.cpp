@@ -101,7 +101,7 @@ struct GridBackward {
           prefetch_ahead<sizeof(V)>(upstream + first);
           const V by_value = load_first<V>(upstream + first, count);
           if (grad_points) {
-            V gradient[3];
+            V gradient[3] = {};
             stencil.point_gradient(values, by_value, gradient);
             store_points<Axes>(grad_points + Axes * first, count, gradient);
           }
