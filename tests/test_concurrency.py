@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -118,6 +119,25 @@ def test_memory_stays_flat_over_ten_thousand_steps():
     finally:
         gc.enable()
     assert resident[1] - resident[0] < 4e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_backward_of_a_grid_needs_little_more_memory_than_its_values():
+    code = """
+import torch, geomops
+from benchmarks.measure import peak_extra_bytes
+torch.set_num_threads(1)
+nn = torch.nn
+network = nn.Sequential(nn.Linear(3, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
+def step(side):
+    geomops.sample_grid(network, geomops.Grid(-1, 1, (side,) * 3)).sum().backward()
+step(64)
+print(peak_extra_bytes(lambda: step(180), "cpu"))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, check=True
+    )
+    assert float(done.stdout) < 3.5e8  # The activations of all nodes are 1.5e9 bytes.
 
 
 def test_ctrl_c_stops_a_long_grid_job():

@@ -160,6 +160,7 @@ def _(scale):
 
     def error(theirs, ours):
         """The samples differ, so only their means are compared, in standard errors."""
+        theirs, ours = theirs.detach(), ours.detach()
         return float((theirs.mean(1) - ours.mean(1)).abs().max() / ours.std(1).max()) * ours.shape[1] ** 0.5
 
     def ours(v):

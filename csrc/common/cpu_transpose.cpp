@@ -112,14 +112,7 @@ void transpose(const Tensor& source, const Tensor& target) {
                });
 }
 
-// For a new tensor that torch is about to fill.
-template <class T>
-void expect_writes(const Tensor& tensor) {
-  tensor.output<T>();
-}
-
 GEOMOPS_REAL_KERNEL(transpose);
-GEOMOPS_REAL_KERNEL(expect_writes);
 
 }  // namespace
 }  // namespace geomops

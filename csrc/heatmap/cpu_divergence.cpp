@@ -89,9 +89,17 @@ struct Divergence {
   // The log of a Gaussian's sum over the grid, or the plain sum of a target map.
   double target_norm(int64_t map, const Gaussian& gaussian) const {
     if (!centers) {
-      const Survey whole = survey(tiling, targets, map, false, false, false);
-      if (whole.lowest < 0) fail("target must not be negative, but map ", map, " holds ", whole.lowest);
-      return is_finite(whole.top) ? whole.sum : kNaN<double>;
+      const auto sum_tile = [&](const Tile& tile) {
+        alignas(64) T buffer[kTilePadded];
+        V sum{}, lowest{};
+        for_entries(targets.read(map, tile, buffer), tile.count, T(0),
+                    [&](V q, auto, auto) GEOMOPS_LAMBDA { sum += q, lowest = vmin(q, lowest); });
+        if (reduce_min(lowest) < 0)
+          fail("target must not be negative, but map ", map, " holds ", reduce_min(lowest));
+        return Sums<1>{{reduce_sum(sum)}};
+      };
+      const double total = tiling.reduce_tiles(sum_tile, Sums<1>::merge)[0];
+      return is_finite(total) ? total : kNaN<double>;
     }
     double product = 1;
     for (int i = 0; i < frame.ndim; ++i) {

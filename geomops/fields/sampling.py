@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .._runtime import native
 from .._runtime import torch_private as private
 from .._runtime.checks import (
     accumulation_dtype,
@@ -22,6 +23,7 @@ from .mesh_sdf import MeshSDF
 
 Field = Callable[[Tensor], Tensor]
 CHUNK_SIZE = 2**16
+_NODES_PER_RELEASE = 2**18
 _LATTICE_NODES = 2**22  # A fraction of a second of work, so that Ctrl-C is heard.
 
 
@@ -63,16 +65,23 @@ def fill_grid(grid: Grid, compute: Callable[[int, int], Tensor], step: int, prog
     total = math.prod(grid.shape)
     if total <= step and not progress:
         return torch.unflatten(compute(0, total), -1, grid.shape)
+
+    def recomputed(begin: int, end: int) -> Tensor:
+        if begin % _NODES_PER_RELEASE < step and pieces_on_cpu and private.is_plain_eager():
+            native.run_cpu("release_freed_memory")
+        return compute(begin, end)
+
     pieces: list[Tensor] = []
     whole: Tensor | None = None
     for begin in with_progress(range(0, total, step), progress, "sampling"):
         end = min(begin + step, total)
         if pieces and end < total and not private.transforms_active():
             # A backward recomputes each run, instead of keeping the activations of all. It starts with the last.
-            piece = checkpoint(compute, begin, end, use_reentrant=False)
+            piece = checkpoint(recomputed, begin, end, use_reentrant=False)
         else:
             piece = compute(begin, end)
         if begin == 0:
+            pieces_on_cpu = piece.is_cpu
             check_memory(
                 f"a grid of shape {(*piece.shape[:-1], *grid.shape)}",
                 piece[..., 0].numel() * total * piece.element_size(),
