@@ -161,7 +161,12 @@ def optional_module(name: str, purpose: str) -> ModuleType:
         raise ImportError(f"{purpose} needs {package}. Run `pip install {package}`.") from error
 
 
+def all_finite(tensor: Tensor) -> bool:
+    """One read, and no temporary."""
+    return tensor.numel() == 0 or all(map(math.isfinite, torch.aminmax(tensor.detach())))
+
+
 def check_finite_vertices(vertices: Tensor) -> None:
-    if vertices.numel() and not all(map(math.isfinite, torch.aminmax(vertices.detach()))):
+    if not all_finite(vertices):
         place = tuple((~vertices.isfinite().all(-1)).nonzero()[0].tolist())
         raise ValueError(f"vertices must be finite, but vertex {place[-1]} is {vertices[place].tolist()}")

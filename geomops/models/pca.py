@@ -1,7 +1,6 @@
 """Principal component analysis of samples of any shape."""
 
 import contextlib
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import (
+    all_finite,
     as_count,
     as_dtype,
     as_tensor,
@@ -117,7 +117,7 @@ class PCA(VersionedModule):
                     f"num_components is {wanted}, but {count} samples of {len(like)} numbers allow at most {most}"
                 )
             mean = (stream.summed(stream.total) / count).to(like)
-            if not math.isfinite(mean.abs().max()):
+            if not all_finite(mean):
                 element = int((~mean.isfinite()).nonzero()[0])
                 raise ValueError(f"samples must be finite, but element {element} of one is NaN or infinite")
             in_memory = isinstance(batches, list) and len(batches) == 1 and not distributed

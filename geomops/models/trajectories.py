@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_count, as_dtype, check_floating, check_option, check_shape
+from .._runtime.checks import all_finite, as_count, as_dtype, check_floating, check_option, check_shape
 from ..prepared.base import check_version
 from .eigenspace import leading
 from .pca import PCA, STATE_VERSION, VersionedModule
@@ -46,7 +46,7 @@ def trajectory_basis(clips: Iterable[Any], num_frames: int, num_components: int)
     _check_count(num_frames, num_components)
     for given in clips:
         like = as_samples(given)
-        if len(like) < num_frames or not math.isfinite(like.abs().max()):
+        if len(like) < num_frames or not all_finite(like):
             raise ValueError(
                 f"each clip must be finite and have at least {num_frames} frames, got {len(like)}"
             )

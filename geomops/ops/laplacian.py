@@ -10,6 +10,7 @@ from .._runtime import native
 from .._runtime.checks import (
     accumulation_dtype,
     as_dtype,
+    at_least_float32,
     broadcast_batches,
     check_exact,
     check_floating,
@@ -92,7 +93,7 @@ class _Laplacian(Op[_Arguments]):
         rows = entry_rows(a.starts, a.columns.shape[0])
         if not a.transposed:
             return (formula(a.x, rows, a.columns, a.weights, a.scale).to(a.x.dtype),)
-        scaled = a.x.to(accumulation_dtype(a.x.dtype)) if a.scale is None else a.x * a.scale.unsqueeze(-1)
+        scaled = at_least_float32(a.x) if a.scale is None else a.x * a.scale.unsqueeze(-1)
         terms = scaled[..., rows, :] if a.weights is None else scaled[..., rows, :] * a.weights.unsqueeze(-1)
         return (
             torch.zeros_like(scaled)

@@ -12,9 +12,10 @@ def _smooth(
     vertices: Tensor, topology: Topology, iterations: int, steps: tuple[float, ...], weights: str
 ) -> Tensor:
     vertices = widened("vertices", vertices, topology).contiguous()
-    for step in steps * as_count("iterations", iterations):
-        factors = make_factors(topology, weights, "degree", vertices, vertices)
-        vertices = vertices.sub(apply_factors(vertices, topology, factors), alpha=step)
+    for _ in range(as_count("iterations", iterations)):
+        for step in steps:
+            factors = make_factors(topology, weights, "degree", vertices, vertices)
+            vertices = vertices.sub(apply_factors(vertices, topology, factors), alpha=step)
     return vertices
 
 

@@ -29,10 +29,9 @@ def product_inputs(
     return *contiguous(x, starts, columns), contiguous_rows(weights), contiguous_rows(scale), gains, form
 
 
-def run_product(*arguments: Any) -> Tensor:
+def run_product(*arguments: Any) -> None:
     """The arguments of `product_inputs`, and then the tensor to fill."""
     PRODUCT(product_inputs(*arguments[:-1]), arguments[-1:])
-    return arguments[-1]
 
 
 def check_pattern(prefix: str, starts: Tensor, columns: Tensor, rows: int | str) -> None:

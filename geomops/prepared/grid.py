@@ -124,9 +124,8 @@ def _by_kernel(
 def _axis(low: float, high: float, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if _has_kernel(device):
         return _by_kernel((count,), (low,), (high,), (count,), dtype).squeeze(1)
-    index = torch.arange(
-        count, dtype=torch.float64, device=_CPU if device.type == "mps" else device
-    )  # MPS has none.
+    exact_on = _CPU if device.type == "mps" else device  # MPS has no float64.
+    index = torch.arange(count, dtype=torch.float64, device=exact_on)
     return (
         (low + (high - low) * index / max(count - 1, 1))
         .masked_fill(index == count - 1, high)

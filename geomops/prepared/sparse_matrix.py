@@ -1,13 +1,12 @@
 """A constant sparse matrix with its transpose, as the sparse-product kernel reads it."""
 
-import math
 import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.checks import INDEX_LIMIT, as_tensor
+from .._runtime.checks import INDEX_LIMIT, all_finite, as_tensor
 from .._runtime.native import run_cpu
 from .._runtime.torch_private import empty_on_cpu
 from .base import Constants, Prepared, builder
@@ -81,7 +80,7 @@ class SparseMatrix(Prepared):
                 f"matrix must have two sparse dimensions, each below 2³¹, got shape {tuple(shape)}"
             )
         device, indices, values = values.device, indices.cpu(), values.cpu()
-        if values.is_complex() or (len(values) and not math.isfinite(values.double().abs().max())):
+        if values.is_complex() or not all_finite(values.double()):
             raise ValueError("matrix must hold finite, real values")
         if len(values) and (indices.min() < 0 or any(map(operator.ge, indices.amax(1).tolist(), shape))):
             raise ValueError(f"matrix has an entry outside its shape {tuple(shape)}")
