@@ -4,6 +4,7 @@ In each folder of csrc/, `cpu*.cpp` is compiled once per instruction set, `*.cu`
 `*.cpp` once for all CPU modules. docs/install.md lists the environment variables.
 """
 
+import functools
 import hashlib
 import os
 import platform
@@ -73,10 +74,19 @@ def compile_commands(module: str) -> list[list[str]]:
     return commands
 
 
-def is_stale(target: Path, inputs: list[Path]) -> bool:
-    return not target.exists() or any(
-        not path.exists() or path.stat().st_mtime > target.stat().st_mtime for path in inputs
-    )
+@functools.cache
+def compiler_identity(compiler: str) -> str:
+    """The same nvcc lies at other paths on other machines, and a carried build should still be reused."""
+    if compiler != NVCC:
+        return compiler
+    return subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
+
+
+def digest_of_inputs(rule: Path) -> str:
+    """Of the files that a compiler's make rule lists. Their contents count, since a copy loses their times."""
+    names = shlex.split(rule.read_text().replace("\\\n", " ").split(":", 1)[1])
+    paths = [Path(name) for name in names if not os.path.isabs(name)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.exists())).hexdigest()
 
 
 def run(command: list[str]) -> None:
@@ -91,21 +101,27 @@ def run(command: list[str]) -> None:
 
 
 class BuildNative(build_ext):
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        self.build_temp = "build/objects"  # Only the binding depends on the Python version.
+
     def object_path(self, command: list[str]) -> Path:
         """Named after the command, so that changed flags rebuild it and modules share equal objects."""
         source = Path(command[-1])
-        digest = hashlib.sha256(shlex.join(command).encode()).hexdigest()[:10]
+        digest = hashlib.sha256(
+            shlex.join([compiler_identity(command[0]), *command[1:]]).encode()
+        ).hexdigest()[:10]
         return Path(self.build_temp, f"{source.parent.name}-{source.stem}-{digest}.o")
 
     def compile_object(self, command: list[str]) -> None:
         target = self.object_path(command)
-        rule = target.with_suffix(".d")
-        if rule.exists():
-            inputs = shlex.split(rule.read_text().replace("\\\n", " ").split(":", 1)[1])
-            if not is_stale(target, [Path(name) for name in inputs]):
-                return
+        rule, stamp = target.with_suffix(".d"), target.with_suffix(".inputs")
+        if target.exists() and stamp.exists() and stamp.read_text() == digest_of_inputs(rule):
+            return
         print("compiling", target.name, flush=True)
+        stamp.unlink(missing_ok=True)
         run([*command, "-c", "-MMD", "-MF", str(rule), "-o", str(target)])
+        stamp.write_text(digest_of_inputs(rule))
 
     def link_module(self, extension: Extension, commands: list[list[str]]) -> None:
         objects = [self.object_path(command) for command in commands]
