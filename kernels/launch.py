@@ -1,6 +1,6 @@
 """Launching a Triton kernel, and the helpers that every kernel file uses."""
 
-import contextlib
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -8,14 +8,47 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._runtime.torch_private import current_stream
+
+_MOST_LAUNCHERS = 4096
+# The launcher of a compiled kernel, and the values of its parameters after the positional ones.
+_launchers: dict[Hashable, tuple[Callable[..., None], list[Any]]] = {}
+
 
 def launch(kernel: Any, programs: int, /, *arguments: Any, **constants: Any) -> None:
     """Run on the first tensor's device. The grid has one axis: only that one goes past 65,535."""
     if programs == 0:
         return
-    first = arguments[0]
-    with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-        kernel[(programs,)](*arguments, **{"enable_fp_fusion": True, **constants})
+    device = arguments[0].get_device()
+    stream = 0 if device < 0 else current_stream(device)
+    if stream is None:
+        with torch.cuda.device(device):
+            return launch(kernel, programs, *arguments, **constants)
+    # Triton takes longer to find the compiled kernel than most kernels take to run. This key holds all
+    # that it specialises on: each number, and each tensor's dtype and alignment.
+    values, facts = list(arguments), list(arguments)
+    for i, argument in enumerate(arguments):
+        if isinstance(argument, Tensor):
+            values[i] = address = argument.data_ptr()
+            facts[i] = argument.dtype, address % 16
+    key = id(kernel), device, programs, *facts, *constants, *constants.values()
+    if known := _launchers.get(key):
+        return known[0](*values, *known[1], stream=stream)
+    _compile_and_launch(key, kernel, programs, arguments, constants)
+
+
+def _compile_and_launch(
+    key: Hashable, kernel: Any, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]
+) -> None:
+    if torch.version.hip:
+        constants.pop("maxnreg", None)  # Only NVIDIA's back end has this option.
+    compiled = kernel[(programs,)](*arguments, **{"enable_fp_fusion": True, **constants})
+    if compiled is None:
+        return  # The interpreter ran it.
+    if len(_launchers) >= _MOST_LAUNCHERS:
+        _launchers.clear()
+    rest = [constants.get(parameter.name, parameter.default) for parameter in kernel.params[len(arguments) :]]
+    _launchers[key] = compiled[programs, 1, 1], rest
 
 
 def ceil_div(count: int, step: int) -> int:

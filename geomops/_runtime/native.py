@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .torch_private import current_stream
+
 _NARROW = (torch.float16, torch.bfloat16)
 HOST = -1  # The device index of host memory.
 _rehearsing = False
@@ -89,11 +91,12 @@ def run_cpu(kernel: str, *arguments: Any) -> int:
 
 def run_cuda(kernel: str, first: Tensor, *arguments: Any) -> int:
     """Launch on the first tensor's device and that device's current stream."""
-    function = getattr(cuda_module(), kernel)
-    if not first.is_cuda:
-        return function(1, HOST, 0, first, *arguments)
-    with torch.cuda.device(first.device):
-        return function(1, first.device.index, torch.cuda.current_stream().cuda_stream, first, *arguments)
+    device = first.get_device()
+    stream = 0 if device == HOST else current_stream(device)
+    if stream is None:
+        with torch.cuda.device(device):
+            return run_cuda(kernel, first, *arguments)
+    return getattr(cuda_module(), kernel)(1, device, stream, first, *arguments)
 
 
 def run_native(kernel: str, *arguments: Any) -> int:

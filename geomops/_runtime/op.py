@@ -35,7 +35,7 @@ _SCHEMA_TYPES: dict[object, str] = {
 
 def define_unbatched(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Registers an op of integer results whose size depends on the data."""
-    name = _LIBRARY.define(schema, tags=(torch.Tag.dynamic_output_shape,))
+    name = _LIBRARY.define(schema, tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"geomops::{name}", fake, lib=_LIBRARY)
@@ -59,6 +59,8 @@ class Op(Generic[A]):
     batched: Sequence[str] = ()
     # Optional arguments that the backward does not read, and so does not keep alive.
     forward_only: Sequence[str] = ()
+    # Whether a call on CUDA may wait for the device, so that torch.compile must keep it out of CUDA graphs.
+    synchronises = False
     registry: ClassVar[dict[str, "Op[Any]"]] = {}
 
     def describe(self, a: A) -> Sequence[Spec]:
@@ -118,7 +120,8 @@ class Op(Generic[A]):
         self._function = self._autograd_function()
         parameters = ", ".join(f"{kind} {name}" for name, kind in self._types.items())
         returns = ", ".join(["Tensor"] * (len(self.outputs) + len(self.notes)))
-        _LIBRARY.define(f"{self.name}({parameters}) -> ({returns})", tags=(torch.Tag.pt2_compliant_tag,))
+        tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if self.synchronises else [])]
+        _LIBRARY.define(f"{self.name}({parameters}) -> ({returns})", tags=tags)
         self.overload = getattr(torch.ops.geomops, self.name).default
         self._single = returns == "Tensor"
         _LIBRARY.impl(self.name, self._flat(self._run), "CompositeExplicitAutograd")

@@ -22,9 +22,8 @@ def allocator(specs: Sequence[Spec], device: torch.device) -> Callable[[], tuple
         layouts = [(tuple(shape), contiguous_strides(shape), dtype) for shape, dtype in specs]
         makers = [functools.partial(private.empty_on_cpu, *layout) for layout in layouts]
     else:
-        # A template of one stored number gives a contiguous result.
-        templates = [torch.empty((), dtype=dtype, device=device).expand(shape) for shape, dtype in specs]
-        makers = [functools.partial(torch.empty_like, template) for template in templates]
+        # A plan keeps no device memory: one made under torch.compile's CUDA graphs would pin their pool.
+        makers = [functools.partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in specs]
     if len(makers) == 1:
         (only,) = makers
         return lambda: (only(),)

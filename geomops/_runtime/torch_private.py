@@ -38,6 +38,14 @@ def is_plain_eager() -> bool:
     )
 
 
+def current_stream(device: int) -> int | None:
+    """The handle of a CUDA device's stream, or None if another device is the current one.
+
+    The public calls build a Stream object and a device guard, which takes longer than a launch.
+    """
+    return _C._cuda_getCurrentRawStream(device) if device == _C._cuda_getDevice() else None
+
+
 def has_tangent(tensor: Tensor) -> bool:
     # Unpacking under inference mode trips an internal assertion, and no tangent can exist there.
     return not torch.is_inference_mode_enabled() and torch._unpack_dual(tensor, 0)[1] is not None
