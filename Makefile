@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 PY = $(VENV)/bin/python
-NATIVE = $(wildcard csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu)
+NATIVE = $(wildcard csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu tests/rehearsal/*.cpp)
 
 .PHONY: demo test build lint format bench sweep gpu-check test-oldest test-wheel cross-compile sanitize clean
 
@@ -60,7 +60,8 @@ sanitize: $(VENV)/test.installed
 	tar -c --exclude '*.so' csrc geomops kernels tests setup.py pyproject.toml README.md LICENSE | tar -x -C build/sanitize
 	cd build/sanitize && CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" GEOMOPS_CUDA=0 \
 		"$(abspath $(VENV))/bin/python" setup.py --quiet build_ext --inplace
-	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 GEOMOPS_MESHES="$${GEOMOPS_MESHES:-$(CURDIR)/../shared/data}" \
+	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 GEOMOPS_REHEARSAL=0 \
+		GEOMOPS_MESHES="$${GEOMOPS_MESHES:-$(CURDIR)/../shared/data}" \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		"$(abspath $(VENV))/bin/python" -m pytest -q -n auto --maxprocesses 8 --capture=sys \
 		-k "(baseline or avx or corrupt or hang or bad_input) and not (gpu or opcheck or transforms or gradcheck)"

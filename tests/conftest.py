@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import contextlib
 import importlib
 import os
@@ -5,24 +6,32 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+
+from .rehearsal import library
+
+IS_REHEARSAL = library.load() is not None  # Torch must find the device when it is imported.
+
 import torch
 
 # Compile caches outlive an edit to a backward.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # Tests of threading ask for more.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = (
+        "1"  # Else each worker starts a pool of one process per core.
+    )
 
 import geomops
 from geomops._runtime import native
+
+from .rehearsal import device as rehearsal
 
 MESHES = Path(os.environ.get("GEOMOPS_MESHES", Path(__file__).parents[2] / "shared" / "data"))
 
 
 @dataclass
 class Backend:
-    """A CPU instruction set, or "gpu": CUDA if there is one, else its kernels rehearsed on CPU tensors."""
+    """A CPU instruction set, or "gpu": a card if there is one, else the rehearsal device."""
 
     name: str
     device: str = "cpu"
@@ -34,7 +43,7 @@ class Backend:
 
     @property
     def is_rehearsal(self):
-        return self.is_gpu and self.device == "cpu"
+        return self.is_gpu and IS_REHEARSAL
 
     def tensor(self, values, dtype=torch.float32, grad=False):
         return torch.as_tensor(values, dtype=dtype).to(self.device, copy=True).requires_grad_(grad)
@@ -59,7 +68,13 @@ def _activate(name, monkeypatch):
         yield backend
         native.forget_plans()
         return
-    backend = Backend(name, "cuda" if torch.cuda.is_available() else "cpu")
+    if not (IS_REHEARSAL or torch.cuda.is_available()):
+        pytest.skip(f"there is no GPU, and no rehearsal device: {library.obstacle()}")
+    with rehearsal.attached() if IS_REHEARSAL else contextlib.nullcontext():
+        yield from _spy_on_gpu(Backend(name, "cuda"))
+
+
+def _spy_on_gpu(backend):
     triton_kernels, cuda_module = native._triton_kernels, native.cuda_module
 
     def spy_on_triton(family):
@@ -71,10 +86,11 @@ def _activate(name, monkeypatch):
             pytest.skip("the CUDA module is not built: nvcc was not found")
         return _Spy(cuda_module(), backend.ran)
 
-    monkeypatch.setattr(native, "_triton_kernels", spy_on_triton)
-    monkeypatch.setattr(native, "cuda_module", spy_on_cuda)
-    with native.rehearse_gpu() if backend.is_rehearsal else contextlib.nullcontext():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "_triton_kernels", spy_on_triton)
+        patch.setattr(native, "cuda_module", spy_on_cuda)
         yield backend
+    native.forget_plans()
 
 
 @pytest.fixture(params=[*native.instruction_sets(), "gpu"])
@@ -96,6 +112,29 @@ def fast_backend(request, monkeypatch):
     """Back ends for inputs too large for Triton's interpreter."""
     with _activate(request.param, monkeypatch) as active:
         yield active
+
+
+@pytest.fixture(params=["gpu"])
+def gpu(request, monkeypatch):
+    """The GPU back end alone."""
+    with _activate(request.param, monkeypatch) as active:
+        yield active
+
+
+@pytest.fixture
+def card(gpu):
+    """The GPU back end, for what only hardware can tell."""
+    if gpu.is_rehearsal:
+        pytest.skip("needs a GPU")
+    return gpu
+
+
+@pytest.fixture
+def rehearsed(gpu):
+    """The GPU back end, for what only the rehearsal device can tell."""
+    if not gpu.is_rehearsal:
+        pytest.skip("needs the rehearsal device")
+    return gpu
 
 
 @pytest.fixture(autouse=True)

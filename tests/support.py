@@ -1,5 +1,8 @@
 """Comparison of results, shared by all tests."""
 
+import contextlib
+import warnings
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -31,6 +34,29 @@ class Calls(TorchDispatchMode):
         if op.namespace == "geomops":
             self.seen[op] = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in args]
         return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def forbid_synchronisation():
+    """Inside, a call that waits for the GPU raises."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def matmul_precision(precision):
+    """Sets CUDA's to "ieee" or "tf32". pytest's monkeypatch cannot put this setting back."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def floating(result):

@@ -13,22 +13,19 @@ import geomops
 from geomops._runtime import op as op_helper
 
 from .cases import CASES
+from .cases.case import for_cases
 from .support import (
     TOLERANCE,
     Calls,
     assert_close,
     assert_matches_reference,
     floating,
+    forbid_synchronisation,
     upstream,
     with_gradients,
 )
 
 EXACT = TOLERANCE[torch.float64]
-
-
-def for_cases(condition=lambda case: True):
-    chosen = [case for case in CASES if condition(case)]
-    return pytest.mark.parametrize("case", chosen, ids=[case.id for case in chosen])
 
 
 every_case = for_cases()
@@ -219,12 +216,22 @@ def test_opcheck(case, device_backend):
         torch.library.opcheck(op, arguments)
 
 
+@main_cases
+def test_an_op_that_synchronises_is_kept_out_of_cuda_graphs(case, gpu):
+    for op, arguments in dispatched_calls(case, gpu.device).items():
+        is_tagged = torch.Tag.cudagraph_unsafe in op.tags
+        with contextlib.nullcontext() if is_tagged else forbid_synchronisation():
+            op(*arguments)
+
+
 @every_case
-def test_compile_with_a_dynamic_batch(case):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def test_compile_with_a_dynamic_batch(case, device_backend):
+    if device_backend.is_rehearsal and not case.main:
+        pytest.skip("only a card runs every case")
     torch.compiler.reset()
-    function = case.function(device)
-    compiled = torch.compile(function, fullgraph=True, backend="inductor" if case.main else "aot_eager")
+    device = device_backend.device
+    function, inductor = case.function(device), case.main and not device_backend.is_rehearsal
+    compiled = torch.compile(function, fullgraph=True, backend="inductor" if inductor else "aot_eager")
 
     def dynamic(*inputs):
         for x in inputs[: case.batched]:
@@ -269,8 +276,10 @@ def test_autocast_and_inference_mode(case, device_backend):
     device = device_backend.device
     inputs = case.make(dtype=torch.float32, device=device)
     expected = with_gradients(case.function(device), inputs)
-    with torch.inference_mode():
+    # A prepared object must serve a later backward, though built in inference mode. Bare faces cannot.
+    with torch.inference_mode(case.is_prepared):
         function = case.function(device)
+    with torch.inference_mode():
         assert_close(floating(function(*[x.clone() for x in inputs])), expected[0], 0)
     with torch.autocast(device, torch.float16):
         outputs, gradients = with_gradients(function, inputs)

@@ -1,4 +1,4 @@
-"""What only a real GPU shows. Without one, the tests of large sizes run on the CPU kernels."""
+"""Streams, graphs and large sizes. Without a card, the tests of large sizes run on the CPU kernels."""
 
 import pytest
 import torch
@@ -6,13 +6,21 @@ import torch
 import geomops
 
 from .cases import CASES
-from .support import assert_close, assert_matches_reference, floating, upstream, with_gradients
+from .cases.case import for_cases
+from .support import (
+    assert_close,
+    assert_matches_reference,
+    floating,
+    forbid_synchronisation,
+    matmul_precision,
+    upstream,
+    with_gradients,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-# A case that is given bare faces builds its tree on the host in every call.
-PREPARED = [case for case in CASES if not isinstance(case.prepare(), torch.Tensor)]
-prepared_cases = pytest.mark.parametrize("case", PREPARED, ids=[case.id for case in PREPARED])
+needs_gpu = pytest.mark.usefixtures("card")
+prepared_cases = for_cases(lambda case: case.is_prepared)
+OPS_ON_BARE_FACES = {case.op for case in CASES if not case.is_prepared}
 
 
 def warmed_step(case):
@@ -66,16 +74,33 @@ def test_a_graph_replays_on_new_values(case):
 
 
 @needs_gpu
+@for_cases(lambda case: case.main or (case.is_prepared and case.op in OPS_ON_BARE_FACES))
+def test_torch_compile_replays_its_graphs(case):
+    from torch._inductor import cudagraph_trees
+
+    torch.compiler.reset()
+    function = case.function("cuda")
+    compiled, steps = torch.compile(function, fullgraph=True, mode="reduce-overhead"), []
+    # It warms up, records, and replays. No eager call comes first, so whatever an op caches is made in there.
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        inputs = case.make(dtype=torch.float32, device="cuda")
+        steps.append(
+            (inputs, [[x.detach().cpu() for x in part] for part in with_gradients(compiled, inputs)])
+        )
+    if case.is_prepared:
+        assert any(cudagraph_trees.get_manager(0).get_roots())
+    for inputs, found in steps:
+        assert_close(found, with_gradients(function, inputs))
+    torch.compiler.reset()
+
+
 @prepared_cases
-def test_no_hidden_synchronisation(case):
+def test_no_hidden_synchronisation(case, gpu):
     _, step = warmed_step(case)
-    expected = step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with forbid_synchronisation():
         found = step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_close(found, expected)
+    assert_close(found, step())
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -85,26 +110,27 @@ def test_a_device_that_is_not_the_current_one(case):
 
 
 @needs_gpu
-def test_spiral_conv_uses_tf32_only_when_torch_allows_it(monkeypatch):
+def test_spiral_conv_uses_tf32_only_when_torch_allows_it():
     spirals = geomops.Spirals(torch.randint(500, (500, 9))).to("cuda")
     x, weight = torch.randn(500, 64, device="cuda"), torch.randn(64, 576, device="cuda")
     exact, errors = geomops.reference.spiral_conv(x.double(), spirals, weight.double()), {}
     for precision in "ieee", "tf32":
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
-        errors[precision] = (geomops.spiral_conv(x, spirals, weight) - exact).norm() / exact.norm()
+        with matmul_precision(precision):
+            errors[precision] = (geomops.spiral_conv(x, spirals, weight) - exact).norm() / exact.norm()
     assert errors["ieee"] < 2e-6 < 1e-4 < errors["tf32"] < 2e-3
 
 
-MAIN = [case for case in CASES if case.main and not case.reduces and case.batched is None]
-
-
-@pytest.mark.parametrize("case", MAIN, ids=[case.id for case in MAIN])
+@for_cases(lambda case: case.main and not case.reduces and case.batched is None)
 def test_a_batch_above_65535(case):
-    small = case.make(dtype=torch.float32, device=DEVICE)
-    function, large = case.function(DEVICE), [x.repeat(33_000, *[1] * (x.dim() - 1)) for x in small]
-    outputs, gradients = with_gradients(function, large)
-    assert_close([y[-2:] for y in outputs], floating(function(*small)))
-    assert all(gradient[-1].any() for gradient in gradients)
+    def repeated(tensors):
+        return [x.detach().repeat(33_000, *[1] * (x.dim() - 1)) for x in tensors]
+
+    function, small = case.function(DEVICE), case.make(dtype=torch.float32, device=DEVICE)
+    expected, large = with_gradients(function, small), [x.requires_grad_() for x in repeated(small)]
+    outputs = floating(function(*large))
+    gradients = torch.autograd.grad(outputs, large, repeated(upstream(expected[0])))
+    for items in slice(0, 2), slice(65_534, 65_536), slice(-2, None):
+        assert_close([[x[items] for x in part] for part in (outputs, gradients)], expected)
 
 
 def needs_memory(gigabytes):

@@ -1,11 +1,10 @@
 """Loads the native modules, and decides whether a tensor goes to the CPU or the GPU kernels."""
 
-import contextlib
 import functools
 import importlib
 import importlib.util
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from .torch_private import current_stream
 
 _NARROW = (torch.float16, torch.bfloat16)
 HOST = -1  # The device index of host memory.
-_rehearsing = False
 plan_caches: list[dict[Any, Any]] = []
 
 
@@ -26,21 +24,8 @@ def forget_plans() -> None:
         cache.clear()
 
 
-@contextlib.contextmanager
-def rehearse_gpu() -> Iterator[None]:
-    """Send CPU tensors to the GPU kernels: Triton's through its interpreter, CUDA's through a host loop."""
-    global _rehearsing
-    before, _rehearsing = _rehearsing, True
-    forget_plans()
-    try:
-        yield
-    finally:
-        _rehearsing = before
-        forget_plans()
-
-
 def on_gpu(tensor: Tensor) -> bool:
-    return _rehearsing or tensor.is_cuda
+    return tensor.is_cuda
 
 
 def is_built(name: str) -> bool:
@@ -92,7 +77,7 @@ def run_cpu(kernel: str, *arguments: Any) -> int:
 def run_cuda(kernel: str, first: Tensor, *arguments: Any) -> int:
     """Launch on the first tensor's device and that device's current stream."""
     device = first.get_device()
-    stream = 0 if device == HOST else current_stream(device)
+    stream = current_stream(device)
     if stream is None:
         with torch.cuda.device(device):
             return run_cuda(kernel, first, *arguments)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import geomops
@@ -36,6 +37,12 @@ class Case:
     def id(self):
         return f"{self.op}-{self.variant}"
 
+    @property
+    def is_prepared(self):
+        """False for a case that is given bare indices, which each call may have to prepare on the host."""
+        prepared = self.prepare()
+        return not isinstance(prepared, torch.Tensor) or prepared.is_floating_point()
+
     def make(self, batch=(2,), dtype=torch.float64, device="cpu"):
         return [x.to(device, dtype) for x in self.inputs(batch)]
 
@@ -52,6 +59,14 @@ class Case:
     def reference(self):
         prepared = self.prepared()
         return lambda *inputs: self.call(geomops.reference, prepared, *inputs)
+
+
+def for_cases(condition=lambda case: True):
+    """Runs a test once for each case that meets the condition."""
+    from . import CASES  # That module imports this one.
+
+    chosen = [case for case in CASES if condition(case)]
+    return pytest.mark.parametrize("case", chosen, ids=[case.id for case in chosen])
 
 
 def normal(*shape):
