@@ -27,7 +27,7 @@ format: $(VENV)/test.installed
 	@$(VENV)/bin/clang-format -i $(NATIVE)
 
 bench: $(VENV)/bench.installed build
-	$(PY) -m pytest -q benchmarks --benchmark-quiet $(if $(MESHES),--meshes "$(MESHES)") $(if $(OP),-k "$(OP)")
+	$(PY) -m pytest -q benchmarks $(if $(MESHES),--meshes "$(MESHES)") $(if $(OP),-k "$(OP)")
 	$(PY) -m benchmarks.report
 
 sweep: $(VENV)/bench.installed build
@@ -35,7 +35,8 @@ sweep: $(VENV)/bench.installed build
 	$(PY) -m benchmarks.report
 
 gpu-check:
-	$(PYTHON) tools/gpu_check.py $(STAGE) $(if $(OP),--op "$(OP)") $(if $(MESHES),--meshes "$(MESHES)")
+	$(PYTHON) -m tools.gpu_check $(STAGE) $(if $(OP),--op "$(OP)") $(if $(MESHES),--meshes "$(MESHES)") \
+		$(if $(OUT),--out "$(OUT)") $(if $(MINUTES),--minutes $(MINUTES))
 
 # Triton 3.6, which comes with torch 2.11, cannot interpret kernels under NumPy 2.4.
 test-oldest:

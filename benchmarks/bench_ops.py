@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import math
+import statistics
 
 import pytest
 import torch
@@ -9,8 +10,6 @@ import torch
 from . import measure
 from .work import BOTH, OURS
 
-SECONDS_PER_RUN = 0.8
-SECONDS_PER_ROUND = 0.002
 PACKAGES = {"Open3D": "open3d", "FCPW": "fcpw", "libigl": "libigl", "SciPy": "scipy", "VTK": "vtk"}
 _current = {}
 
@@ -35,61 +34,82 @@ def version_of(implementation):
         return ""
 
 
-def test_speed(benchmark, setting, rows, work, passes, implementation, launch):
-    problem, device = problem_of(work), setting.device
-    inputs = [x.detach().requires_grad_(passes == BOTH) for x in problem.inputs]
-    try:
-        step = measure.step_of(problem.prepare[implementation](), inputs, passes)
-        found, error = step(inputs), math.nan
-    except ImportError as missing:
-        if implementation == OURS:
-            raise
-        pytest.skip(f"{implementation} is not usable: {missing}")
-    if implementation != OURS:
-        ours = measure.step_of(problem.prepare[OURS](), inputs, passes)(inputs)
-        error = max((problem.error or measure.relative_error)(a, b) for a, b in zip(found, ours, strict=True))
-        assert error <= problem.tolerance
-        del ours
-    del found
+def checked_steps(problem, inputs, passes, implementations):
+    """Each installed implementation's name, step, and error against ours, which comes first."""
+    for name in implementations:
+        try:
+            step = measure.step_of(problem.prepare[name](), inputs, passes)
+            found, error = step(inputs), math.nan
+        except ImportError as missing:
+            if name == OURS:
+                raise
+            print(f"{name} is not usable: {missing}")
+            continue
+        found = [x.detach() if isinstance(x, torch.Tensor) else x for x in found]
+        if name == OURS:
+            ours = found
+        else:
+            compare = problem.error or measure.relative_error
+            errors = [compare(theirs, mine) for theirs, mine in zip(found, ours, strict=True)]
+            assert all(error <= problem.tolerance for error in errors), f"{name} differs by {errors}"
+            error = max(errors)
+        del found
+        yield name, step, error
 
-    feed = measure.rotated(inputs, device)
 
-    def run():
-        step(next(feed))
-
-    timed = measure.as_cuda_graph(run) if launch == "graph" else run
-    once = measure.seconds(timed, device)
-    for _ in range(int(setting.size(0.05, 0) / once)):
-        once = min(once, measure.seconds(timed, device))
-    iterations = setting.size(math.ceil(SECONDS_PER_ROUND / once), 1)
-    rounds = setting.size(
-        max(round(SECONDS_PER_RUN / (once * iterations)), 5 if once < 0.5 else 3 if once < 3 else 1), 1
-    )
-    benchmark.group = f"{work.op}: {work.name}, {work.input}, {passes}"
-    benchmark._timer = measure.timer(device)
-    benchmark.pedantic(timed, rounds=rounds, iterations=iterations)
-
+def limits(problem, passes, setting):
     moved, flops = (sum(part) for part in zip(*problem.floor[: 2 if passes == BOTH else 1], strict=True))
-    bandwidth = measure.copy_bandwidth(device, setting.tiny)
-    rate = measure.matmul_rate(device, inputs[0].dtype if flops else torch.float32, setting.tiny)
-    stats = benchmark.stats.stats
-    figures = {
-        "median_ms": stats.median * 1e3,
-        "q1_ms": stats.q1 * 1e3,
-        "q3_ms": stats.q3 * 1e3,
-        "error": error,
-        "peak_mb": measure.peak_extra_bytes(run, device) / 1e6,
+    dtype, threads = problem.inputs[0].dtype if flops else torch.float32, torch.get_num_threads()
+    bandwidth = measure.copy_bandwidth(setting.device, setting.tiny, threads)
+    rate = measure.matmul_rate(setting.device, dtype, setting.tiny, threads)
+    return {
         "floor_ms": max(moved / bandwidth, flops / rate) * 1e3,
         "copy_gb_per_s": bandwidth / 1e9,
         "matmul_gflop_per_s": rate / 1e9,
-        "target": work.targets[passes] if device == "cpu" else math.nan,
     }
-    names = {
-        "op": work.op,
-        "work": work.name,
-        "input": work.input,
-        "pass": passes,
-        "implementation": implementation,
-    }
-    details = {"launch": launch, "version": version_of(implementation), "rounds": rounds}
-    rows.append(names | details | {name: f"{value:.4g}" for name, value in figures.items()})
+
+
+def measured_rows(work, passes, setting, options, launches):
+    problem, device = problem_of(work), setting.device
+    inputs = [x.detach().requires_grad_(passes == BOTH) for x in problem.inputs]
+    names = [name for name in work.implementations(passes, device) if options.without not in name.split(", ")]
+    for name, step, error in checked_steps(problem, inputs, passes, names):
+        if options.warm:
+            continue
+        feed = measure.rotated(inputs, device)
+
+        def run(step=step, feed=feed):
+            step(next(feed))
+
+        for launch in launches:
+            timed = measure.as_cuda_graph(run) if launch == "graph" else run
+            times = measure.rounds(timed, device, setting.size(options.seconds, 0))
+            quartiles = statistics.quantiles(times * 2 if len(times) == 1 else times, method="inclusive")
+            figures = {
+                "median_ms": quartiles[1] * 1e3,
+                "q1_ms": quartiles[0] * 1e3,
+                "q3_ms": quartiles[2] * 1e3,
+                "error": error,
+                "peak_mb": measure.peak_extra_bytes(run, device) / 1e6,
+                **limits(problem, passes, setting),
+                "target": work.targets[passes] if device == "cpu" else math.nan,
+            }
+            yield {
+                "op": work.op,
+                "work": work.name,
+                "input": work.input,
+                "pass": passes,
+                "implementation": name,
+                "launch": launch,
+                "version": version_of(name),
+                "rounds": len(times),
+            } | {figure: f"{value:.4g}" for figure, value in figures.items()}
+
+
+def test_speed(setting, options, record, work, passes):
+    launches = ["eager", "graph"] if work.small and setting.device == "cuda" else ["eager"]
+    rows = [] if options.threads else list(measured_rows(work, passes, setting, options, launches))
+    for count in options.threads:
+        with measure.on_threads(count):
+            rows += measured_rows(work, passes, setting, options, [f"threads={count}"])
+    record(rows)

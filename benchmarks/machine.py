@@ -1,5 +1,6 @@
 """What a results file says of the machine and the code that were measured."""
 
+import functools
 import os
 import platform
 import re
@@ -20,6 +21,13 @@ def output_of(*command):
         return ""
 
 
+def results_name(device, by_threads=False):
+    if device == "cuda":
+        return re.sub(r"\W+", "-", torch.cuda.get_device_name().lower()) + ".csv"
+    return "cpu-threads.csv" if by_threads else "cpu.csv"
+
+
+@functools.cache
 def machine(device):
     if device == "cuda":
         driver = output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader").split("\n")[0]

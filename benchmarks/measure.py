@@ -4,14 +4,18 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import math
 import re
 import sys
 import time
 from pathlib import Path
 
+import threadpoolctl
 import torch
 
 from .work import BOTH, nbytes
+
+SECONDS_PER_ROUND = 0.005
 
 
 def step_of(function, inputs, passes, parameters=()):
@@ -29,33 +33,49 @@ def step_of(function, inputs, passes, parameters=()):
 
 
 def relative_error(theirs, ours):
-    ours = ours.detach().cpu().double()
-    return float(
-        (torch.as_tensor(theirs).detach().cpu().double().reshape(ours.shape) - ours).norm() / ours.norm()
-    )
+    ours = ours.detach().double()
+    return float((torch.as_tensor(theirs).detach().to(ours).reshape(ours.shape) - ours).norm() / ours.norm())
 
 
-def timer(device):
-    """Seconds, by device events on CUDA."""
+def seconds(function, device, calls=1):
+    """Per call; by device events on CUDA."""
     if device == "cpu":
-        return time.perf_counter
-    origin = torch.cuda.Event(enable_timing=True)
-    origin.record()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        return (time.perf_counter() - start) / calls
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    for _ in range(calls):
+        function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / calls
 
-    def now():
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        event.synchronize()
-        return origin.elapsed_time(event) / 1e3
 
-    return now
+def rounds(function, device, budget):
+    """The seconds per call in each of as many rounds as fit the budget, after a warm-up."""
+    once = seconds(function, device)
+    if not budget:
+        return [once]
+    for _ in range(int(budget / 16 / once)):
+        once = min(once, seconds(function, device))
+    calls, least = (
+        math.ceil(SECONDS_PER_ROUND / once),
+        5 if once < 0.6 * budget else 3 if once < 4 * budget else 1,
+    )
+    return [seconds(function, device, calls) for _ in range(max(round(budget / (once * calls)), least))]
 
 
-def seconds(function, device):
-    now = timer(device)
-    start = now()
-    function()
-    return now() - start
+@contextlib.contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def rotated(inputs, device):
@@ -73,9 +93,12 @@ def as_cuda_graph(function):
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         function()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph):
-        function()
+        stream.synchronize()
+        graph.capture_begin()  # torch.cuda.graph would also collect garbage, which takes longer than the timing.
+        try:
+            function()
+        finally:
+            graph.capture_end()
     return graph.replay
 
 
@@ -101,18 +124,20 @@ def peak_extra_bytes(function, device):
 
 
 @functools.cache
-def copy_bandwidth(device, tiny):
+def copy_bandwidth(device, tiny, threads):
     """Bytes read plus bytes written per second, between buffers that are in use and larger than any cache."""
     source = torch.ones(2**16 if tiny else 2**27, device=device)
     target = source.clone()
-    return 2 * nbytes(source) / min(seconds(lambda: target.copy_(source), device) for _ in range(7))
+    calls = 8 if device == "cuda" else 1  # One launch would count its own delay.
+    return 2 * nbytes(source) / min(seconds(lambda: target.copy_(source), device, calls) for _ in range(7))
 
 
 @functools.cache
-def matmul_rate(device, dtype, tiny):
+def matmul_rate(device, dtype, tiny, threads):
     """FLOP/s of a large product, by torch or, if it is faster, by NumPy's BLAS."""
     size = 64 if tiny else 8192 if device == "cuda" else 2048
     matrices = [torch.randn(size, size, device=device).to(dtype)]
     if device == "cpu" and dtype == torch.float32:
         matrices.append(matrices[0].numpy())
-    return 2 * size**3 / min(seconds(lambda x=x: x @ x, device) for x in matrices for _ in range(5))
+    with threadpoolctl.threadpool_limits(threads):
+        return 2 * size**3 / min(seconds(lambda x=x: x @ x, device) for x in matrices for _ in range(5))

@@ -30,6 +30,22 @@ HEADLINES = [
     ("skin", "linear", BOTH),
     ("BodyModel", "batch 32", BOTH),
 ]
+# The large works that are also timed on several thread counts, as a pytest expression.
+BY_THREADS = " or ".join(
+    f"({words.replace(' ', ' and ')})"
+    for words in (
+        "soft_argmax-64_17_64_48 backward",
+        "soft_argmax-8_17 backward",
+        "laplacian-16_ backward",
+        "laplacian_loss-uniform",
+        "spiral_conv-32_5_000_32_32 backward",
+        "MeshSDF sample_grid",
+        "grid_sdf linear backward",
+        "gaussian_field wide backward",
+        "marching_cubes",
+        "BodyModel-batch_256",
+    )
+)
 
 
 def comparisons(path):
@@ -68,31 +84,67 @@ def cell(text):
     return re.sub(r"([|\\`*<>\[\]])", r"\\\1", " ".join(text.split()))
 
 
+def work_name(row):
+    return row["work"] + ("" if row["input"] == "generated" else f", {cell(row['input'])}")
+
+
+def pass_name(row):
+    return ("F+B" if row["pass"] == BOTH else "F") + (", graph" if row["launch"] == "graph" else "")
+
+
 def table_row(ours, peer):
-    work = ours["work"] + ("" if ours["input"] == "generated" else f", {cell(ours['input'])}")
-    passes = ("F+B" if ours["pass"] == BOTH else "F") + (", graph" if ours["launch"] == "graph" else "")
     cells = [
-        work,
-        passes,
+        work_name(ours),
+        pass_name(ours),
         figure(ours["median_ms"]),
         figure(ours["floor_ms"]),
         "",
         "",
         "",
-        "",
-        f"{float(ours['peak_mb']):,.0f}",
     ]
+    memory = f"{float(ours['peak_mb']):,.0f}"
     if peer:
-        ratio = speed_up(ours, peer)
-        aim = figure(ours["target"]) + (" missed" if ratio < float(ours["target"]) else "")
-        cells[4:8] = peer["implementation"], figure(peer["median_ms"]), f"**{figure(ratio)}x**", aim
-        cells[8] += f" / {float(peer['peak_mb']):,.0f}"
-    return "| " + " | ".join(cells) + " |"
+        cells[4:] = peer["implementation"], figure(peer["median_ms"]), f"**{figure(speed_up(ours, peer))}x**"
+        memory += f" / {float(peer['peak_mb']):,.0f}"
+    return f"| {' | '.join(cells)} | {memory} |"
+
+
+def tables_by_op(pairs):
+    for op in dict.fromkeys(ours["op"] for ours, _ in pairs):
+        yield from ("", f"### {op}", "")
+        yield "| Work | Pass | ms | Floor, ms | Fastest peer | Its ms | Speed-up | MB, ours / its |"
+        yield "| --- | --- | ---: | ---: | --- | ---: | ---: | ---: |"
+        yield from (table_row(ours, peer) for ours, peer in pairs if ours["op"] == op)
+
+
+def table_by_threads(pairs):
+    counts = " / ".join(dict.fromkeys(ours["launch"].removeprefix("threads=") for ours, _ in pairs))
+    yield from (
+        "",
+        f"| Work | Pass | ms on {counts} threads | Gain | Last floor, ms | Last fastest peer | Speed-ups |",
+    )
+    yield "| --- | --- | ---: | ---: | ---: | --- | ---: |"
+    for _, group in itertools.groupby(
+        pairs, lambda pair: (pair[0]["op"], work_name(pair[0]), pair[0]["pass"])
+    ):
+        runs = list(group)
+        last, peer = runs[-1]
+        cells = [
+            f"{last['op']}, {work_name(last)}",
+            pass_name(last),
+            " / ".join(figure(ours["median_ms"]) for ours, _ in runs),
+            f"{speed_up(last, runs[0][0]):.1f}x",
+            figure(last["floor_ms"]),
+            peer["implementation"] if peer else "",
+            " / ".join(f"{figure(speed_up(*pair))}x" for pair in runs if pair[1]),
+        ]
+        yield f"| {' | '.join(cells)} |"
 
 
 def tables(path):
     pairs = list(comparisons(path))
-    first = pairs[0][0]
+    by_threads = pairs[0][0]["launch"].startswith("threads=")
+    first = pairs[-1 if by_threads else 0][0]
     with path.open(encoding="utf-8", newline="") as file:
         versions = {
             f"{re.split('[ ,]', row['implementation'])[0]} {row['version']}"
@@ -105,21 +157,8 @@ def tables(path):
         f"Copy bandwidth {figure(first['copy_gb_per_s'])} GB/s, "
         f"float32 matmul {figure(first['matmul_gflop_per_s'])} GFLOP/s.",
         f"Versions: {', '.join(sorted(v for v in versions | {'torch ' + first['torch']} if not v.startswith(OURS)))}.",
+        *(table_by_threads if by_threads else tables_by_op)(pairs),
     ]
-    order = list(dict.fromkeys(ours["op"] for ours, _ in pairs))
-    for op, group in itertools.groupby(
-        sorted(pairs, key=lambda pair: order.index(pair[0]["op"])), lambda pair: pair[0]["op"]
-    ):
-        lines += [
-            "",
-            f"### {op}",
-            "",
-            "| Work | Pass | ms | Floor, ms | Fastest peer | Its ms | Speed-up | Aim | MB, ours / its |",
-        ]
-        lines += [
-            "| --- | --- | ---: | ---: | --- | ---: | ---: | ---: | ---: |",
-            *itertools.starmap(table_row, group),
-        ]
     return "\n".join(lines)
 
 

@@ -27,7 +27,7 @@ class Setting:
         return tiny if self.tiny else full
 
     def normal(self, *shape, dtype=torch.float32):
-        return torch.randn(shape).to(self.device, dtype)
+        return torch.randn(shape, device=self.device).to(dtype)
 
     @functools.cached_property
     def meshes(self):

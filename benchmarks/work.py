@@ -34,6 +34,13 @@ class Work:
     cpu_only: tuple = field(default=())
     small: bool = False  # On CUDA, also timed under a CUDA graph.
 
+    def implementations(self, passes, device):
+        unable = (
+            *(self.forward_only if passes == BOTH else ()),
+            *(self.cpu_only if device == "cuda" else ()),
+        )
+        return [OURS, *(peer for peer in self.peers if peer not in unable)]
+
 
 def nbytes(*tensors):
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -61,23 +61,37 @@ def test_importing_loads_no_heavy_module():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_the_check_of_the_card_fails_without_one():
-    status, output = python("tools/gpu_check.py")
+    status, output = python("-m", "tools.gpu_check")
     assert status != 0
     assert "needs a GPU" in output
 
 
-def test_the_check_of_the_card_is_rehearsed(tmp_path):
-    status, output = python(
-        "tools/gpu_check.py", "--rehearse", "--op", "soft_argmax", "--results", tmp_path / "cpu.csv"
-    )
+def rehearse_check(out, op, *arguments, **environment):
+    return python("-m", "tools.gpu_check", "--rehearse", "--op", op, "--out", out, *arguments, **environment)
+
+
+def test_the_check_of_the_card_goes_on_after_a_failure_and_resumes(tmp_path):
+    stages = "bench", "smoke"
+    status, output = rehearse_check(tmp_path, "soft_argmax", *stages, "--meshes", tmp_path / "missing")
+    assert status != 0
+    assert "bench FAILED" in output
+    assert "smoke passed in" in output
+    status, output = rehearse_check(tmp_path, "soft_argmax", *stages, "contract", "threads")
     assert status == 0, output
-    assert "| 64 × 17 × 64 × 48 | F+B |" in output
+    assert "smoke passed earlier" in output
+    assert re.search(r"^\d+ skipped", output, re.MULTILINE), "the contract stage repeated the smoke tests"
+    assert "| 64 × 17 × 64 × 48 | F+B |" in (tmp_path / "log.txt").read_text(encoding="utf-8")
+    assert "| soft_argmax, 64 × 17 × 64 × 48 |" in report.tables(tmp_path / "cpu-threads.csv")
+
+
+def test_the_check_of_the_card_takes_an_op_without_a_benchmark(tmp_path):
+    status, output = rehearse_check(tmp_path, "heatmap_moments", "memcheck", "bench")
+    assert status == 0, output
+    assert "bench had nothing to run" in output
 
 
 def test_every_benchmark_agrees_with_its_peers():
-    status, output = python(
-        "-m", "pytest", "-q", "benchmarks", "--tiny", "--benchmark-quiet", "-k", "not compiled"
-    )
+    status, output = python("-m", "pytest", "-q", "benchmarks", "--tiny", "--without", "compiled")
     assert status == 0, output
 
 

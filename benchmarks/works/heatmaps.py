@@ -1,4 +1,5 @@
 import functools
+import math
 
 import torch
 
@@ -17,6 +18,8 @@ SHAPES = [
     ((4096, 17, 8, 8), 2, 2, 2),
     ((64, 17, 512), 1, 2, 2),
 ]
+# Large enough to keep a GPU busy for longer than Python takes to launch.
+LARGE_SHAPES = [((2048, 17, 64, 48), 2, 1, 1), ((32, 17, 64, 64, 64), 3, 1, 1)]
 
 
 def by_marginals(logits, ndim):
@@ -78,7 +81,8 @@ def with_divergence(setting):
 
 
 def works(setting):
-    for shape, ndim, forward, both in SHAPES[: setting.size(None, 1)]:
+    shapes = SHAPES + (LARGE_SHAPES if setting.device == "cuda" else [])
+    for shape, ndim, forward, both in shapes[: setting.size(None, 1)]:
         peers = ("eager", "compiled", "kornia") if ndim == 2 else ("eager", "compiled")
         setup = functools.partial(soft_argmax, setting, shape, ndim)
         yield Work(
@@ -87,7 +91,7 @@ def works(setting):
             peers,
             {FORWARD: forward, BOTH: both},
             setup,
-            small=shape[:2] == (1, 17),
+            small=math.prod(shape) < 2**26,
         )
     name = "soft_argmax plus JS, 64 × 17 × 64 × 64"
     yield Work(

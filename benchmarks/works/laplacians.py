@@ -9,6 +9,8 @@ from ..work import BOTH, FORWARD, OURS, Problem, Work, nbytes
 
 # Batch, vertices, channels, and the targets of the forward and of both passes.
 PRODUCTS = [(32, 3000, 3, 4, 6), (1, 160_000, 3, 2, 10), (16, 10_000, 64, 3, 8), (1, 468, 3, 1, 1.5)]
+# Large enough to keep a GPU busy for longer than Python takes to launch.
+LARGE_PRODUCTS = [(1024, 13_000, 3, 1, 1), (128, 13_000, 64, 1, 1)]
 TORCH_PEERS = "torch CSR", "torch COO", "torch CSR, block-diagonal", "torch COO, block-diagonal"
 
 
@@ -27,21 +29,39 @@ def block_diagonal(matrix, batch):
     ).coalesce()
 
 
-def over_columns(matrix):
+class WithTranspose(torch.autograd.Function):
+    """Left to itself, torch.sparse transposes the matrix in every backward."""
+
+    @staticmethod
+    def forward(context, x, matrix, transpose):
+        context.transpose = transpose
+        return matrix @ x
+
+    @staticmethod
+    def backward(context, gradient):
+        return context.transpose @ gradient.contiguous(), None, None
+
+
+def product_with(coo, layout=lambda matrix: matrix):
+    matrix, transpose = layout(coo), layout(coo.t().coalesce())
+    return lambda x: WithTranspose.apply(x, matrix, transpose) if x.requires_grad else matrix @ x
+
+
+def over_columns(product):
     def multiply(x):
         if x.dim() == 2:
-            return matrix @ x
-        return (matrix @ x.transpose(0, 1).flatten(1)).view(-1, *x.shape[::2]).transpose(0, 1)
+            return product(x)
+        return product(x.transpose(0, 1).flatten(1)).view(-1, *x.shape[::2]).transpose(0, 1)
 
     return multiply
 
 
 def product_peers(topology, batch):
-    """The matrix is prebuilt. A batch becomes either more columns or a block-diagonal matrix."""
+    """The matrix and its transpose are prebuilt. A batch becomes either more columns or a block-diagonal matrix."""
     coo = geomops.LaplacianMatrix(topology).to_sparse_csr().to_sparse_coo().coalesce()
 
-    def over_blocks(matrix):
-        return lambda x: (matrix @ x.flatten(0, 1)).view(x.shape)
+    def over_blocks(product):
+        return lambda x: product(x.flatten(0, 1)).view(x.shape)
 
     def scipy():
         from scipy.sparse import csr_array
@@ -54,10 +74,10 @@ def product_peers(topology, batch):
         )
 
     return {
-        "torch CSR": lambda: over_columns(as_csr(coo)),
-        "torch COO": lambda: over_columns(coo),
-        "torch CSR, block-diagonal": lambda: over_blocks(as_csr(block_diagonal(coo, batch))),
-        "torch COO, block-diagonal": lambda: over_blocks(block_diagonal(coo, batch)),
+        "torch CSR": lambda: over_columns(product_with(coo, as_csr)),
+        "torch COO": lambda: over_columns(product_with(coo)),
+        "torch CSR, block-diagonal": lambda: over_blocks(product_with(block_diagonal(coo, batch), as_csr)),
+        "torch COO, block-diagonal": lambda: over_blocks(product_with(block_diagonal(coo, batch))),
         "SciPy": scipy,
     }
 
@@ -136,7 +156,8 @@ def normals(setting):
 
 
 def works(setting):
-    for batch, count, channels, forward, both in PRODUCTS[: setting.size(None, 2)]:
+    products = PRODUCTS + (LARGE_PRODUCTS if setting.device == "cuda" else [])
+    for batch, count, channels, forward, both in products[: setting.size(None, 2)]:
         yield Work(
             "laplacian",
             shape_name(batch, count, channels),
@@ -146,7 +167,7 @@ def works(setting):
             setting.mesh_near(count).name,
             forward_only=("SciPy",),
             cpu_only=("SciPy",),
-            small=count < 1000,
+            small=batch * count * channels < 2**24,
         )
     name = setting.mesh_near(13_000).name
     yield Work(
@@ -156,6 +177,7 @@ def works(setting):
         {BOTH: 10},
         lambda: loss(setting, "uniform"),
         name,
+        small=True,
     )
     yield Work(
         "laplacian_loss",

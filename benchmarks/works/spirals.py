@@ -10,6 +10,7 @@ from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
 # Batch, vertices, channels in and out, and the target of both passes.
 SHAPES = [
     (32, 5000, 32, 32, 4.5),
+    (32, 5000, 64, 64, 3),
     (32, 5000, 32, 3, 15),
     (32, 5000, 3, 32, 2.5),
     (1, 7000, 64, 128, 1.5),
@@ -108,7 +109,7 @@ def works(setting):
                 {FORWARD: 1, BOTH: target},
                 setup,
                 setting.mesh_near(count).name,
-                small=batch == 1,
+                small=True,
             )
     peers, name = PEERS[: setting.size(2, 1)], setting.mesh_near(5000).name
     yield Work(
