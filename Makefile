@@ -4,8 +4,11 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 PY = $(VENV)/bin/python
 NATIVE = $(wildcard csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu tests/rehearsal/*.cpp)
+# Each further architecture takes as long again, so a build in place serves this machine's cards, or else one.
+CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -x '[0-9]*')
+GEOMOPS_CUDA_ARCHS ?= $(or $(sort $(CARDS)),90)
 
-.PHONY: demo test build lint format bench sweep gpu-check test-oldest test-wheel cross-compile sanitize clean
+.PHONY: demo test build all-cards lint format bench sweep gpu-check test-oldest test-wheel cross-compile sanitize clean
 
 demo: build
 	$(PY) -m geomops demo $(if $(MESH),"$(MESH)")
@@ -14,7 +17,11 @@ test: lint build
 	$(PY) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 build: $(VENV)/demo.installed
-	$(PY) setup.py --quiet build_ext --inplace
+	GEOMOPS_CUDA_ARCHS="$(GEOMOPS_CUDA_ARCHS)" $(PY) setup.py --quiet build_ext --inplace
+
+# The CUDA module as pip builds it, with a binary for each kind of card. It is kept apart from the usual one.
+all-cards: $(VENV)/demo.installed
+	GEOMOPS_CUDA_ARCHS= GEOMOPS_MODULES=cuda $(PY) setup.py --quiet build_ext -b build/all-cards
 
 lint: $(VENV)/test.installed
 	$(VENV)/bin/ruff check .

@@ -38,25 +38,36 @@ if platform.machine().lower() in ("x86_64", "amd64"):
         *("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"),
     ]
 
+# Turing, Ampere and Ada, Hopper, and the two kinds of Blackwell.
+CUDA_ARCHITECTURES = ["75", "80", "90", "100", "120"]
+# pip adds this to its build environment. CUDA 13 is the first release whose nvcc is on PyPI.
+NVCC_PACKAGES = "cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.*"
+NVCC_FROM_PYPI = os.environ.get("GEOMOPS_CUDA") == "pypi"
+
 
 def find_nvcc() -> str | None:
     if os.environ.get("GEOMOPS_CUDA") == "0":
         return None
+    if NVCC_FROM_PYPI:
+        return shutil.which("nvcc", path=os.pathsep.join(f"{folder}/nvidia/cu13/bin" for folder in sys.path))
     home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     folders = [str(home), os.environ.get("PATH", "")]
     return shutil.which("nvcc", path=os.pathsep.join(folders if "CUDA_HOME" in os.environ else folders[::-1]))
 
 
+NVCC = find_nvcc()
+
+
 def cuda_targets() -> list[str]:
-    binaries = os.environ.get("GEOMOPS_CUDA_ARCHS", "80 90").split()
+    binaries = os.environ.get("GEOMOPS_CUDA_ARCHS", "").split()
+    if not binaries:
+        known = subprocess.run([str(NVCC), "--list-gpu-code"], capture_output=True, text=True).stdout.split()
+        binaries = [a for a in CUDA_ARCHITECTURES if f"sm_{a}" in known]
     # The driver compiles the PTX for any card that has no binary.
     return [
         *(f"-gencode=arch=compute_{a},code=sm_{a}" for a in binaries),
         "-gencode=arch=compute_75,code=compute_75",
     ]
-
-
-NVCC = find_nvcc()
 
 
 def compile_commands(module: str) -> list[list[str]]:
@@ -129,11 +140,17 @@ class BuildNative(build_ext):
         target.parent.mkdir(parents=True, exist_ok=True)
         if extension.name.endswith("cuda"):
             linker = [str(NVCC), "-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL"]
+            if NVCC_FROM_PYPI:
+                linker.append(f"-L{Path(str(NVCC)).parents[1] / 'lib'}")  # That nvcc looks in lib64.
         else:
             linker = [*COMPILER, *SHARED, *OPENMP, *USER_FLAGS]
         run([*linker, *map(str, objects), "-o", str(target)])
 
     def build_extensions(self) -> None:
+        if NVCC_FROM_PYPI and not NVCC:
+            raise CompileError(f"Without pip's build isolation, first run: pip install '{NVCC_PACKAGES}'")
+        if "cuda" in MODULES and not NVCC:
+            raise CompileError("The CUDA module needs nvcc. Put it on PATH, or set GEOMOPS_CUDA=pypi.")
         Path(self.build_temp).mkdir(parents=True, exist_ok=True)
         modules = [compile_commands(extension.name.rsplit("._", 1)[1]) for extension in self.extensions]
         distinct = {self.object_path(command): command for commands in modules for command in commands}
@@ -146,4 +163,5 @@ MODULES = os.environ.get("GEOMOPS_MODULES", "").split() or [*INSTRUCTION_SETS, *
 setup(
     ext_modules=[Extension(f"geomops._runtime._{module}", [str(BINDING)]) for module in MODULES],
     cmdclass={"build_ext": BuildNative},
+    setup_requires=[NVCC_PACKAGES] if NVCC_FROM_PYPI and not NVCC else [],
 )

@@ -56,13 +56,43 @@ def cpu_module() -> ModuleType:
     return _load(name, _REINSTALL)
 
 
+# The values of cudaError_t for a driver too old for the runtime or for its PTX, and for a card too old.
+_OLD_DRIVER, _OLD_DRIVER_FOR_PTX, _OLD_CARD = 35, 222, 209
+_REBUILD = "`pip install --force-reinstall --no-deps --no-cache-dir .` in the geomops source folder"
+
+
+def cuda_release(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _check_driver(module: ModuleType) -> None:
+    toolkit, driver = module.toolkit_version(1, HOST, 0), module.driver_version(1, HOST, 0)
+    if not driver:
+        return  # Then there is no CUDA tensor either.
+    status = module.load_status(1, HOST, 0)
+    if status == _OLD_CARD:
+        raise RuntimeError(
+            "this card is too old for geomops's CUDA module, which needs compute capability 7.5"
+        )
+    if status in (_OLD_DRIVER, _OLD_DRIVER_FOR_PTX):
+        raise RuntimeError(
+            f"the NVIDIA driver is too old for geomops's CUDA module: it supports {cuda_release(driver)}, and the "
+            f"module was built with {cuda_release(toolkit)}. Update the driver, or set CUDA_HOME to a toolkit "
+            f"no newer than {cuda_release(driver)} and run {_REBUILD}."
+        )
+
+
 @functools.cache
 def cuda_module() -> ModuleType:
-    return _load(
+    if torch.version.hip:
+        raise RuntimeError("this op is written in CUDA C++, which AMD cards do not run. Give it CPU tensors.")
+    module = _load(
         "cuda",
-        "This op needs it for CUDA tensors. Install the CUDA toolkit, put nvcc on PATH or set CUDA_HOME, "
-        "and reinstall geomops with `pip install --force-reinstall --no-deps --no-cache-dir`.",
+        "This op needs it for CUDA tensors. Set GEOMOPS_CUDA=pypi to fetch NVIDIA's compiler, or install the "
+        f"CUDA toolkit and put nvcc on PATH. Then run {_REBUILD}.",
     )
+    _check_driver(module)
+    return module
 
 
 def signature(arguments: tuple[Any, ...]) -> Hashable | None:

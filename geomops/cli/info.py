@@ -17,6 +17,16 @@ def cpu_backend() -> str:
     return native.cpu_module().__name__.rsplit("._", 1)[1]
 
 
+def cuda_backend() -> str:
+    if not native.is_built("cuda"):
+        return "not built (it needs nvcc at install time; GEOMOPS_CUDA=pypi fetches one)"
+    try:
+        module = native.cuda_module()
+    except (ImportError, RuntimeError) as error:
+        return f"unusable: {error}"
+    return f"built with {native.cuda_release(module.toolkit_version(1, native.HOST, 0))}"
+
+
 def backends() -> dict[str, str]:
     has_triton = importlib.util.find_spec("triton") is not None
     return {
@@ -28,7 +38,7 @@ def backends() -> dict[str, str]:
         "Triton kernels": "Triton " + importlib.import_module("triton").__version__
         if has_triton
         else "Triton is not installed",
-        "CUDA module": "built" if native.is_built("cuda") else "not built (it needs nvcc at install time)",
+        "CUDA module": cuda_backend(),
     }
 
 
