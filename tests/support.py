@@ -59,6 +59,15 @@ def matmul_precision(precision):
         matmul.fp32_precision = before
 
 
+@contextlib.contextmanager
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def floating(result):
     parts = (result,) if isinstance(result, torch.Tensor) else result
     return tuple(part for part in parts if part.is_floating_point())

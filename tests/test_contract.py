@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import math
 import pickle
 
@@ -19,6 +20,7 @@ from .support import (
     Calls,
     assert_close,
     assert_matches_reference,
+    deterministic_algorithms,
     floating,
     forbid_synchronisation,
     upstream,
@@ -109,6 +111,7 @@ LAYOUTS = {
     ),
     "gaps": lambda x: torch.stack([x * math.nan, x], dim=-1)[..., 1],
     "expanded": lambda x: x[:1].expand(x.shape),
+    "unaligned": lambda x: torch.cat([x.new_full((1,), math.nan), x.flatten()])[1:].view(x.shape),
     "negated": lambda x: torch.complex(x, -x).conj().imag,
 }
 
@@ -310,13 +313,28 @@ def test_many_items_on_threads_repeat_their_bits(case, fast_backend, threads):
         case.function(fast_backend.device),
         case.make((301,), torch.float32, fast_backend.device),
     )
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_algorithms():
         first, second = with_gradients(function, inputs), with_gradients(function, inputs)
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert_close(first, second, 0)
     assert_matches_reference(function, case.reference(), [x.double() for x in inputs])
+
+
+@every_case
+def test_deterministic_mode_is_rehearsed(case, rehearsed):
+    inputs = case.make(device=rehearsed.device)
+    with deterministic_algorithms():
+        assert_matches_reference(case.function(rehearsed.device), case.reference(), inputs)
+
+
+@main_cases
+def test_no_gpu_memory_outlives_a_call(case, rehearsed):
+    """Under torch.compile's CUDA graphs, a tensor that an op kept would be overwritten, so torch raises."""
+    function, inputs = case.function("cuda"), case.make((1,), torch.float32, "cuda")
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    for _ in range(2):
+        with_gradients(function, inputs)
+    assert torch.cuda.memory_allocated() == before
 
 
 @for_cases(lambda case: case.units)

@@ -1,8 +1,10 @@
 """The rehearsal device notices a planted fault of each kind, and accepts the same code without it."""
 
 import copy
+import ctypes
 import io
 import math
+import types
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import geomops
 from geomops._runtime import native
 
 from .rehearsal import DeviceFault
-from .rehearsal.device import launches
+from .rehearsal.device import STREAM, CudaModule, launches
 from .support import forbid_synchronisation
 
 triton = pytest.importorskip("triton")
@@ -114,6 +116,17 @@ def test_an_access_out_of_bounds_raises(rehearsed):
         _copy[(2,)](long, short, 7)
     with pytest.raises(DeviceFault, match="load is out of bounds"):
         _copy[(2,)](short, long, 7)
+
+
+def test_a_cuda_kernel_that_writes_out_of_bounds_raises(rehearsed):
+    def fill(threads, device, stream, target, count):
+        ctypes.memset(target.data_ptr(), 0, count * target.itemsize)
+
+    module, target = CudaModule(types.SimpleNamespace(fill=fill)), on_card(1, 2).neg()
+    module.fill(1, 0, STREAM, target, 2)
+    assert not target.any()
+    with pytest.raises(DeviceFault, match="store is out of bounds"):
+        module.fill(1, 0, STREAM, target, 3)
 
 
 def test_a_race_between_programs_raises(rehearsed):

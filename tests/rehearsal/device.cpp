@@ -9,6 +9,8 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <mutex>
 #include <set>
@@ -21,6 +23,7 @@ using at::Tensor;
 const Device kCard(kCUDA, 0), kHost(kCPU);
 
 bool is_attached = false, waits_are_errors = false, is_logging = false;
+std::atomic<int64_t> allocated_bytes = 0;
 std::string launches;
 std::mutex launches_mutex;
 
@@ -34,14 +37,40 @@ void wait_for_card(std::string_view name) {
   TORCH_CHECK(!waits_are_errors, "called a synchronizing CUDA operation: ", name);
 }
 
-// New memory reads as NaN or -1, which exposes any element that a kernel leaves unwritten.
+// New memory reads as NaN or -1, which exposes any element that a kernel leaves unwritten. So do the margins
+// around it, which expose a read or a write just outside.
+class Allocation {
+ public:
+  explicit Allocation(size_t bytes)
+      : bytes_(bytes), start_(static_cast<uint8_t*>(std::aligned_alloc(kMargin, extent()))) {
+    TORCH_CHECK_WITH(OutOfMemoryError, start_, "CUDA out of memory");
+    std::memset(start_, kPoison, extent());
+    allocated_bytes += bytes_;
+  }
+  ~Allocation() { std::free(start_), allocated_bytes -= bytes_; }
+  static void release(void* allocation) { delete static_cast<Allocation*>(allocation); }
+
+  uint8_t* data() const { return start_ + kMargin; }
+  bool is_overrun() const {
+    const auto is_written = [](uint8_t byte) { return byte != kPoison; };
+    return std::any_of(start_, data(), is_written) ||
+           std::any_of(data() + bytes_, start_ + extent(), is_written);
+  }
+
+ private:
+  static constexpr size_t kMargin = 512;  // Also the alignment that torch's CUDA allocator gives.
+  static constexpr uint8_t kPoison = 0xff;
+  size_t extent() const { return (bytes_ / kMargin + 3) * kMargin; }
+
+  const size_t bytes_;
+  uint8_t* const start_;
+};
+
 struct CardAllocator : Allocator {
   DataPtr allocate(size_t bytes) override {
-    constexpr size_t kAlignment = 512;
-    void* memory = bytes ? std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment) : nullptr;
-    TORCH_CHECK_WITH(OutOfMemoryError, memory || !bytes, "CUDA out of memory");
-    if (memory) std::memset(memory, 0xff, bytes);
-    return {memory, memory, std::free, kCard};
+    if (!bytes) return {nullptr, kCard};
+    auto* allocation = new Allocation(bytes);
+    return {allocation->data(), allocation, Allocation::release, kCard};
   }
   void copy_data(void* target, const void* source, size_t bytes) const override {
     default_copy_data(target, source, bytes);
@@ -134,12 +163,19 @@ Tensor view_on(Device device, const Tensor& tensor) {
   return Tensor(std::move(view));
 }
 
+// Moves what a CPU kernel allocated into the card's memory.
+Storage copy_to_card(const Storage& storage) {
+  Storage copy(Storage::use_byte_size_t(), storage.nbytes(), &card_allocator, /*resizable=*/true);
+  if (storage.nbytes()) std::memcpy(copy.mutable_data(), storage.data(), storage.nbytes());
+  return copy;
+}
+
 // A CPU kernel may have resized the view that it wrote to.
 void follow_view(const Tensor& tensor, const Tensor& view) {
   TensorImpl& target = *tensor.unsafeGetTensorImpl();
   if (tensor.layout() != kStrided) return target.shallow_copy_from(view_on(kCard, view).getIntrusivePtr());
   if (view.storage().data() != tensor.storage().data())
-    target.set_storage_keep_dtype(view_on(kCard, view.storage()));
+    target.set_storage_keep_dtype(copy_to_card(view.storage()));
   if (view.sizes() != tensor.sizes() || view.strides() != tensor.strides())
     target.set_sizes_and_strides(view.sizes(), view.strides(), view.storage_offset());
 }
@@ -236,7 +272,10 @@ class Call {
       change_tensors(stack_[i], [&](const Tensor& result) {
         for (const auto& [given, view] : written_)
           if (view.is_same(result)) return given;
-        return view_on(kCard, result);
+        Tensor moved = view_on(kCard, result);
+        if (result.layout() == kStrided && !is_view() && !result._is_zerotensor())
+          moved.unsafeGetTensorImpl()->set_storage_keep_dtype(copy_to_card(result.storage()));
+        return moved;
       });
     }
   }
@@ -311,12 +350,17 @@ TORCH_LIBRARY_IMPL(aten, SparseCsrCUDA, library) { add_kernels(library, Dispatch
 TORCH_LIBRARY(rehearsal, library) {
   library.def("view_on_host(Tensor tensor) -> Tensor",
               [](const Tensor& tensor) { return view_on(kHost, tensor); });
+  library.def("is_overrun(Tensor tensor) -> bool", [](const Tensor& tensor) {
+    const auto* allocation = tensor.storage().data_ptr().cast_context<Allocation>(Allocation::release);
+    return allocation && allocation->is_overrun();
+  });
 }
 
 // What device.py calls.
 extern "C" {
 void rehearsal_attach(int attached) { is_attached = attached; }
 void rehearsal_forbid_waits(int forbidden) { waits_are_errors = forbidden; }
+int64_t rehearsal_allocated_bytes() { return allocated_bytes; }
 void rehearsal_start_log() { launches.clear(), is_logging = true; }
 void rehearsal_log_launch(const char* name) { log_launch(name); }
 const char* rehearsal_finish_log() {

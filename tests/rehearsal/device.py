@@ -35,7 +35,7 @@ def begin_launch(kernel, arguments):
     return tensors
 
 
-class _CudaModule:
+class CudaModule:
     """The CUDA module, which runs the bodies of its kernels in a host loop when it is given host memory."""
 
     def __init__(self, module):
@@ -46,13 +46,16 @@ class _CudaModule:
 
     @staticmethod
     def _run(kernel, threads, device, stream, *arguments):
-        begin_launch(kernel.__name__, arguments)
-        if (device, stream) != (0, STREAM):
-            raise DeviceFault(f"{kernel.__name__} was not launched on the current stream")
+        name, ops = kernel.__name__, torch.ops.rehearsal
+        tensors = begin_launch(name, arguments)
+        if tensors and (device, stream) != (0, STREAM):
+            raise DeviceFault(f"{name} was not launched on the current stream")
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            view_on_host = torch.ops.rehearsal.view_on_host.default
-            views = [view_on_host(x) if isinstance(x, torch.Tensor) else x for x in arguments]
-        return kernel(threads, native.HOST, 0, *views)
+            views = [ops.view_on_host.default(x) if isinstance(x, torch.Tensor) else x for x in arguments]
+            result = kernel(threads, native.HOST, 0, *views)
+            if any(map(ops.is_overrun.default, tensors)):
+                raise DeviceFault(f"{name}: a store is out of bounds")
+        return result
 
 
 def _new_storage(cls, *size, **options):
@@ -80,6 +83,7 @@ def _patch_torch(patch):
         "_exchange_device": lambda device: 0,
         "_maybe_exchange_device": lambda device: 0,
         "_get_device_properties": lambda device: PROPERTIES,
+        "memory_allocated": lambda device=None: library.load().rehearsal_allocated_bytes(),
         "default_generators": (torch.default_generator,),
     }
     for name, value in state.items():
@@ -94,7 +98,7 @@ def attached():
     with pytest.MonkeyPatch.context() as patch:
         _patch_torch(patch)
         cuda_module = native.cuda_module
-        patch.setattr(native, "cuda_module", lambda: _CudaModule(cuda_module()))
+        patch.setattr(native, "cuda_module", lambda: CudaModule(cuda_module()))
         if importlib.util.find_spec("triton"):
             importlib.import_module(f"{__package__}.interpreter").patch_interpreter(patch)
         library.load().rehearsal_attach(True)

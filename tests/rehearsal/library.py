@@ -58,5 +58,6 @@ def load():
         return None
     library = ctypes.CDLL(str(_built()))
     library.rehearsal_finish_log.restype = ctypes.c_char_p
+    library.rehearsal_allocated_bytes.restype = ctypes.c_int64
     os.environ.setdefault("TRITON_INTERPRET", "1")
     return library
