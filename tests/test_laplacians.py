@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 import geomops
 from geomops import LaplacianMatrix, Topology, laplacian, laplacian_loss, reference
+from geomops.shapes import blob
 
 from .meshes import bowl, cube, joined, sheet
 from .support import REAL_MESHES, assert_close, assert_matches_reference, with_gradients
@@ -206,6 +208,22 @@ def test_rows_of_irregular_length_give_the_bits_of_a_batch_and_keep_nan_local(fa
     assert spoiled.tolist() == topology.edges[(topology.edges == 77).any(1)].unique().tolist()
 
 
+@pytest.mark.parametrize(("batch", "channels"), [(1, 1), (5, 3), (2, 20)])
+def test_hubs_of_any_degree_among_ordinary_vertices(device_backend, batch, channels):
+    degrees = {0: 32, 1: 33, 2: 64, 3: 65, 150: 140, 299: 290}
+    edges = [(hub, 4 + i + (4 + i >= hub > 3)) for hub, degree in degrees.items() for i in range(degree)]
+    edges = torch.tensor(edges).unique(dim=0)
+    adjacency = torch.zeros(300, 300, dtype=torch.float64)
+    adjacency[edges[:, 0], edges[:, 1]] = adjacency[edges[:, 1], edges[:, 0]] = 1
+    degree = adjacency.sum(1)
+    matrix = (degree.diag() - adjacency) / degree.clamp_min(1)[:, None]
+    topology = Topology.from_edges(edges, 300).to(device_backend.device)
+    prepared = geomops.SparseMatrix(matrix).to(device_backend.device)
+    x = device_backend.tensor(torch.randn(batch, 300, channels))
+    assert_matches_reference(lambda x: laplacian(x, topology), lambda x: matrix @ x, [x])
+    assert_matches_reference(lambda x: geomops.sparse_product(x, prepared), lambda x: matrix @ x, [x])
+
+
 def test_two_million_vertices():
     vertices, faces = sheet(1415, 1415)
     topology = Topology(faces)
@@ -221,6 +239,71 @@ def test_taubin_smoothing_removes_noise_without_shrinking(weights):
     assert taubin.std() < 0.01
     assert taubin.mean().item() == pytest.approx(1, abs=0.01)
     assert geomops.laplacian_smooth(noisy, topology, iterations=10, weights=weights).norm(dim=1).mean() < 0.96
+
+
+def dense_laplacian(vertices, faces, weights):
+    """Normalised by degree, with cotangents from the angles themselves, and none below zero."""
+    matrix = torch.zeros(len(vertices), len(vertices), dtype=torch.float64)
+    for face in faces.tolist():
+        for i, j, k in (face, face[1:] + face[:1], face[2:] + face[:2]):
+            angle = torch.cosine_similarity(vertices[i] - vertices[k], vertices[j] - vertices[k], 0).acos()
+            matrix[i, j] = matrix[j, i] = 1 if weights == "uniform" else matrix[i, j] + 0.5 / angle.tan()
+    matrix = matrix.clamp_min(0)
+    return torch.eye(len(vertices)) - matrix / matrix.sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize("weights", ["uniform", "cotangent"])
+def test_smoothing_takes_the_steps_that_it_is_given(weights):
+    vertices, faces = geomops.icosphere(1, dtype=torch.float64)
+    vertices, topology = vertices + 0.15 * torch.randn_like(vertices), Topology(faces)
+    matrix, identity = dense_laplacian(vertices, faces, weights), torch.eye(len(vertices))
+    smoothed = geomops.laplacian_smooth(vertices, topology, iterations=3, step=0.3, weights=weights)
+    assert_close(smoothed, (identity - 0.3 * matrix).matrix_power(3) @ vertices, 1e-11)
+    smoothed = geomops.taubin_smooth(vertices, topology, iterations=2, step=0.3, inflate=0.4, weights=weights)
+    both = (identity + 0.4 * matrix) @ (identity - 0.3 * matrix)
+    assert_close(smoothed, both @ both @ vertices, 1e-11)
+
+
+@pytest.mark.parametrize("name", ["generated", "stanford-bunny.obj"])
+def test_long_cotangent_smoothing_of_a_noisy_scan_lowers_its_largest_error(real_mesh, name):
+    vertices, faces = blob(5) if name == "generated" else real_mesh(name)
+    topology, sdf = Topology(faces, len(vertices)), geomops.MeshSDF(vertices, faces, signed=False)
+    edge = vertices[topology.edges].diff(dim=1).norm(dim=-1).mean()
+    noisy = vertices + 0.3 * edge * torch.randn_like(vertices)
+    smoothed = geomops.taubin_smooth(noisy, topology, iterations=100, weights="cotangent")
+    assert sdf(smoothed[faces.unique()]).max() < 0.75 * sdf(noisy[faces.unique()]).max()
+
+
+@pytest.mark.parametrize("normalize", ["degree", "area", None])
+def test_with_a_target_the_gradient_is_that_of_the_value(normalize):
+    rest, faces = bowl()
+    rest, topology = rest.double(), Topology(faces, len(rest))
+    moved = (rest + 0.05 * torch.randn_like(rest)).requires_grad_()
+    for api in geomops, reference:
+        loss = functools.partial(
+            api.laplacian_loss, topology=topology, weights="cotangent", normalize=normalize
+        )
+        assert torch.autograd.gradcheck(lambda v, loss=loss: loss(v, target=rest), [moved], fast_mode=True)
+
+
+@pytest.mark.parametrize("name", ["generated", "spot.obj"])
+def test_descent_towards_a_target_lowers_the_loss_and_flips_no_face(real_mesh, name):
+    rest, faces = geomops.icosphere(4) if name == "generated" else real_mesh(name)
+    topology, height = Topology(faces), rest[:, 1]
+    top, feet = height > height.quantile(0.95), height < height.quantile(0.05)
+    vertices = (rest + top[:, None] * torch.tensor([0, 0.2, 0])).requires_grad_()
+    optimizer, losses = torch.optim.Adam([vertices], 1e-3), []
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 600)
+    for _ in range(600):
+        optimizer.zero_grad()
+        losses.append(laplacian_loss(vertices, topology, target=rest, weights="cotangent"))
+        losses[-1].backward()
+        vertices.grad[top | feet] = 0
+        optimizer.step()
+        schedule.step()
+    assert losses[-1] < losses[0]
+    turned = (geomops.face_normals(vertices, topology) * geomops.face_normals(rest, topology)).sum(1)
+    assert turned.min() > 0
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.utils import prune
 
 import geomops
 from geomops import Spirals, reference, spiral_conv, spiral_indices
@@ -154,6 +157,24 @@ def test_several_blocks_of_channels(device_backend):
     assert_matches_reference(*functions, [device_backend.tensor(x) for x in inputs])
 
 
+@pytest.mark.parametrize("batch", [7, 8, 19])
+@pytest.mark.parametrize("activation", ["relu", "elu", "leaky_relu"])
+def test_batches_on_both_sides_of_a_tile_of_items(device_backend, batch, activation):
+    indices = torch.randint(-1, 9, (13, 3))
+    spirals = Spirals(indices, 9).to(device_backend.device)
+
+    def gather_then_linear(x, weight, bias):
+        gathered = functional.pad(x, (0, 0, 0, 1))[:, indices].flatten(2)
+        return getattr(functional, activation)(functional.linear(gathered, weight, bias))
+
+    inputs = [device_backend.tensor(torch.randn(shape)) for shape in ((batch, 9, 5), (6, 15), (6,))]
+    assert_matches_reference(
+        lambda x, weight, bias: spiral_conv(x, spirals, weight, bias, activation=activation),
+        gather_then_linear,
+        inputs,
+    )
+
+
 def test_the_layer_has_spiralnets_state_and_serves_two_meshes():
     small, large = (spiral_indices(*geomops.icosphere(n), 9, order="spiralnet++") for n in (1, 2))
     layer = geomops.nn.SpiralConv(4, 600, small)
@@ -164,6 +185,40 @@ def test_the_layer_has_spiralnets_state_and_serves_two_meshes():
     for indices, arguments in (small, ()), (large, (Spirals(large),)):
         x = torch.randn(2, len(indices), 4)
         assert_close(layer(x, *arguments), functional.linear(x[:, indices].flatten(2), *state.values()))
+
+
+WRAPPERS = {
+    "spectral_norm": torch.nn.utils.spectral_norm,
+    "weight_norm": torch.nn.utils.weight_norm,
+    "parametrised": torch.nn.utils.parametrizations.spectral_norm,
+    "prune": lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrapped_layer_trains_as_a_linear_one_does(wrapper):
+    indices, x = torch.randint(20, (20, 3)), torch.randn(2, 20, 4)
+    convolution, linear = geomops.nn.SpiralConv(4, 5, indices), torch.nn.Linear(12, 5)
+    linear.load_state_dict(convolution.layer.state_dict())
+    outputs = []
+    for layer, call in (convolution.layer, convolution), (linear, lambda x: linear(x[:, indices].flatten(2))):
+        torch.manual_seed(1)
+        WRAPPERS[wrapper](layer)
+        optimizer = torch.optim.SGD(layer.parameters(), 0.3)
+        for _ in range(3):
+            optimizer.zero_grad()
+            call(x).square().mean().backward()
+            optimizer.step()
+        outputs.append(call(x))
+    assert_close(*outputs)
+
+
+def test_a_layer_saved_with_a_plain_linear_still_runs():
+    indices, x = torch.randint(20, (20, 3)), torch.randn(2, 20, 4)
+    convolution = geomops.nn.SpiralConv(4, 5, indices)
+    convolution.layer = torch.nn.Linear(12, 5)
+    assert_close(pickle.loads(pickle.dumps(convolution))(x), convolution.layer(x[:, indices].flatten(2)))
 
 
 def test_the_separable_layer_equals_a_grouped_convolution():

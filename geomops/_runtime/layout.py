@@ -32,6 +32,11 @@ def difference(a: Tensor, b: Tensor) -> Tensor:
     return torch.sub(a, b, out=result)
 
 
+def scalar_to(scalar: Tensor, device: torch.device) -> Tensor:
+    """Torch lets a CPU scalar meet a tensor on any device. It goes with the launch, where a copy would wait."""
+    return scalar if device.type == "cpu" else torch.ones((), dtype=scalar.dtype, device=device) * scalar
+
+
 def packed(x: Tensor) -> Tensor:
     if x.is_contiguous():
         return x

@@ -18,6 +18,15 @@ def reset_linear(layer: torch.nn.Linear) -> None:
         torch.nn.init.zeros_(layer.bias)
 
 
+class SpiralLinear(torch.nn.Linear):
+    """The Linear layer of a SpiralConv. It is called, so that hooks such as spectral_norm's run."""
+
+    def forward(self, x: Tensor, spirals: Spirals | None = None, activation: str | None = None) -> Tensor:
+        if spirals is None:
+            return super().forward(x)
+        return spiral_conv(x, spirals, self.weight, self.bias, activation=activation)
+
+
 class _SpiralLayer(PreparedModule):
     def __init__(self, in_channels: int, out_channels: int, spirals: Any, activation: str | None) -> None:
         super().__init__()
@@ -49,7 +58,7 @@ class SpiralConv(_SpiralLayer):
         bias: bool = True,
     ) -> None:
         super().__init__(in_channels, out_channels, spirals, activation)
-        self.layer = torch.nn.Linear(in_channels * self.spirals.length, out_channels, bias=bias)
+        self.layer = SpiralLinear(in_channels * self.spirals.length, out_channels, bias=bias)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -57,7 +66,9 @@ class SpiralConv(_SpiralLayer):
 
     def forward(self, x: Tensor, spirals: Spirals | None = None) -> Tensor:
         spirals = self.spirals if spirals is None else spirals
-        return spiral_conv(x, spirals, self.layer.weight, self.layer.bias, activation=self.activation)
+        if type(self.layer) is torch.nn.Linear:  # From a pickle of version 0.1, or put there by the user.
+            self.layer.__class__ = SpiralLinear
+        return self.layer(x, spirals, self.activation)
 
 
 class SeparableSpiralConv(_SpiralLayer):

@@ -22,7 +22,7 @@ from .._runtime.checks import (
     check_option,
     expand_to,
 )
-from .._runtime.layout import packed
+from .._runtime.layout import packed, scalar_to
 from .._runtime.op import A, Op, Tensors
 from ..prepared.coordinates import CONVENTIONS, axis_affine, flatten_coords
 from ..prepared.grid import Grid
@@ -46,7 +46,7 @@ def per_map(name: str, value: Tensor, logits: Tensor, ndim: int, *trailing: int)
     """A tensor that broadcasts over the maps, as the ops take it."""
     check_floating(name, value)
     if value.dim() == 0 and value.is_cpu:
-        value = value.to(logits.device)  # Torch lets a CPU scalar meet a tensor on any device.
+        value = scalar_to(value, logits.device)
     return expand_to(
         name, as_dtype(value, accumulation_dtype(logits.dtype)), (*logits.shape[:-ndim], *trailing)
     )

@@ -107,7 +107,13 @@ _laplacian = _Laplacian()
 
 
 def make_factors(
-    topology: Topology, weights: str, normalize: str | None, vertices: Tensor | None, like: Tensor
+    topology: Topology,
+    weights: str,
+    normalize: str | None,
+    vertices: Tensor | None,
+    like: Tensor,
+    *,
+    clamp: bool = False,
 ) -> Factors:
     if weights == "uniform" and normalize in ("degree", None):
         return None, topology.inverse_degrees.like(like) if normalize else None
@@ -119,6 +125,7 @@ def make_factors(
     if weights == "cotangent":
         halves = face_quantity(vertices, topology, "half_cotangents", "weights='cotangent'")
         values = multiply(topology.entry_sides, topology.side_entries, halves.flatten(-2).unsqueeze(-1))
+        values = values.clamp_min(0) if clamp else values
     if normalize == "area":
         scale = safe_inverse(vertex_areas(vertices, topology))
     elif normalize == "degree" and values is not None:

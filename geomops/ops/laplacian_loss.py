@@ -92,7 +92,7 @@ def laplacian_loss(
     weights: str = "uniform",
     normalize: str | None = "degree",
     squared: bool = False,
-    detach_weights: bool = True,
+    detach_weights: bool | None = None,
 ) -> Tensor:
     """The mean of |(L·vertices)ᵢ - (L·target)ᵢ| over vertices, then over meshes. Without a target, it smooths.
 
@@ -100,9 +100,11 @@ def laplacian_loss(
         vertices, target: (..., V, 3). Each mesh gives the weights of its own L.
         weights, normalize: as in `laplacian`.
         squared: use the squared norm.
-        detach_weights: treat cotangents and areas as constants, as PyTorch3D does.
+        detach_weights: treat cotangents and areas as constants. By default smoothing does, as in PyTorch3D,
+            and a loss with a target does not, since descent on constant weights would raise that loss.
     """
-
+    if detach_weights is None:
+        detach_weights = target is None
     detaches = detach_weights and (weights != "uniform" or normalize == "area")
 
     def factors_of(mesh: Tensor) -> Factors:

@@ -14,7 +14,7 @@ from .._runtime.checks import (
     check_tensor,
     expand_to,
 )
-from .._runtime.layout import contiguous, contiguous_rows
+from .._runtime.layout import contiguous, contiguous_rows, scalar_to
 from .._runtime.op import Op, Spec, Tensors
 from ..prepared.differences import Differences
 from ..prepared.topology import Topology
@@ -94,10 +94,9 @@ def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: flo
         return _loss(vertices, topology.edge_vectors, None, float(target_length))
     check_tensor("target_length", target_length)
     batch = broadcast_batches(vertices=vertices.shape[:-2], target_length=target_length.shape[:-1])
-    # Torch lets a CPU scalar meet a tensor on any device.
-    targets = (
-        target_length.to(vertices) if target_length.dim() == 0 else as_dtype(target_length, vertices.dtype)
-    )
+    if target_length.dim() == 0 and target_length.is_cpu:
+        target_length = scalar_to(target_length, vertices.device)
+    targets = as_dtype(target_length, vertices.dtype)
     targets = expand_to("target_length", targets, (*batch, topology.edges.shape[0]))
     return _loss(
         expand_to("vertices", vertices, (*batch, *vertices.shape[-2:])), topology.edge_vectors, targets, 0.0

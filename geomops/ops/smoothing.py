@@ -12,9 +12,10 @@ def _smooth(
     vertices: Tensor, topology: Topology, iterations: int, steps: tuple[float, ...], weights: str
 ) -> Tensor:
     vertices = widened("vertices", vertices, topology).contiguous()
+    # Negative weights, or weights that change between a step and its inflation, would amplify noise.
+    factors = make_factors(topology, weights, "degree", vertices, vertices, clamp=True)
     for _ in range(as_count("iterations", iterations)):
         for step in steps:
-            factors = make_factors(topology, weights, "degree", vertices, vertices)
             vertices = vertices.sub(apply_factors(vertices, topology, factors), alpha=step)
     return vertices
 
@@ -22,7 +23,10 @@ def _smooth(
 def laplacian_smooth(
     vertices: Tensor, topology: Topology, *, iterations: int = 1, step: float = 0.5, weights: str = "uniform"
 ) -> Tensor:
-    """Repeat v ← v - step·Lv on (..., V, 3) vertices, with the degree-normalised L. The mesh shrinks."""
+    """Repeat v ← v - step·Lv on (..., V, 3) vertices, with the degree-normalised L. The mesh shrinks.
+
+    With weights="cotangent", L has the weights of the input, and zero in place of a negative one.
+    """
     return _smooth(vertices, topology, iterations, (step,), weights)
 
 

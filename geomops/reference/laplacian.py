@@ -65,9 +65,11 @@ def laplacian_loss(
     weights: str = "uniform",
     normalize: str | None = "degree",
     squared: bool = False,
-    detach_weights: bool = True,
+    detach_weights: bool | None = None,
 ) -> Tensor:
     """`geomops.laplacian_loss` in plain PyTorch."""
+    if detach_weights is None:
+        detach_weights = target is None
 
     def of(mesh: Tensor) -> Tensor:
         return _apply(mesh, topology, weights, normalize, mesh.detach() if detach_weights else mesh)
