@@ -64,8 +64,6 @@ def test_every_op_has_a_main_case():
 @every_case
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_values_and_gradients(case, backend, dtype):
-    if backend.is_rehearsal and dtype == torch.bfloat16:
-        pytest.skip("Triton's interpreter gets bfloat16 wrong")
     inputs = case.make(dtype=dtype, device=backend.device)
     before = [x.clone() for x in inputs]
     assert_matches_reference(case.function(backend.device), case.reference(), inputs)

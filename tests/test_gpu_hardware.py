@@ -109,10 +109,9 @@ def test_a_device_that_is_not_the_current_one(case):
     assert_matches_reference(case.function("cuda:1"), case.reference(), case.make(device="cuda:1"))
 
 
-@needs_gpu
-def test_spiral_conv_uses_tf32_only_when_torch_allows_it():
-    spirals = geomops.Spirals(torch.randint(500, (500, 9))).to("cuda")
-    x, weight = torch.randn(500, 64, device="cuda"), torch.randn(64, 576, device="cuda")
+def test_spiral_conv_uses_tf32_only_when_torch_allows_it(gpu):
+    spirals = geomops.Spirals(torch.randint(200, (200, 9))).to("cuda")
+    x, weight = torch.randn(200, 64, device="cuda"), torch.randn(64, 576, device="cuda")
     exact, errors = geomops.reference.spiral_conv(x.double(), spirals, weight.double()), {}
     for precision in "ieee", "tf32":
         with matmul_precision(precision):

@@ -211,3 +211,21 @@ def test_a_float_argument_is_single_unless_annotated(gpu):
     target = on_card(0, 0, dtype=torch.float64)
     _store_numbers[(1,)](target, 0.1, 0.1)
     assert target.tolist() == [torch.tensor(0.1).item(), 0.1]
+
+
+@triton.jit
+def _products(x, squares, product):
+    places = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+    values = tl.load(x + places)
+    tl.store(squares + places, -values * values)
+    tl.store(product + places, tl.dot(values, values))
+
+
+def test_bfloat16_and_tf32_round_as_on_a_card(gpu):
+    x = torch.randn(16, 16, device="cuda")
+    for values, least, most in (x.bfloat16(), 0, 1e-6), (x, 1e-4, 2e-3):
+        squares, product = torch.empty_like(values), torch.empty_like(x)
+        _products[(1,)](values, squares, product)
+        exact = values.double() @ values.double()
+        assert torch.equal(squares, -values * values)
+        assert least <= (product - exact).norm() / exact.norm() < most

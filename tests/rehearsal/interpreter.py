@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter check each memory access, and behave as hardware where it does not."""
+"""Makes Triton's interpreter check each memory access, and pass arguments as a card does."""
 
 import dataclasses
 import inspect
@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
-from . import DeviceFault
+from . import DeviceFault, arithmetic
 from .accesses import Accesses
 from .device import begin_launch
 
@@ -92,24 +92,26 @@ class _Checks:
         self.accesses.barrier()
 
 
+def _bound(replacement, original):
+    return lambda *arguments, **options: replacement(original, *arguments, **options)
+
+
 def patch_interpreter(patch):
+    def replace(owner, *replacements):
+        for replacement in replacements:
+            patch.setattr(
+                owner, replacement.__name__, _bound(replacement, getattr(owner, replacement.__name__))
+            )
+
     checks = _Checks()
-
-    def wrap(owner, name):
-        original, check = getattr(owner, name), getattr(checks, name)
-        patch.setattr(owner, name, lambda *arguments, **options: check(original, *arguments, **options))
-
-    wrap(GridExecutor, "__call__")
-    wrap(interpreter, "_patch_lang")
-    wrap(InterpreterBuilder, "set_grid_idx")
-    for name in "masked_load", "masked_store", "atomic_rmw", "atomic_cas", "barrier":
-        wrap(InterpreterBuilder, f"create_{name}")
+    replace(GridExecutor, checks.__call__)
+    replace(interpreter, checks._patch_lang)
+    replace(InterpreterBuilder, checks.set_grid_idx, checks.create_masked_load, checks.create_masked_store)
+    replace(InterpreterBuilder, checks.create_atomic_rmw, checks.create_atomic_cas, checks.create_barrier)
+    replace(InterpreterBuilder, *arithmetic.REPLACEMENTS)
     # The device's memory is the host's, so nothing needs copying.
     patch.setattr(GridExecutor, "_init_args_hst", lambda _, arguments, options: (arguments, options))
     patch.setattr(GridExecutor, "_restore_args_dev", lambda *_: None)
-    # On hardware these two ignore NaN. In Triton 3.6 the interpreter returns it.
-    patch.setattr(InterpreterBuilder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
-    patch.setattr(InterpreterBuilder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
     # The interpreter computes an overflow test for each integer operation, and never looks at it.
     builder = interpreter.interpreter_builder
     patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
