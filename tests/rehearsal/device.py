@@ -31,7 +31,8 @@ def begin_launch(kernel, arguments):
     tensors = [x for x in torch.utils._pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
     if not all(x.is_cuda for x in tensors):
         raise DeviceFault(f"{kernel} was given a host pointer")
-    library.load().rehearsal_log_launch(kernel.encode())
+    if tensors:  # The CUDA module also answers questions, such as how much scratch memory a kernel needs.
+        library.load().rehearsal_log_launch(kernel.encode())
     return tensors
 
 
