@@ -58,9 +58,8 @@ def test_a_side_stream_is_respected(case):
     assert_close(found, expected)
 
 
-@needs_gpu
 @prepared_cases
-def test_a_graph_replays_on_new_values(case):
+def test_a_graph_replays_on_new_values(case, gpu):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         inputs, step = warmed_step(case)

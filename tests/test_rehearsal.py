@@ -82,6 +82,40 @@ def test_tensors_are_copied_and_saved(gpu):
         assert copied.is_cuda and copied.tolist() == [2, 3]
 
 
+def captured(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, function()
+
+
+def test_a_graph_repeats_the_work_on_the_card_alone(gpu):
+    x, factors = on_card(0, 0, 1), [2]
+
+    def step():
+        return geomops.axis_angle_to_matrix(x * factors[0]).sort().values
+
+    step()
+    graph, result = captured(step)
+    x.add_(1)
+    expected, factors[0] = step(), 3
+    graph.replay()
+    assert torch.equal(result, expected)
+
+
+def test_a_graph_refuses_the_host_and_freed_memory(rehearsed):
+    held = [on_card(1, 2)]
+    for use_of_host in held[0].tolist, lambda: torch.ones(2).to("cuda", non_blocking=True):
+        with pytest.raises(RuntimeError, match="when stream is capturing"):
+            captured(use_of_host)
+    graph, result = captured(lambda: held[0] + 1)
+    assert result.isnan().all()
+    graph.replay()
+    assert result.tolist() == [2, 3]
+    held.clear()
+    with pytest.raises(RuntimeError, match="has been freed"):
+        graph.replay()
+
+
 def test_launches_are_listed(rehearsed):
     x = on_card(0, 0, 1)
     with launches() as names:

@@ -1,31 +1,26 @@
 // A CUDA back end for the CPU build of torch. Each op runs its CPU kernel on views of the same memory.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
-#include <ATen/SparseCsrTensorImpl.h>
-#include <ATen/SparseTensorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
-#include <algorithm>
-#include <atomic>
-#include <cstring>
+#include <map>
 #include <mutex>
 #include <set>
 
+#include "memory.h"
+
 namespace {
 
-using namespace c10;
-using at::Tensor;
-
-const Device kCard(kCUDA, 0), kHost(kCPU);
+constexpr DispatchKeySet kAboveKernels =
+    autograd_dispatch_keyset_with_ADInplaceOrView | autocast_dispatch_keyset;
 
 bool is_attached = false, waits_are_errors = false, is_logging = false;
-std::atomic<int64_t> allocated_bytes = 0;
 std::string launches;
 std::mutex launches_mutex;
+std::map<int64_t, std::shared_ptr<Graph>> graphs;
 
 void log_launch(std::string_view name) {
   const std::lock_guard lock(launches_mutex);
@@ -34,48 +29,9 @@ void log_launch(std::string_view name) {
 
 // The messages here start as torch's own do, so that one test serves this device and a card.
 void wait_for_card(std::string_view name) {
+  TORCH_CHECK(!capturing, "CUDA error: operation not permitted when stream is capturing: ", name);
   TORCH_CHECK(!waits_are_errors, "called a synchronizing CUDA operation: ", name);
 }
-
-// New memory reads as NaN or -1, which exposes any element that a kernel leaves unwritten. So do the margins
-// around it, which expose a read or a write just outside.
-class Allocation {
- public:
-  explicit Allocation(size_t bytes)
-      : bytes_(bytes), start_(static_cast<uint8_t*>(std::aligned_alloc(kMargin, extent()))) {
-    TORCH_CHECK_WITH(OutOfMemoryError, start_, "CUDA out of memory");
-    std::memset(start_, kPoison, extent());
-    allocated_bytes += bytes_;
-  }
-  ~Allocation() { std::free(start_), allocated_bytes -= bytes_; }
-  static void release(void* allocation) { delete static_cast<Allocation*>(allocation); }
-
-  uint8_t* data() const { return start_ + kMargin; }
-  bool is_overrun() const {
-    const auto is_written = [](uint8_t byte) { return byte != kPoison; };
-    return std::any_of(start_, data(), is_written) ||
-           std::any_of(data() + bytes_, start_ + extent(), is_written);
-  }
-
- private:
-  static constexpr size_t kMargin = 512;  // Also the alignment that torch's CUDA allocator gives.
-  static constexpr uint8_t kPoison = 0xff;
-  size_t extent() const { return (bytes_ / kMargin + 3) * kMargin; }
-
-  const size_t bytes_;
-  uint8_t* const start_;
-};
-
-struct CardAllocator : Allocator {
-  DataPtr allocate(size_t bytes) override {
-    if (!bytes) return {nullptr, kCard};
-    auto* allocation = new Allocation(bytes);
-    return {allocation->data(), allocation, Allocation::release, kCard};
-  }
-  void copy_data(void* target, const void* source, size_t bytes) const override {
-    default_copy_data(target, source, bytes);
-  }
-} card_allocator;
 
 // A generator that only ops on the card accept.
 struct CardGenerator : GeneratorImpl {
@@ -121,55 +77,6 @@ struct CardHooks : at::CUDAHooksInterface {
   }
 };
 
-// The key for tensors of the same layout on a device.
-DispatchKeySet key_on(Device device, DispatchKeySet keys) {
-  const DispatchKeySet layouts({DispatchKey::Dense, DispatchKey::Sparse, DispatchKey::SparseCsr});
-  const auto backend = device.is_cuda() ? BackendComponent::CUDABit : BackendComponent::CPUBit;
-  return DispatchKeySet(
-      toRuntimePerBackendFunctionalityKey((keys & layouts).highestFunctionalityKey(), backend));
-}
-
-Storage view_on(Device device, const Storage& storage) {
-  const auto release = [](void* owner) { delete static_cast<Storage*>(owner); };
-  return Storage(Storage::use_byte_size_t(), storage.nbytes(),
-                 DataPtr(storage.mutable_data(), new Storage(storage), release, device),
-                 device.is_cuda() ? &card_allocator : GetCPUAllocator(), /*resizable=*/true);
-}
-
-// The same memory, as a tensor of the given device.
-Tensor view_on(Device device, const Tensor& tensor) {
-  const DispatchKeySet key = key_on(device, tensor.key_set());
-  if (tensor.is_sparse()) {
-    const auto& source = *static_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
-    auto view = make_intrusive<at::SparseTensorImpl>(key, tensor.dtype());
-    view->raw_resize_(source.sparse_dim(), source.dense_dim(), tensor.sizes());
-    view->set_indices_and_values_unsafe(view_on(device, source.indices()), view_on(device, source.values()));
-    view->set_coalesced(source.coalesced());
-    return Tensor(std::move(view));
-  }
-  if (tensor.layout() != kStrided) {
-    const auto& source = *static_cast<at::SparseCsrTensorImpl*>(tensor.unsafeGetTensorImpl());
-    auto view = make_intrusive<at::SparseCsrTensorImpl>(key, device, tensor.layout(), tensor.dtype());
-    view->set_member_tensors(view_on(device, source.compressed_indices()),
-                             view_on(device, source.plain_indices()), view_on(device, source.values()),
-                             tensor.sizes());
-    return Tensor(std::move(view));
-  }
-  const DispatchKeySet is_zero = tensor.key_set() & DispatchKeySet(DispatchKey::ZeroTensor);
-  auto view = make_intrusive<TensorImpl>(view_on(device, tensor.storage()), key | is_zero, tensor.dtype());
-  view->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
-  view->_set_neg(tensor.is_neg());
-  view->_set_conj(tensor.is_conj());
-  return Tensor(std::move(view));
-}
-
-// Moves what a CPU kernel allocated into the card's memory.
-Storage copy_to_card(const Storage& storage) {
-  Storage copy(Storage::use_byte_size_t(), storage.nbytes(), &card_allocator, /*resizable=*/true);
-  if (storage.nbytes()) std::memcpy(copy.mutable_data(), storage.data(), storage.nbytes());
-  return copy;
-}
-
 // A CPU kernel may have resized the view that it wrote to.
 void follow_view(const Tensor& tensor, const Tensor& view) {
   TensorImpl& target = *tensor.unsafeGetTensorImpl();
@@ -205,6 +112,9 @@ class Call {
         stack_(stack),
         first_(stack.size() - schema_.arguments().size()) {}
 
+  // The arguments, or after the kernel the results.
+  Stack values() const { return {stack_.begin() + first_, stack_.end()}; }
+
   bool is_view() const {
     const AliasInfo* alias = schema_.returns().empty() ? nullptr : schema_.returns()[0].alias_info();
     return (alias && !alias->isWrite()) || name_ == "resize_" || name_ == "set_" || name_ == "is_set_to";
@@ -224,7 +134,9 @@ class Call {
                                                     "_linalg_eigh",
                                                     "_linalg_svd",
                                                     "_coalesce"};
-    if (name_ == "copy_") return is_transfer() && tensor(0).numel() && !argument(2).toBool();
+    // A graph would go on reading host memory that is long freed, so it cannot hold a non-blocking copy
+    // either.
+    if (name_ == "copy_") return is_transfer() && tensor(0).numel() && (capturing || !argument(2).toBool());
     if (name_ == "repeat_interleave") return argument(1).isNone();
     if (!takes_indices()) return kAlways.contains(name_);
     const bool puts_host_number = name_ != "index" && tensor(2).is_cpu();
@@ -238,8 +150,6 @@ class Call {
   }
 
   void move_arguments_to_host() {
-    if (waits()) wait_for_card(name_);
-    if (!is_view()) log_launch(schema_.name());
     for (size_t i = 0; i < schema_.arguments().size(); ++i) {
       const AliasInfo* alias = schema_.arguments()[i].alias_info();
       const bool is_written = alias && alias->isWrite();
@@ -293,16 +203,52 @@ class Call {
   std::vector<std::pair<Tensor, Tensor>> written_;
 };
 
+std::vector<Tensor> tensors_of(Stack values) {
+  std::vector<Tensor> tensors;
+  for (IValue& value : values)
+    change_tensors(value, [&](const Tensor& x) { return tensors.emplace_back(x); });
+  return tensors;
+}
+
+// Adds a finished call to the graph, as a step that computes it again into the same results.
+void capture(const OperatorHandle& op, DispatchKeySet host_key, Stack arguments, const Stack& results) {
+  Call(op, arguments).move_arguments_to_host();
+  std::vector<Tensor> targets = tensors_of(results);
+  for (Tensor& target : targets) target = view_on(kHost, target);
+  capturing->steps.push_back([op, host_key, arguments, targets] {
+    Stack stack = arguments;
+    op.redispatchBoxed(host_key, &stack);
+    const std::vector<Tensor> computed = tensors_of(stack);
+    for (size_t i = 0; i < targets.size(); ++i)
+      if (!computed[i]._is_zerotensor()) targets[i].copy_(computed[i]);
+  });
+}
+
 void run_on_host(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   const DispatchKeySet host_key = key_on(kHost, keys);
   Call call(op, *stack);
   // The kernel of a dense view reads no memory, and serves any device.
   if (call.is_view() && host_key.has(DispatchKey::CPU)) return op.redispatchBoxed(host_key, stack);
-  const impl::ExcludeDispatchKeyGuard below(autograd_dispatch_keyset_with_ADInplaceOrView |
-                                            autocast_dispatch_keyset);
+  if (call.waits()) wait_for_card(op.schema().name());
+  if (!call.is_view()) log_launch(op.schema().name());
+  const impl::ExcludeDispatchKeyGuard below(kAboveKernels);
+  Stack arguments = capturing ? call.values() : Stack();
   call.move_arguments_to_host();
   op.redispatchBoxed(host_key, stack);
   call.move_results_to_card();
+  if (capturing) capture(op, host_key, std::move(arguments), call.values());
+}
+
+void end_capture() {
+  for (const Storage& storage : capturing->pool) Allocation::of(storage)->poison();
+  capturing = nullptr;
+}
+
+void replay(int64_t graph, int64_t first_step, int64_t end_step) {
+  for (const auto& storage : graphs.at(graph)->used)
+    TORCH_CHECK(!storage.expired(), "a CUDA graph uses memory that has been freed");
+  const impl::ExcludeDispatchKeyGuard below(kAboveKernels);
+  for (int64_t i = first_step; i < end_step; ++i) graphs.at(graph)->steps[i]();
 }
 
 torch::CppFunction host_kernel() { return torch::CppFunction::makeFromBoxedFunction<&run_on_host>(); }
@@ -347,24 +293,23 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
 TORCH_LIBRARY_IMPL(aten, SparseCUDA, library) { add_kernels(library, DispatchKey::SparseCPU); }
 TORCH_LIBRARY_IMPL(aten, SparseCsrCUDA, library) { add_kernels(library, DispatchKey::SparseCsrCPU); }
 
+// What the Python files call.
 TORCH_LIBRARY(rehearsal, library) {
   library.def("view_on_host(Tensor tensor) -> Tensor",
               [](const Tensor& tensor) { return view_on(kHost, tensor); });
   library.def("is_overrun(Tensor tensor) -> bool", [](const Tensor& tensor) {
-    const auto* allocation = tensor.storage().data_ptr().cast_context<Allocation>(Allocation::release);
+    const Allocation* allocation = Allocation::of(tensor.storage());
     return allocation && allocation->is_overrun();
   });
-}
-
-// What device.py calls.
-extern "C" {
-void rehearsal_attach(int attached) { is_attached = attached; }
-void rehearsal_forbid_waits(int forbidden) { waits_are_errors = forbidden; }
-int64_t rehearsal_allocated_bytes() { return allocated_bytes; }
-void rehearsal_start_log() { launches.clear(), is_logging = true; }
-void rehearsal_log_launch(const char* name) { log_launch(name); }
-const char* rehearsal_finish_log() {
-  is_logging = false;
-  return launches.c_str();
-}
+  library.def("attach", [](bool attached) { is_attached = attached; });
+  library.def("forbid_waits", [](bool forbidden) { waits_are_errors = forbidden; });
+  library.def("allocated_bytes", []() -> int64_t { return allocated_bytes; });
+  library.def("start_log", [] { launches.clear(), is_logging = true; });
+  library.def("log_launch", log_launch);
+  library.def("finish_log", [] { return is_logging = false, launches; });
+  library.def("begin_capture", [](int64_t graph) { capturing = graphs[graph] = std::make_shared<Graph>(); });
+  library.def("captured_steps", []() -> int64_t { return capturing->steps.size(); });
+  library.def("end_capture", end_capture);
+  library.def("replay", replay);
+  library.def("forget_graphs", [] { graphs.clear(); });
 }

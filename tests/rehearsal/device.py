@@ -7,10 +7,12 @@ import types
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from geomops._runtime import native
 
-from . import DeviceFault, library
+from . import DeviceFault, graphs
+from .backend import call, on_host
 
 STREAM = 7  # Any handle but the default stream's, which a launcher might pass by mistake.
 # An H100's numbers, but for the memory, which is the host's.
@@ -26,14 +28,18 @@ PROPERTIES = types.SimpleNamespace(
 )
 
 
-def begin_launch(kernel, arguments):
-    """Logs a launch, and returns its tensors."""
-    tensors = [x for x in torch.utils._pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+def launch(kernel, run, arguments):
+    """Gives run(the arguments, with host views for their tensors)."""
+    tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
     if not all(x.is_cuda for x in tensors):
         raise DeviceFault(f"{kernel} was given a host pointer")
-    if tensors:  # The CUDA module also answers questions, such as how much scratch memory a kernel needs.
-        library.load().rehearsal_log_launch(kernel.encode())
-    return tensors
+    run = functools.partial(run, tree_map(on_host, arguments))
+    call("log_launch", kernel)
+    graphs.add_to_graph(run)
+    result = run()
+    if any(call("is_overrun", x) for x in tensors):
+        raise DeviceFault(f"{kernel}: a store is out of bounds")
+    return result
 
 
 class CudaModule:
@@ -47,16 +53,14 @@ class CudaModule:
 
     @staticmethod
     def _run(kernel, threads, device, stream, *arguments):
-        name, ops = kernel.__name__, torch.ops.rehearsal
-        tensors = begin_launch(name, arguments)
-        if tensors and (device, stream) != (0, STREAM):
-            raise DeviceFault(f"{name} was not launched on the current stream")
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            views = [ops.view_on_host.default(x) if isinstance(x, torch.Tensor) else x for x in arguments]
-            result = kernel(threads, native.HOST, 0, *views)
-            if any(map(ops.is_overrun.default, tensors)):
-                raise DeviceFault(f"{name}: a store is out of bounds")
-        return result
+        def run(views):
+            return kernel(threads, native.HOST, 0, *views)
+
+        if not any(isinstance(x, torch.Tensor) for x in arguments):
+            return run(arguments)  # It answers a question, such as how much scratch memory a kernel needs.
+        if (device, stream) != (0, STREAM):
+            raise DeviceFault(f"{kernel.__name__} was not launched on the current stream")
+        return launch(kernel.__name__, run, arguments)
 
 
 def _new_storage(cls, *size, **options):
@@ -74,7 +78,7 @@ def _patch_torch(patch):
         "_cuda_getCurrentRawStream": lambda device: STREAM,
         "_cuda_synchronize": lambda: None,
         "_cuda_emptyCache": lambda: None,
-        "_cuda_set_sync_debug_mode": lambda mode: library.load().rehearsal_forbid_waits(mode == 2),
+        "_cuda_set_sync_debug_mode": lambda mode: call("forbid_waits", mode == 2),
     }
     for name, function in bindings.items():
         patch.setattr(torch._C, name, function, raising=False)
@@ -84,13 +88,20 @@ def _patch_torch(patch):
         "_exchange_device": lambda device: 0,
         "_maybe_exchange_device": lambda device: 0,
         "_get_device_properties": lambda device: PROPERTIES,
-        "memory_allocated": lambda device=None: library.load().rehearsal_allocated_bytes(),
+        "memory_allocated": lambda device=None: call("allocated_bytes"),
         "default_generators": (torch.default_generator,),
+        "CUDAGraph": graphs.CUDAGraph,
+        "graph": graphs.graph,
+        "Stream": graphs.Stream,
+        "current_stream": lambda device=None: graphs.Stream(),
+        "stream": contextlib.nullcontext,
     }
     for name, value in state.items():
         patch.setattr(torch.cuda, name, value, raising=False)
     patch.setattr(torch.UntypedStorage, "__new__", staticmethod(_new_storage))
-    patch.setattr(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
+    patch.setattr(
+        torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: bool(graphs.CUDAGraph.capturing)
+    )
 
 
 @contextlib.contextmanager
@@ -102,19 +113,20 @@ def attached():
         patch.setattr(native, "cuda_module", lambda: CudaModule(cuda_module()))
         if importlib.util.find_spec("triton"):
             importlib.import_module(f"{__package__}.interpreter").patch_interpreter(patch)
-        library.load().rehearsal_attach(True)
+        call("attach", True)
         try:
             yield
         finally:
-            library.load().rehearsal_attach(False)
+            call("attach", False)
+            call("forget_graphs")
 
 
 @contextlib.contextmanager
 def launches():
     """Gives a list, and fills it on exit with the name of each kernel and torch op that ran on the device."""
     names = []
-    library.load().rehearsal_start_log()
+    call("start_log")
     try:
         yield names
     finally:
-        names += library.load().rehearsal_finish_log().decode().split()
+        names += call("finish_log").split()

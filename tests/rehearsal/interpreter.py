@@ -1,16 +1,19 @@
 """Makes Triton's interpreter check each memory access, and pass arguments as a card does."""
 
 import dataclasses
+import functools
 import inspect
 
 import numpy as np
+import torch
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 from . import DeviceFault, arithmetic
 from .accesses import Accesses
-from .device import begin_launch
+from .device import launch
 
 
 def _scalar_parameter(value, annotation):
@@ -44,13 +47,16 @@ class _Checks:
         self.accesses, self.patched_modules = None, set()
 
     def __call__(self, original, executor, *arguments, **options):
+        given = dict(zip(executor.arg_names, arguments, strict=False)) | options
+        launch(executor.fn.__name__, functools.partial(self._run, original, executor), given)
+
+    def _run(self, original, executor, arguments):
         name = executor.fn.__name__
-        self.accesses = Accesses(begin_launch(name, (arguments, options)))
+        self.accesses = Accesses(x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
         self.patched_modules.clear()
         annotations = inspect.get_annotations(executor.fn)  # The interpreter leaves them as strings.
-        given = dict(zip(executor.arg_names, arguments, strict=False)) | options
         try:
-            original(executor, **{k: _scalar_parameter(x, annotations.get(k)) for k, x in given.items()})
+            original(executor, **{k: _scalar_parameter(x, annotations.get(k)) for k, x in arguments.items()})
         except interpreter.InterpreterError as error:
             cause = error
             while cause.__cause__:

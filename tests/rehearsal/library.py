@@ -39,7 +39,8 @@ def _built():
     command = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", "-O1", "-shared", "-fPIC"]
     command += [str(SOURCE), "-isystem", f"{torch}/include", f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib"]
     command += ["-lc10", "-ltorch_cpu"]
-    inputs = shlex.join(command).encode() + SOURCE.read_bytes() + (torch / "version.py").read_bytes()
+    files = SOURCE, SOURCE.with_name("memory.h"), torch / "version.py"
+    inputs = shlex.join(command).encode() + b"".join(file.read_bytes() for file in files)
     target = BUILD / f"device-{hashlib.sha256(inputs).hexdigest()[:10]}.so"
     BUILD.mkdir(parents=True, exist_ok=True)
     with open(BUILD / "lock", "w") as lock:
@@ -56,8 +57,5 @@ def load():
     """The library, or None where there is an `obstacle`."""
     if obstacle():
         return None
-    library = ctypes.CDLL(str(_built()))
-    library.rehearsal_finish_log.restype = ctypes.c_char_p
-    library.rehearsal_allocated_bytes.restype = ctypes.c_int64
     os.environ.setdefault("TRITON_INTERPRET", "1")
-    return library
+    return ctypes.CDLL(str(_built()))
