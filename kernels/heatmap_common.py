@@ -1,13 +1,13 @@
-"""How heatmap kernels address maps, and merge the records of a map's blocks.
+"""How heatmap kernels address maps.
 
-A program holds ROWS maps by BLOCK entries in registers, and writes one float64 record per map and block.
-Axes count from the fastest. The shape of a map is fixed at compile time.
+A program holds ROWS maps by BLOCK entries in registers. Axes count from the fastest. The sizes of a map are
+run-time values, so that a new size compiles nothing: its width is `runs` runs of RUN entries.
 """
 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,9 +17,13 @@ from torch import Tensor
 from .launch import block_range, ceil_div, launch, power_of_two, real_type
 
 INFINITY = tl.constexpr(math.inf)
-# A record: the first 12 fields are those of ops/heatmap_common.py before division by the total.
-TOP, TOTAL, MEAN, FIRST, SPREAD, ABOVE, RECORD = map(tl.constexpr, (0, 1, 2, 5, 6, 12, 16))
-_MERGED_AT_ONCE = 64
+_VECTOR_BYTES, _SECTOR_BYTES = 16, 32
+# The float32 entries of a program, and the fewest that it takes of small maps.
+_MOST_ENTRIES, _LEAST_ENTRIES = 4096, 1024
+_ENTRIES_PER_WARP, _HEAVY_ENTRIES_PER_WARP = 1024, 256
+
+# For a kernel whose first parameters are those that Blocks.launch fills.
+over_blocks = triton.jit(do_not_specialize=["maps", "runs", "height", "depth"])
 
 
 class Blocks:
@@ -27,14 +31,29 @@ class Blocks:
 
     def __init__(self, logits: Tensor, ndim: int, heavy: bool) -> None:
         self.logits, self.ndim = logits, ndim
-        self.sizes = (1,) * (3 - ndim) + tuple(logits.shape[-ndim:])
-        self.entries = math.prod(self.sizes)
-        self.maps = logits.numel() // self.entries
-        # Kernels that keep many values per entry, or wide ones, take fewer entries.
-        capacity = (1024 if heavy else 4096) // (2 if logits.dtype == torch.float64 else 1)
-        self.block = power_of_two(self.entries, 16, capacity)
-        self.rows = max(min(capacity, 1024) // self.block, 1)
-        self.count = ceil_div(self.entries, self.block)
+        self.sizes = depth, height, width = (1,) * (3 - ndim) + logits.shape[-ndim:]
+        entries, size = depth * height * width, logits.element_size()
+        self.maps = logits.numel() // entries
+        words = 2 if size == 8 else 1
+        is_packed = logits.is_contiguous()
+        channels_last = not is_packed and logits.dim() > ndim and logits.stride(-ndim - 1) == 1
+        least_rows = _SECTOR_BYTES // size if channels_last else 1
+        self.block = power_of_two(entries, 16, _MOST_ENTRIES // words // least_rows)
+        self.rows = max(_LEAST_ENTRIES // self.block, least_rows)
+        self.count = ceil_div(entries, self.block)
+        run = _VECTOR_BYTES // size if width * size % _VECTOR_BYTES == 0 else 1
+        self.shape = width // run, height, depth
+        # A thread that keeps many values per entry, or an address for each, takes fewer entries.
+        per_warp = _HEAVY_ENTRIES_PER_WARP if heavy or run == 1 or not is_packed else _ENTRIES_PER_WARP
+        self.constants = {
+            "AXES": ndim,
+            "RUN": run,
+            "INDEX": tl.uint32 if entries < 2**30 else tl.int64,
+            "ROWS": self.rows,
+            "BLOCK": self.block,
+            "REAL": real_type(logits),
+            "num_warps": max(self.rows * self.block * words // per_warp, 1),
+        }
 
     def view(self, tensor: Tensor | None) -> tuple[Tensor | None, tuple[int, ...] | None]:
         """The tensor with two batch axes, which channels-last needs, and its strides unless it is packed."""
@@ -62,29 +81,46 @@ class Blocks:
             ceil_div(self.maps, self.rows) * self.count,
             *self.view(self.logits),
             self.maps,
+            *self.shape,
             None if betas is None else betas.contiguous(),
             beta,
             *arguments,
-            WIDTH=self.sizes[2],
-            HEIGHT=self.sizes[1],
-            ENTRIES=self.entries,
-            ROWS=self.rows,
-            BLOCK=self.block,
-            REAL=real_type(self.logits),
-            num_warps=8,
+            **self.constants,
             **constants,
         )
 
-    def merge(self, records: Tensor, betas: Tensor | None, beta: float, **constants: Any) -> Tensor:
-        """Merge each map's records into one."""
-        while records.shape[1] > 1:
-            count = records.shape[1]
-            merged = records.new_empty((self.maps, ceil_div(count, _MERGED_AT_ONCE), RECORD.value))
-            arguments = merged, count, None if betas is None else betas.contiguous(), beta
-            sizes = {"COUNT": _MERGED_AT_ONCE, "REAL": real_type(self.logits), "num_warps": 1}
-            launch(_merge, self.maps * merged.shape[1], records, *arguments, **sizes, **constants)
-            records = merged
-        return records
+
+class Block(NamedTuple):
+    """A program's share of the maps."""
+
+    row: tl.tensor  # (ROWS,) the maps.
+    live: tl.tensor  # (ROWS,) which of them exist.
+    slot: tl.tensor  # (ROWS,) the block's index among those of all maps.
+    entry: tl.tensor  # (1, BLOCK)
+    mask: tl.tensor  # (ROWS, BLOCK)
+    start: tl.tensor  # The first entry.
+    entries: tl.tensor  # In a whole map.
+    position: tl.tuple  # (1, BLOCK) per axis, in pixels.
+    width: tl.tensor
+    height: tl.tensor
+
+
+@triton.jit
+def _position(
+    entry: tl.tensor, line: tl.tensor, width: tl.tensor, height: tl.tensor, AXES: tl.constexpr
+) -> tl.tuple:
+    SIGNED: tl.constexpr = tl.int64 if entry.dtype == tl.int64 else tl.int32
+    position = ((entry if AXES == 1 else entry - line * width).to(SIGNED),)
+    if AXES == 2:
+        position += (line.to(SIGNED),)
+    elif AXES == 3:
+        position += ((line % height).to(SIGNED), (line // height).to(SIGNED))
+    return position
+
+
+@triton.jit
+def position_of(block: Block, entry: tl.tensor) -> tl.tuple:
+    return _position(entry, entry // block.width, block.width, block.height, len(block.position))
 
 
 def padded_affine(affine: Sequence[float]) -> list[float]:
@@ -97,43 +133,41 @@ def pick(AXIS: tl.constexpr, first: tl.tensor, second: tl.tensor, third: tl.tens
 
 
 @triton.jit
-def locate(maps: tl.tensor, ENTRIES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """This program's maps (ROWS,), entries (1, BLOCK), the mask of both, and its index among the blocks."""
-    BLOCKS: tl.constexpr = (ENTRIES + BLOCK - 1) // BLOCK
-    block = tl.program_id(0) % BLOCKS
-    row = block_range(tl.program_id(0) // BLOCKS, ROWS)
-    entry = block_range(block, BLOCK)[None, :]
-    if ENTRIES < 2**30:
-        entry = entry.to(tl.int32)  # Division by the width is far cheaper in 32 bits.
-    return row, entry, (row < maps)[:, None] & (entry < ENTRIES), row * BLOCKS + block
+def locate(
+    maps: tl.tensor,
+    runs: tl.tensor,
+    height: tl.tensor,
+    depth: tl.tensor,
+    AXES: tl.constexpr,
+    RUN: tl.constexpr,
+    INDEX: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Block:
+    runs, height = runs.to(INDEX), height.to(INDEX)
+    entries = runs * height * depth.to(INDEX) * RUN
+    blocks = ((entries + (BLOCK - 1)) // BLOCK).to(tl.int32)
+    block = tl.program_id(0) % blocks
+    row = block_range(tl.program_id(0) // blocks, ROWS)
+    start = block.to(INDEX) * BLOCK
+    entry = start + tl.arange(0, BLOCK).to(INDEX)[None, :]
+    mask = (row < maps)[:, None] & (entry < entries)
+    # The entries of one run share their divisions.
+    position = _position(entry, entry // RUN // runs, runs * RUN, height, AXES)
+    return Block(
+        row, row < maps, row * blocks + block, entry, mask, start, entries, position, runs * RUN, height
+    )
 
 
 @triton.jit
-def coordinate(entry: tl.tensor, AXIS: tl.constexpr, WIDTH: tl.constexpr, HEIGHT: tl.constexpr) -> tl.tensor:
-    if AXIS == 0:
-        index = entry % WIDTH
-    elif AXIS == 1:
-        index = entry // WIDTH % HEIGHT
-    else:
-        index = entry // WIDTH // HEIGHT
-    return index
-
-
-@triton.jit
-def offsets(
-    strides: tl.tuple,
-    row: tl.tensor,
-    entry: tl.tensor,
-    WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    ENTRIES: tl.constexpr,
-) -> tl.tensor:
+def offsets(block: Block, strides: tl.tuple) -> tl.tensor:
+    row = block.row
     if strides is None:
-        result = row[:, None] * ENTRIES + entry
+        result = row[:, None] * block.entries + block.entry
     else:
         result = (row // strides[0] * strides[1] + row % strides[0] * strides[2])[:, None]
-        for axis in tl.static_range(3):
-            result = result + coordinate(entry, axis, WIDTH, HEIGHT).to(tl.int64) * strides[5 - axis]
+        for axis in tl.static_range(len(block.position)):
+            result = result + block.position[axis].to(tl.int64) * strides[5 - axis]
     return result
 
 
@@ -151,10 +185,12 @@ def sharpness(
 
 
 @triton.jit
-def load_logits(pointers: tl.tensor, mask: tl.tensor, beta: tl.tensor) -> tl.tensor:
+def load_logits(block: Block, logits: tl.tensor, strides: tl.tuple, beta: tl.tensor) -> tl.tensor:
     """Negated where beta is negative, except for the masks."""
-    h = tl.where(mask, tl.load(pointers, mask=mask, other=0).to(beta.dtype), -INFINITY)
-    return tl.where((beta[:, None] < 0) & (h != -INFINITY), -h, h)
+    h = tl.load(logits + offsets(block, strides), mask=block.mask, other=-INFINITY).to(beta.dtype)
+    if tl.min(beta) < 0:
+        h = tl.where((beta[:, None] < 0) & (h != -INFINITY), -h, h)
+    return h
 
 
 @triton.jit
@@ -171,54 +207,3 @@ def finite_part(shifted: tl.tensor) -> tl.tensor:
 @triton.jit
 def field(records: tl.tensor, index: tl.tensor, live: tl.tensor) -> tl.tensor:
     return tl.load(records + index, mask=live, other=0)
-
-
-@triton.jit
-def _merge(
-    records: tl.tensor,
-    merged: tl.tensor,
-    count: tl.tensor,
-    betas: tl.tensor,
-    beta: tl.float64,
-    COUNT: tl.constexpr,
-    REAL: tl.constexpr,
-    AXES: tl.constexpr,
-    SURVEY: tl.constexpr = False,
-    SECOND: tl.constexpr = False,
-    DEBIAS: tl.constexpr = False,
-) -> None:
-    groups = tl.cdiv(count, COUNT)
-    program = tl.program_id(0).to(tl.int64)
-    part = block_range(program % groups, COUNT)
-    live = part < count
-    source = records + (program // groups * count + part) * RECORD
-    target = merged + program * RECORD
-    tops = tl.load(source + TOP, mask=live, other=-INFINITY)
-    top = tl.max(tops)
-    factor = tl.where(live, 1.0, 0.0).to(tl.float64)
-    origin = tl.zeros_like(top)
-    if SURVEY:
-        origin = tl.where(tl.abs(top) < INFINITY, top, 0)  # The mean of a flat map must equal its top.
-    else:
-        _, size = sharpness(betas, beta, program // groups + tl.zeros_like(part), live, REAL)
-        factor = tl.where(tops == top, factor, tl.exp(size.to(tl.float64) * (tops - top)))
-    weight = field(source, TOTAL, live) * factor
-    total = tl.sum(weight)
-    share = weight / tl.where(total == 0, 1, total)
-    tl.store(target + TOP, top)
-    tl.store(target + TOTAL, total)
-    if SURVEY or SECOND:
-        tl.store(target + FIRST, tl.min(tl.where(live & (tops == top), field(source, FIRST, live), INFINITY)))
-    for i in tl.static_range(AXES):
-        along_i = field(source, MEAN + i, live) - origin
-        mean_i = tl.sum(share * along_i)
-        tl.store(target + MEAN + i, origin + mean_i)
-        if SECOND:
-            for j in tl.static_range(i + 1):
-                along_j = field(source, MEAN + j, live)
-                between = weight * (along_i - mean_i) * (along_j - tl.sum(share * along_j))
-                within = field(source, SPREAD + i * (i + 1) // 2 + j, live) * factor
-                tl.store(target + SPREAD + i * (i + 1) // 2 + j, tl.sum(within + between))
-    if DEBIAS:
-        for i in tl.static_range(AXES + 1):
-            tl.store(target + ABOVE + i, tl.sum(field(source, ABOVE + i, live)))

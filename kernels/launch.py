@@ -20,7 +20,7 @@ def launch(kernel: Any, programs: int, /, *arguments: Any, **constants: Any) -> 
     if programs == 0:
         return
     device = arguments[0].get_device()
-    stream = 0 if device < 0 else current_stream(device)
+    stream = current_stream(device)
     if stream is None:
         with torch.cuda.device(device):
             return launch(kernel, programs, *arguments, **constants)

@@ -9,41 +9,46 @@ import triton.language as tl
 from torch import Tensor
 
 from .heatmap_common import (
-    ABOVE,
-    FIRST,
     INFINITY,
-    MEAN,
-    RECORD,
-    SPREAD,
-    TOP,
-    TOTAL,
     Blocks,
     below_top,
-    coordinate,
     field,
     finite_part,
     load_logits,
     locate,
     offsets,
+    over_blocks,
     padded_affine,
     pick,
     sharpness,
 )
-from .heatmap_weights import moments_of_maps, survey_maps, weigh
-from .launch import block_range, ceil_div, launch, real_type
+from .heatmap_records import FIRST, MEAN, MOST_MERGED, RECORD, SPREAD, TOP, TOTAL, merge_records, merge_sizes
+from .heatmap_weights import moments_of_block, moments_of_maps, survey_maps, weigh
+from .launch import block_range, launch, real_type
 
 # Where the statistics of the options differ from a record.
 INVERSE_TOTAL, GAP, FINITE, PULL = map(tl.constexpr, (1, 6, 7, 8))
-_MAPS_PER_PROGRAM = 128
 
 
-@triton.jit
-def _finish(
-    records: tl.tensor,
-    surveys: tl.tensor,
+@triton.constexpr_function
+def _pair(i: int, j: int) -> int:
+    """The place of a symmetric matrix's entry in its lower triangle."""
+    return max(i, j) * (max(i, j) + 1) // 2 + min(i, j)
+
+
+@triton.jit(do_not_specialize=["maps", "runs", "height", "depth", "count"])
+def _forward(
+    logits: tl.tensor,
+    strides: tl.tuple,
     maps: tl.tensor,
+    runs: tl.tensor,
+    height: tl.tensor,
+    depth: tl.tensor,
     betas: tl.tensor,
     beta: tl.float64,
+    records: tl.tensor,
+    count: tl.tensor,
+    surveys: tl.tensor,
     statistics: tl.tensor,
     mean: tl.tensor,
     covariance: tl.tensor,
@@ -58,16 +63,32 @@ def _finish(
     AXES: tl.constexpr,
     REVERSED: tl.constexpr,
     FIELDS: tl.constexpr,
-    ROWS: tl.constexpr,
     REAL: tl.constexpr,
-    FROM_LOGITS: tl.constexpr = True,
-    DEBIAS: tl.constexpr = False,
+    FROM_LOGITS: tl.constexpr,
+    DEBIAS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    RUN: tl.constexpr = None,
+    INDEX: tl.constexpr = None,
+    ROWS: tl.constexpr = None,
+    BLOCK: tl.constexpr = None,
+    COUNT: tl.constexpr = None,
 ) -> None:
-    row = block_range(tl.program_id(0), ROWS)
-    live = row < maps
-    record, saved = records + row * RECORD, statistics + row * FIELDS
-    signed, size = sharpness(betas, beta, row, live, REAL)
-    top, total = field(record, TOP, live), field(record, TOTAL, live)
+    """The results of maps that fit one block; or, given `records`, of one map from its `count` records."""
+    SECOND: tl.constexpr = covariance is not None
+    if records is None:
+        block = locate(maps, runs, height, depth, AXES, RUN, INDEX, ROWS, BLOCK)
+        row, live = block.row, block.live
+        signed, size = sharpness(betas, beta, row, live, REAL)
+        h = load_logits(block, logits, strides, signed)
+        record = moments_of_block(block, h, signed, size, surveys, AXES, SECOND, FROM_LOGITS, DEBIAS, WINDOW)
+    else:
+        row, part = block_range(tl.program_id(0), 1), tl.arange(0, COUNT)[None, :]
+        live = row < maps
+        signed, size = sharpness(betas, beta, row, live, REAL)
+        record = merge_records(
+            records + (row * count + part) * RECORD, part < count, size, AXES, False, SECOND, DEBIAS
+        )
+    saved, top, total = statistics + row * FIELDS, record.top, record.total
     frozen = tl.abs(top) == INFINITY
     for unused in tl.static_range(MEAN + AXES, FIELDS):
         if unused < FIRST or (
@@ -76,46 +97,48 @@ def _finish(
             tl.store(saved + unused, 0.0, mask=live)
     if surveys is not None:
         survey = surveys + row * RECORD
-        count, gap = field(survey, TOTAL, live), (top - field(survey, MEAN, live)) / 2
-        total += 0 * count
+        finite, gap = field(survey, TOTAL, live), (top - field(survey, MEAN, live)) / 2
+        total += 0 * finite
         if not FROM_LOGITS:
             frozen |= top == 0
         if DEBIAS:
             frozen |= (signed != 0) & ~(gap.to(REAL) > 0)
         tl.store(saved + FIRST, field(survey, FIRST, live), mask=live)
         tl.store(saved + GAP, gap, mask=live)
-        tl.store(saved + FINITE, count, mask=live)
+        tl.store(saved + FINITE, finite, mask=live)
     tl.store(saved + TOP, top, mask=live)
     tl.store(saved + INVERSE_TOTAL, tl.where(frozen, 0 * total, 1 / total), mask=live)
     if covariance is not None:
-        tl.store(saved + FIRST, field(record, FIRST, live), mask=live)
+        tl.store(saved + FIRST, record.first[0], mask=live)
         tl.store(peak + row, 1 / total, mask=live)
         tl.store(logsumexp + row, size * top + tl.log(total), mask=live)
     for i in tl.static_range(AXES):
         slot_i = row * AXES + (AXES - 1 - i if REVERSED else i)
-        along, scale = field(record, MEAN + i, live) + 0 * total, pick(i, scale0, scale1, scale2)
+        along, scale = record.means[i] + 0 * total, pick(i, scale0, scale1, scale2)
         tl.store(saved + MEAN + i, along, mask=live)
         tl.store(mean + slot_i, along * scale + pick(i, offset0, offset1, offset2), mask=live)
         if DEBIAS:
             tl.store(
                 saved + PULL + i,
-                field(record, ABOVE + 1 + i, live) - field(record, ABOVE, live) * along,
+                record.above[1 + i] - record.above[0] * along,
                 mask=live,
             )
         if covariance is not None:
             for j in tl.static_range(AXES):
-                pair = SPREAD + (i * (i + 1) // 2 + j if i >= j else j * (j + 1) // 2 + i)
-                spread = field(record, pair, live) / total
-                tl.store(saved + pair, spread, mask=live)
+                spread = record.spreads[_pair(i, j)] / total
+                tl.store(saved + SPREAD + _pair(i, j), spread, mask=live)
                 scaled = spread * (scale * pick(j, scale0, scale1, scale2))
                 tl.store(covariance + slot_i * AXES + (AXES - 1 - j if REVERSED else j), scaled, mask=live)
 
 
-@triton.jit
+@over_blocks
 def _backward(
     logits: tl.tensor,
     strides: tl.tuple,
     maps: tl.tensor,
+    runs: tl.tensor,
+    height: tl.tensor,
+    depth: tl.tensor,
     betas: tl.tensor,
     beta: tl.float64,
     statistics: tl.tensor,
@@ -129,9 +152,8 @@ def _backward(
     scale0: tl.float64,
     scale1: tl.float64,
     scale2: tl.float64,
-    WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    ENTRIES: tl.constexpr,
+    RUN: tl.constexpr,
+    INDEX: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     REAL: tl.constexpr,
@@ -142,18 +164,16 @@ def _backward(
     DEBIAS: tl.constexpr = False,
     WINDOW: tl.constexpr = 0,
 ) -> None:
-    row, entry, mask, slot = locate(maps, ENTRIES, ROWS, BLOCK)
-    live = row < maps
+    block = locate(maps, runs, height, depth, AXES, RUN, INDEX, ROWS, BLOCK)
+    row, live = block.row, block.live
     saved = statistics + row * FIELDS
     signed, size = sharpness(betas, beta, row, live, REAL)
-    h = load_logits(logits + offsets(strides, row, entry, WIDTH, HEIGHT, ENTRIES), mask, signed)
+    h = load_logits(block, logits, strides, signed)
     top, inverse = field(saved, TOP, live).to(REAL), field(saved, INVERSE_TOTAL, live).to(REAL)
     first, gap = top, top
     if FIELDS > FIRST:
         first, gap = field(saved, FIRST, live), field(saved, GAP, live).to(REAL)
-    _, slope, frozen = weigh(
-        h, entry, signed, size, top, gap, first, WIDTH, HEIGHT, FROM_LOGITS, DEBIAS, WINDOW
-    )
+    _, slope, frozen = weigh(block, h, signed, size, top, gap, first, FROM_LOGITS, DEBIAS, WINDOW)
 
     polynomial, at_first = tl.zeros_like(h), tl.zeros_like(top)
     if grad_peak is not None:
@@ -164,7 +184,7 @@ def _backward(
     for i in tl.static_range(AXES):
         slot_i = row * AXES + (AXES - 1 - i if REVERSED else i)
         scale = pick(i, scale0, scale1, scale2).to(REAL)
-        away_i = coordinate(entry, i, WIDTH, HEIGHT).to(REAL) - field(saved, MEAN + i, live).to(REAL)[:, None]
+        away_i = block.position[i].to(REAL) - field(saved, MEAN + i, live).to(REAL)[:, None]
         if grad_mean is not None:
             linear = field(grad_mean, slot_i, live) * scale
             polynomial += linear[:, None] * away_i
@@ -174,11 +194,8 @@ def _backward(
             for j in tl.static_range(AXES):
                 factor = field(grad_covariance, slot_i * AXES + (AXES - 1 - j if REVERSED else j), live)
                 factor *= scale * pick(j, scale0, scale1, scale2).to(REAL)
-                away_j = (
-                    coordinate(entry, j, WIDTH, HEIGHT).to(REAL)
-                    - field(saved, MEAN + j, live).to(REAL)[:, None]
-                )
-                pair = SPREAD + (i * (i + 1) // 2 + j if i >= j else j * (j + 1) // 2 + i)
+                away_j = block.position[j].to(REAL) - field(saved, MEAN + j, live).to(REAL)[:, None]
+                pair = SPREAD + _pair(i, j)
                 polynomial += factor[:, None] * (away_i * away_j - field(saved, pair, live).to(REAL)[:, None])
     gradient = slope * polynomial * inverse[:, None]
     if DEBIAS:
@@ -189,34 +206,61 @@ def _backward(
         everywhere = at_first / tl.maximum(field(saved, FINITE, live), 1).to(REAL)
         gradient += tl.where(h > -INFINITY, everywhere[:, None], 0)
     if DEBIAS or grad_peak is not None:
-        gradient += tl.where(entry == first.to(entry.dtype)[:, None], at_first[:, None], 0)
+        gradient += tl.where(block.entry == first.to(INDEX)[:, None], at_first[:, None], 0)
 
     gain = signed if FROM_LOGITS else tl.where(frozen, 0, 1 / top)
-    places = offsets(grad_strides, row, entry, WIDTH, HEIGHT, ENTRIES)
-    tl.store(grad_logits + places, gradient * gain[:, None], mask=mask)
+    places = offsets(block, grad_strides)
+    tl.store(grad_logits + places, gradient * gain[:, None], mask=block.mask)
     if beta_parts is not None:
         part = tl.sum(gradient * finite_part(below_top(h, top)), axis=1)
         if grad_logsumexp is not None:
-            part += tl.where(frozen | (tl.min(entry) > 0), 0, field(grad_logsumexp, row, live) * top)
-        tl.store(beta_parts + slot, tl.where(signed < 0, -part, part), mask=live)
+            part += tl.where(frozen | (block.start > 0), 0, field(grad_logsumexp, row, live) * top)
+        tl.store(beta_parts + block.slot, tl.where(signed < 0, -part, part), mask=live)
 
 
-def _finish_maps(
-    blocks: Blocks,
-    records: Tensor,
-    surveys: Tensor | None,
+def _reduce(
+    logits: Tensor,
     betas: Tensor | None,
     beta: float,
-    results: Sequence[Any],
+    ndim: int,
     affine: Sequence[float],
-    **constants: Any,
+    reverse: bool,
+    statistics: Tensor,
+    results: Sequence[Tensor | None],
+    from_logits: bool = True,
+    debias: bool = False,
+    window: int = 0,
 ) -> None:
-    arguments = surveys, blocks.maps, None if betas is None else betas.contiguous(), beta, *results
-    sizes = {"FIELDS": results[0].shape[-1], "ROWS": _MAPS_PER_PROGRAM, "REAL": real_type(blocks.logits)}
-    programs = ceil_div(blocks.maps, _MAPS_PER_PROGRAM)
-    launch(
-        _finish, programs, records, *arguments, *padded_affine(affine), AXES=blocks.ndim, **sizes, **constants
+    """`results` are the mean, covariance, peak and log-sum-exp."""
+    has_options, second = debias or window > 0 or not from_logits, results[1] is not None
+    blocks = Blocks(logits, ndim, heavy=has_options or second)
+    surveys = survey_maps(blocks, betas, beta, from_logits) if has_options else None
+    arguments = surveys, statistics, *results, *padded_affine(affine)
+    constants = {
+        "REVERSED": reverse,
+        "FIELDS": statistics.shape[-1],
+        "FROM_LOGITS": from_logits,
+        "DEBIAS": debias,
+        "WINDOW": window,
+    }
+    if blocks.count == 1:
+        return blocks.launch(_forward, betas, beta, None, None, *arguments, **constants)
+    records = moments_of_maps(
+        blocks,
+        betas,
+        beta,
+        surveys,
+        leave=MOST_MERGED,
+        means=ndim,
+        second=second,
+        from_logits=from_logits,
+        debias=debias,
+        window=window,
     )
+    count, betas = records.shape[1], None if betas is None else betas.contiguous()
+    maps = logits, None, blocks.maps, *blocks.shape, betas, beta
+    constants |= {"AXES": ndim, "REAL": real_type(logits), **merge_sizes(count)}
+    launch(_forward, blocks.maps, *maps, records, count, *arguments, **constants)
 
 
 def _pull_back(
@@ -233,9 +277,7 @@ def _pull_back(
     parts = None if grad_betas is None else blocks.new()
     with blocks.output(grad_logits) as gradient:
         arguments = *given, *gradient, parts, *padded_affine(affine)[::2]
-        blocks.launch(
-            _backward, betas, beta, *arguments, AXES=blocks.ndim, FIELDS=given[0].shape[-1], **constants
-        )
+        blocks.launch(_backward, betas, beta, *arguments, FIELDS=given[0].shape[-1], **constants)
     if grad_betas is not None and parts is not None:
         grad_betas.copy_(torch.sum(parts, 1).view(grad_betas.shape))
 
@@ -253,13 +295,8 @@ def soft_argmax(
     mean: Tensor,
     statistics: Tensor,
 ) -> None:
-    has_options = debias or window > 0 or not from_logits
-    blocks = Blocks(logits, ndim, heavy=has_options)
-    surveys = survey_maps(blocks, betas, beta, from_logits) if has_options else None
-    options = {"FROM_LOGITS": from_logits, "DEBIAS": debias}
-    records = moments_of_maps(blocks, betas, beta, surveys, AXES=ndim, WINDOW=window, **options)
-    results = statistics, mean, None, None, None
-    _finish_maps(blocks, records, surveys, betas, beta, results, affine, REVERSED=reverse, **options)
+    results = mean, None, None, None
+    _reduce(logits, betas, beta, ndim, affine, reverse, statistics, results, from_logits, debias, window)
 
 
 def soft_argmax_backward(
@@ -288,11 +325,13 @@ def heatmap_moments(
     ndim: int,
     affine: Sequence[float],
     reverse: bool,
-    *results: Tensor,
+    mean: Tensor,
+    covariance: Tensor,
+    peak: Tensor,
+    logsumexp: Tensor,
+    statistics: Tensor,
 ) -> None:
-    blocks = Blocks(logits, ndim, heavy=True)
-    records = moments_of_maps(blocks, betas, beta, None, AXES=ndim, SECOND=True)
-    _finish_maps(blocks, records, None, betas, beta, (results[-1], *results[:-1]), affine, REVERSED=reverse)
+    _reduce(logits, betas, beta, ndim, affine, reverse, statistics, (mean, covariance, peak, logsumexp))
 
 
 def heatmap_moments_backward(

@@ -141,8 +141,26 @@ def every_op(api, ndim):
     return call
 
 
+@pytest.mark.parametrize("sizes", [(64, 64), (17, 241), (9, 12), (12, 9)], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_maps_that_fill_a_tile_or_a_vector_and_maps_that_do_not(device_backend, sizes, layout):
+    logits = device_backend.tensor(3 * torch.randn(1, 3, *sizes)).contiguous(memory_format=layout)
+    inputs = [logits, device_backend.tensor([0.7, -1.2, 1])]
+    assert_matches_reference(every_op(geomops, 2), every_op(reference, 2), inputs)
+
+
+@pytest.mark.parametrize("tiles", [2, 64, 65, 1024, 1025])
+def test_the_peaks_of_any_number_of_tiles_are_merged(fast_backend, tiles):
+    logits = torch.full((tiles * 4096,), -INF, device=fast_backend.device)
+    logits[6], logits[-2] = 0, math.log(3)
+    moments, span = heatmap_moments(logits, 1), len(logits) - 8
+    assert_close(soft_argmax(logits, 1), [6 + 0.75 * span])
+    assert_close(moments.covariance, [[0.25 * 0.75 * span**2]])
+    assert_close(soft_argmax(logits, 1, window=3), [len(logits) - 2])
+
+
 @pytest.mark.parametrize(
-    "sizes", [(4500,), (2, 2500), (70, 67), (3, 50, 45), (33, 9, 17), (1, 1, 1)], ids=str
+    "sizes", [(4500,), (2, 2500), (70, 67), (3, 50, 46), (33, 9, 17), (1, 1, 1)], ids=str
 )
 def test_masked_maps_of_several_tiles(backend, sizes, threads):
     logits = 3 * torch.randn(2, *sizes, dtype=torch.float64)

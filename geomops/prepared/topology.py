@@ -74,6 +74,8 @@ class Topology(Prepared):
             raise ValueError("topologies must hold at least one Topology")
         for part in parts:
             check_type("each of topologies", part, Topology)
+            if part.device != parts[0].device:
+                raise ValueError(f"topologies must be on one device, got {parts[0].device} and {part.device}")
         graphs = [part._is_graph() for part in parts]
         offsets = itertools.accumulate((part.num_vertices for part in parts), initial=0)
         cells = [
