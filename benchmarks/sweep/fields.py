@@ -5,8 +5,13 @@ import torch
 
 import geomops
 
-from ..works.fields import in_parts, plain_gaussians, surface_error
+from ..works.fields import plain_gaussians, surface_error
+from ..works.lookups import TOLERANCE, by_grid_sample, inner_points, on_volume
 from .pair import TINY, Pair, row
+
+
+def parts_of(scale, count):
+    return 1 if scale.size == TINY else math.gcd(torch.get_num_threads(), count)
 
 
 def lookup(scale, ndim, mode):
@@ -15,20 +20,34 @@ def lookup(scale, ndim, mode):
         geomops.Grid(-1, 1, (side,) * ndim),
         scale.pick(10, 50_040, 10**7 if mode == "linear" else 10**5),
     )
-    inputs = [1.99 * torch.rand(count, ndim) - 0.995, torch.randn(grid.shape)]
+    inputs = [inner_points(count, ndim), torch.randn(grid.shape)]
 
-    sampled = in_parts(1 if scale.size == TINY else math.gcd(torch.get_num_threads(), count))
+    sampled = on_volume(functools.partial(by_grid_sample, parts=parts_of(scale, count)))
 
     # torch's bicubic filter is not Catmull-Rom, and it has no tricubic one.
     plain = (
         sampled if mode == "linear" else functools.partial(geomops.reference.grid_sdf, grid=grid, mode=mode)
     )
-    # A point within rounding of a cell's border gets the slope of either side.
-    return Pair(functools.partial(geomops.grid_sdf, grid=grid, mode=mode), plain, inputs, tolerance=2e-2)
+    return Pair(functools.partial(geomops.grid_sdf, grid=grid, mode=mode), plain, inputs, tolerance=TOLERANCE)
 
 
 for ndim, mode in (3, "linear"), (2, "linear"), (3, "cubic"):
     row(f"grid_sdf, {ndim}D {mode}")(functools.partial(lookup, ndim=ndim, mode=mode))
+
+
+def feature_lookup(scale, ndim, mode):
+    channels, count = scale.pick((3, 10), (19, 5040), (32, 200_000))
+    side = scale.pick(4, 21, 64) if ndim == 3 else scale.pick(5, 99, 256)
+    return Pair(
+        lambda points, maps: geomops.sample_features(maps, points, coords="corners", mode=mode),
+        functools.partial(by_grid_sample, parts=parts_of(scale, count), mode=f"bi{mode}"),
+        [inner_points(1, count, ndim), torch.randn(1, channels, *[side] * ndim)],
+        tolerance=TOLERANCE,
+    )
+
+
+for ndim, mode in (2, "linear"), (3, "linear"), (2, "cubic"):
+    row(f"sample_features, {ndim}D {mode}")(functools.partial(feature_lookup, ndim=ndim, mode=mode))
 
 
 def gaussians(scale):

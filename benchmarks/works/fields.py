@@ -1,39 +1,12 @@
 import functools
-import math
 
 import torch
-from torch.nn.functional import grid_sample
 
 import geomops
 from geomops.reference.gaussian_field import factors_of
 
 from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
-
-
-def in_parts(parts):
-    """On CPU grid_sample runs one thread per batch item, so it also gets the points as a batch."""
-
-    def sample(points, values):
-        points = points.flip(-1).view(parts, *[1] * (values.dim() - 1), -1, values.dim())
-        return grid_sample(values.expand(parts, 1, *values.shape), points, align_corners=True).view(-1)
-
-    return sample
-
-
-def lookup(setting):
-    side, count = setting.size((128, 2**20), (8, 96))
-    grid, threads = geomops.Grid(-1, 1, (side,) * 3), math.gcd(torch.get_num_threads(), count)
-    points = (1.99 * torch.rand(count, 3) - 0.995).to(setting.device)
-
-    prepare = {
-        OURS: lambda: lambda p, v: geomops.grid_sdf(p, v, grid),
-        "grid_sample": lambda: in_parts(1),
-        "grid_sample, batched": lambda: in_parts(threads),
-    }
-    values = setting.normal(*grid.shape)
-    moved = nbytes(points, values) + 4 * count
-    # A point within rounding of a cell's border gets the slope of either side.
-    return Problem([points, values], prepare, ((moved, 0), (2 * moved, 0)), tolerance=2e-2)
+from . import lookups
 
 
 def plain_gaussians(points, means, scales, rotations, weights):
@@ -124,13 +97,7 @@ def surface(setting, side):
 
 
 def works(setting):
-    yield Work(
-        "grid_sdf",
-        "linear, 1M points in 128³",
-        ("grid_sample", "grid_sample, batched"),
-        {FORWARD: 4, BOTH: 4},
-        lambda: lookup(setting),
-    )
+    yield from lookups.works(setting)
     yield Work(
         "gaussian_field",
         "65,536 points × 256 wide",

@@ -17,13 +17,12 @@ from .._runtime.checks import (
     check_shape,
     check_type,
 )
-from .._runtime.layout import contiguous
-from .._runtime.op import Op, Spec, Tensors
+from .._runtime.layout import contiguous, new_tensor
+from .._runtime.op import Spec, Tensors
 from ..prepared.grid import Grid
 from ..reference.grid_sdf import formula
+from .interpolation import MOST_NODES_PER_AXIS, InterpolationOp, Pass
 from .point_queries import as_points, pair_with_items
-
-_MOST_NODES_PER_AXIS = 2**24  # float32 counts no further.
 
 
 class _Arguments(NamedTuple):
@@ -35,12 +34,11 @@ class _Arguments(NamedTuple):
     cubic: bool
 
 
-class _GridSDF(Op[_Arguments]):
+class _GridSDF(InterpolationOp[_Arguments]):
     name = "grid_sdf"
     Arguments = _Arguments
     kernel = native.Kernel(name)
     differentiable = ("points", "values")
-    batched = ("points", "index")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
         ndim, dtype = len(a.lower), accumulation_dtype(a.values.dtype)
@@ -51,7 +49,7 @@ class _GridSDF(Op[_Arguments]):
         check_exact("index", a.index, torch.int64, *a.points.shape[:-2])
         for low, high, count in zip(a.lower, a.upper, a.values.shape[-ndim:], strict=True):
             if not (
-                0 < count <= _MOST_NODES_PER_AXIS
+                0 < count <= MOST_NODES_PER_AXIS
                 and (0 < high - low < math.inf or (count == 1 and low == high))
             ):
                 raise ValueError(
@@ -62,27 +60,18 @@ class _GridSDF(Op[_Arguments]):
         return ((a.points.shape[:-1], dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return *contiguous(*a[:3]), *a[3:]
+        return *contiguous(a.points, a.index, a.values), a.lower, a.upper, a.cubic
 
-    def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        by_points, by_values = self.new_gradients(a, needs)
-        if by_values is not None and native.on_gpu(a.points):
-            by_values.zero_()
-        given = *self.kernel_inputs(a), gradients[0].contiguous(), by_points
-        if by_values is None or not (
-            native.on_gpu(a.points) and torch.are_deterministic_algorithms_enabled()
-        ):
-            native.run_native("grid_sdf_backward", *given, by_values, None)
-            return by_points, by_values
-        terms = a.points.new_empty(gradients[0].numel() * (4 if a.cubic else 2) ** len(a.lower))
-        nodes = torch.empty_like(terms, dtype=torch.int64)
-        native.run_native("grid_sdf_backward", *given, terms, nodes)
-        by_values.view(-1).index_add_(0, nodes, terms)
-        return by_points, by_values
+    def pull_back(
+        self, a: _Arguments, arrays: Pass, by_nodes: bool, *, only_nodes: bool = False
+    ) -> Tensor | None:
+        sums = new_tensor(a.values, a.values.shape, a.values.dtype) if by_nodes else None
+        self.run_backward_kernel(a, (*self.kernel_inputs(a), not only_nodes), arrays, sums)
+        return sums
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
         index = torch.zeros((), dtype=torch.int64, device=a.points.device) if a.index is None else a.index
-        return (formula(a.points, index, *a[2:]),)
+        return (formula(a.points, index, a.values, a.lower, a.upper, a.cubic),)
 
 
 _grid_sdf = _GridSDF()

@@ -11,6 +11,12 @@ from ..prepared.grid import Grid
 from .face_geometry import safe_norm
 
 
+def cubic_weights(t: Tensor, a: float) -> tuple[Tensor, ...]:
+    """The filter of Keys at the nodes -1, 0, 1 and 2, for t from 0 to 1. With a = -0.5 it is Catmull-Rom."""
+    s = 1 - t
+    return a * s * s * t, 1 + t * t * ((a + 2) * t - a - 3), 1 + s * s * ((a + 2) * s - a - 3), a * t * t * s
+
+
 def _taps(position: Tensor, count: int, cubic: bool) -> tuple[Tensor, Tensor]:
     """The nodes along one axis, and their weights, for positions in units of the spacing."""
     cell = position.detach().nan_to_num(0).floor().clamp(0, max(count - 2, 0))
@@ -19,19 +25,10 @@ def _taps(position: Tensor, count: int, cubic: bool) -> tuple[Tensor, Tensor]:
         return torch.stack([cell, cell + 1], dim=-1).long().clamp_max(count - 1), torch.stack(
             [1 - t, t], dim=-1
         )
-    s = 1 - t
-    outer, inner = (
-        (-s * s * t / 2, -t * t * s / 2),
-        (1 + t * t * (1.5 * t - 2.5), 1 + s * s * (1.5 * s - 2.5)),
-    )
+    first, second, third, fourth = cubic_weights(t, -0.5)
     # A node beyond the border is twice the border's node less its neighbour.
-    before, after = outer[0] * (cell == 0), outer[1] * (cell >= count - 2)
-    weights = (
-        outer[0] - before,
-        inner[0] + 2 * before - after,
-        inner[1] + 2 * after - before,
-        outer[1] - after,
-    )
+    before, after = first * (cell == 0), fourth * (cell >= count - 2)
+    weights = first - before, second + 2 * before - after, third + 2 * after - before, fourth - after
     return torch.stack([cell - 1, cell, cell + 1, cell + 2], dim=-1).long().clamp(0, count - 1), torch.stack(
         weights, dim=-1
     )
