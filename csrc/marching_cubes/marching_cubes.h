@@ -92,71 +92,105 @@ GEOMOPS_INLINE int count_crossed(const uint64_t (&crossed)[3], uint64_t among = 
          count_bits64(crossed[2] & among);
 }
 
-// Fills `bits`, and `counts` (3, rows) with each row's vertices, faces and NaNs.
+// Each row is split evenly into tasks. A CPU thread takes all its units, and a GPU thread takes one.
+struct RowTasks {
+  int64_t per_row, units;  // The second is how many each task takes.
+
+  explicit RowTasks(int64_t row_units)
+      : per_row(kIsCudaModule ? row_units : 1), units(kIsCudaModule ? 1 : row_units) {}
+
+  GEOMOPS_INLINE int64_t row(int64_t task) const { return kIsCudaModule ? task / per_row : task; }
+  GEOMOPS_INLINE int64_t first_unit(int64_t task) const { return kIsCudaModule ? task % per_row : 0; }
+};
+
+template <class T>
+void classify_nodes(const NodeBits nodes, const T* values, T level) {
+  using V = Wide<T>;
+  // A GPU thread fills one byte, so that a warp reads consecutive memory.
+  using Unit = std::conditional_t<kIsCudaModule, uint8_t, uint64_t>;
+  constexpr int kNodes = 8 * sizeof(Unit), kPerWord = 64 / kNodes;
+  const RowTasks tasks(ceil_div(nodes.size[2], kNodes));
+  launch(
+      nodes.rows * tasks.per_row, nodes.size[2] / 2.0, GEOMOPS_BODY(int64_t task) {
+        const int64_t row = tasks.row(task), first = tasks.first_unit(task);
+        Unit* pairs = reinterpret_cast<Unit*>(nodes.row(row / nodes.size[1], row % nodes.size[1]).pairs);
+        for (int64_t unit = first; unit < first + tasks.units; ++unit) {
+          const T* run = values + row * nodes.size[2] + kNodes * unit;
+          Unit inside = 0, defined = 0;
+          const auto classify = [&](int length) GEOMOPS_LAMBDA {
+            int k = 0;
+            for (; !kIsScalar<V> && k + kLanes<V> <= length; k += kLanes<V>) {
+              const V value = load<V>(run + k);
+              inside |= Unit(bits_below(value, splat<V>(level))) << k;
+              defined |= Unit(bits_at_most(value, value)) << k;
+            }
+            for (; k < length; ++k)
+              inside |= Unit(run[k] < level) << k, defined |= Unit(run[k] == run[k]) << k;
+          };
+          // With a constant length, all loads are in flight at once.
+          const int64_t left = nodes.size[2] - kNodes * unit;
+          left >= kNodes ? classify(kNodes) : classify(left);
+          Unit* pair = pairs + unit / kPerWord * 2 * kPerWord + unit % kPerWord;
+          pair[0] = inside, pair[kPerWord] = defined;
+        }
+      });
+}
+
+// Fills `bits`, and `counts` (3, tasks of words) with each task's vertices, its faces and whether it has a
+// NaN.
 template <class T>
 void count_surface(const Tensor& values, double level, const Tensor& cases, const Tensor& bits,
                    const Tensor& counts) {
-  using V = Wide<T>;
   const NodeBits nodes(values, bits);
-  const T* data = values.data<T>();
+  const RowTasks tasks(nodes.row_words);
   const uint8_t* table = cases.data<uint8_t>();
-  int64_t* count = counts.output<int64_t>();
+  int64_t *count = counts.output<int64_t>(), task_count = nodes.rows * tasks.per_row;
+  classify_nodes(nodes, values.data<T>(), T(level));
   launch(
-      nodes.rows, nodes.size[2] / 2.0, GEOMOPS_BODY(int64_t row) {
-        int64_t undefined = nodes.size[2];
-        uint64_t* pairs = nodes.row(row / nodes.size[1], row % nodes.size[1]).pairs;
-        for (int64_t word = 0; word < nodes.row_words; ++word) {
-          const T* run = data + row * nodes.size[2] + 64 * word;
-          const int length = vmin<int64_t>(64, nodes.size[2] - 64 * word);
-          uint64_t inside = 0, defined = 0;
-          int k = 0;
-          for (; k + kLanes<V> <= length; k += kLanes<V>) {
-            const V value = load<V>(run + k);
-            inside |= uint64_t{bits_below(value, splat<V>(level))} << k,
-                defined |= uint64_t{bits_at_most(value, value)} << k;
-          }
-          for (; k < length; ++k)
-            inside |= uint64_t{run[k] < T(level)} << k, defined |= uint64_t{run[k] == run[k]} << k;
-          pairs[2 * word] = inside, pairs[2 * word + 1] = defined;
-          undefined -= count_bits64(defined);
-        }
-        count[2 * nodes.rows + row] = undefined;
-      });
-  launch(
-      nodes.rows, 40.0 * nodes.row_words, GEOMOPS_BODY(int64_t row) {
+      task_count, 40.0 * nodes.row_words, GEOMOPS_BODY(int64_t task) {
+        const int64_t row = tasks.row(task), first = tasks.first_unit(task);
         const int64_t i = row / nodes.size[1], j = row % nodes.size[1];
         int64_t vertices = 0, faces = 0;
-        for (int64_t word = 0; word < nodes.row_words; ++word) {
+        uint64_t undefined = 0;
+        for (int64_t word = first; word < first + tasks.units; ++word) {
+          const int padding = vmax<int64_t>(64 * (word + 1) - nodes.size[2], 0);
+          undefined |= ~nodes.row(i, j).known(word, 0) << padding;
           if (!nodes.is_mixed(i, j, word)) continue;
           uint64_t crossed[3];
           nodes.crossings(i, j, word, crossed);
           vertices += count_crossed(crossed);
           nodes.for_cells(i, j, word, [&](int, int which) { faces += table[which * kCaseWidth]; });
         }
-        count[row] = vertices, count[nodes.rows + row] = faces;
+        count[task] = vertices, count[task_count + task] = faces,
+        count[2 * task_count + task] = undefined != 0;
       });
 }
 
-// `totals` are the running sums of the counts. Each row of `edges` is a node's (i, j, k) and an axis, and
-// each row of `ends` holds both of that edge's nodes in the flattened volume.
+// `totals` is the running sum of the flattened counts. Each row of `edges` is a node's (i, j, k) and an axis,
+// and each row of `ends` holds both of that edge's nodes in the flattened volume.
 inline void emit_surface(const Tensor& values, const Tensor& cases, const Tensor& bits, const Tensor& totals,
                          const Tensor& edges, const Tensor& ends, const Tensor& faces) {
   const NodeBits nodes(values, bits);
+  const RowTasks tasks(nodes.row_words);
   const uint8_t* table = cases.data<uint8_t>();
-  const int64_t *vertex_totals = totals.data<int64_t>(), *face_totals = vertex_totals + nodes.rows;
+  const int64_t *total = totals.data<int64_t>(), task_count = nodes.rows * tasks.per_row,
+                vertex_count = edges.size(0);
   int32_t* edge_rows = edges.output<int32_t>();
   int64_t *end_rows = ends.output<int64_t>(), *corners = faces.output<int64_t>();
   launch(
-      nodes.rows, 100.0 * nodes.row_words, GEOMOPS_BODY(int64_t row) {
-        const auto before = [&](const int64_t* sums, int64_t at) {
-          return at ? sums[vmin(at, nodes.rows) - 1] : 0;
+      task_count, 100.0 * nodes.row_words, GEOMOPS_BODY(int64_t task) {
+        const auto vertices_before = [&](int64_t at) { return at ? total[vmin(at, task_count) - 1] : 0; };
+        const auto corners_before = [&](int64_t at) {
+          return 3 * (total[task_count + at - 1] - vertex_count);
         };
-        int64_t vertex = before(vertex_totals, row), corner = 3 * before(face_totals, row), firsts[4];
-        if (vertex == vertex_totals[row] && corner == 3 * face_totals[row]) return;
-        const int64_t i = row / nodes.size[1], j = row % nodes.size[1],
+        const int64_t vertex_end = vertices_before(task + 1), corner_end = corners_before(task + 1);
+        int64_t vertex = vertices_before(task), corner = corners_before(task), firsts[4];
+        if (vertex == vertex_end && corner == corner_end) return;
+        const int64_t row = tasks.row(task), i = row / nodes.size[1], j = row % nodes.size[1],
                       strides[3] = {nodes.size[1] * nodes.size[2], nodes.size[2], 1};
-        for (int r = 0; r < 4; ++r) firsts[r] = before(vertex_totals, row + r / 2 * nodes.size[1] + r % 2);
-        for (int64_t word = 0; vertex < vertex_totals[row] || corner < 3 * face_totals[row]; ++word) {
+        for (int r = 0; r < 4; ++r)
+          firsts[r] = vertices_before(task + (r / 2 * nodes.size[1] + r % 2) * tasks.per_row);
+        for (int64_t word = tasks.first_unit(task); vertex < vertex_end || corner < corner_end; ++word) {
           uint64_t crossed[4][3], next_along_x[2];
           GEOMOPS_UNROLL
           for (int r = 0; r < 4; ++r) nodes.crossings(i + r / 2, j + r % 2, word, crossed[r]);
