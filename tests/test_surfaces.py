@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from torch.nn.functional import pad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import geomops
 from geomops import Grid, MeshSDF, extract_surface, marching_cubes, reference
@@ -108,6 +109,62 @@ def test_a_true_bound_gives_the_dense_mesh(device_backend, shape, level, lipschi
     )
     assert_close(dense, marching_cubes(geomops.sample_grid(sdf, grid), grid, level=level), 0)
     assert_close(sparse, dense, 1e-7)
+
+
+class Waits(TorchDispatchMode):
+    """Counts the torch ops that would wait for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        masks = op._opname.startswith("index") and isinstance(args[1], list) and args[1][0] is not None
+        if masks:
+            self.count += args[1][0].dtype == torch.bool
+        elif {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags):
+            self.count += 1
+        return op(*args, **(kwargs or {}))
+
+
+def test_the_narrow_band_waits_three_times_per_halving():
+    with Waits() as waits:
+        extract_surface(lambda p: p.norm(dim=-1) - 0.7, Grid(-1, 1, (128,) * 3), lipschitz=1)
+    assert 21 <= waits.count <= 3 * 21 + 12
+
+
+class Ball(torch.nn.Module):
+    def __init__(self, trained):
+        super().__init__()
+        self.center = (torch.nn.Parameter if trained else torch.nn.Buffer)(torch.full((3,), 0.1))
+
+    def forward(self, points):
+        return (points - self.center).norm(dim=-1) - 0.7
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_points_are_made_where_the_field_is(trained):
+    field, grid = Ball(trained).to("meta"), Grid.around(torch.randn(9, 3), 5)
+    assert geomops.sample_grid(field, grid).is_meta
+    assert geomops.sample_grid(field.forward, grid).is_meta
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("lipschitz", [None, 1])
+def test_a_field_and_its_grid_may_be_on_different_devices(lipschitz):
+    vertices, faces = blob(2)
+    grid, ball, on_gpu = Grid.around(vertices, 30), Ball(True), Ball(True).cuda()
+    sdf = MeshSDF(vertices.cuda(), faces.cuda())
+    assert_close(geomops.sample_grid(sdf, grid), geomops.sample_grid(MeshSDF(vertices, faces), grid))
+    assert_closed_manifold(*extract_surface(sdf, grid, lipschitz=lipschitz))
+    expected = extract_surface(ball, grid)
+    for field, place, device in (
+        (on_gpu, grid, "cuda"),
+        (lambda p: on_gpu(p.cuda()), grid, "cuda"),
+        (lambda p: ball(p.cpu()), grid.to("cuda"), "cpu"),
+    ):
+        found = extract_surface(field, place, lipschitz=lipschitz)
+        assert [x.device.type for x in found] == [device, device]
+        assert found[0].requires_grad
+        assert_close(found, expected)
 
 
 def test_nodes_exactly_on_the_level_with_the_bound_just_met():

@@ -1,5 +1,6 @@
 """Evaluating a field at every node of a grid, in bounded memory."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -46,14 +47,21 @@ def point_format(
 ) -> tuple[torch.dtype, torch.device]:
     """The dtype and device of the points: by default those of the field's own tensors."""
     check_type("grid", grid, Grid)
+    like: Tensor | None = None
     if isinstance(field, MeshSDF):
-        like: Tensor | None = field.vertices
-        dtype = dtype or accumulation_dtype(field.vertices.dtype)
-    else:
-        like = next(field.parameters(), None) if isinstance(field, torch.nn.Module) else None
+        like, dtype = field.vertices, dtype or accumulation_dtype(field.vertices.dtype)
+    elif isinstance(field, torch.nn.Module):
+        like = next(field.parameters(), None)
+    if device is None:
+        # A module's method, and a module that has only buffers, also say where they run.
+        owner = getattr(field, "__self__", field)
+        held = (
+            itertools.chain(owner.parameters(), owner.buffers()) if isinstance(owner, torch.nn.Module) else ()
+        )
+        device = next((x.device for x in itertools.chain([like], held) if x is not None), grid.device)
     if like is None:
         like = torch.empty(0)
-    return dtype or like.dtype, torch.device(device) if device else grid.device or like.device
+    return dtype or like.dtype, like.device if device is None else torch.device(device)
 
 
 def with_progress(steps: Iterable[Any], shown: bool, description: str) -> Iterable[Any]:

@@ -41,7 +41,10 @@ def extract_surface(
     points_of = NodePoints(grid, dtype, place)
 
     def sample(nodes: Tensor) -> Tensor:
-        runs = with_progress(nodes.split(chunk_size), progress and len(nodes) > chunk_size, "sampling")
+        # A field may answer on another device than that of its points.
+        runs = with_progress(
+            nodes.to(place).split(chunk_size), progress and len(nodes) > chunk_size, "sampling"
+        )
         return torch.cat(
             [evaluate(field, points_of(run)) if len(run) else probe.detach()[:0] for run in runs]
         )
@@ -59,7 +62,7 @@ def extract_surface(
             edges, nodes, faces = find_surface(at_least_float32(values), level)
             ends = values_at(values, nodes)
         else:
-            band = NarrowBand(sample, grid, level, lipschitz, place)
+            band = NarrowBand(sample, grid, level, lipschitz, probe.device)
             edges, nodes, faces = triangulate_cells(*band.crossed_cells(), grid.shape)
             ends = band.values_at(nodes)
     if may_be_differentiated(probe):
