@@ -85,10 +85,9 @@ GEOMOPS_INLINE void add_to_nodes(const Stencil<V, Axes, Taps, Second>& stencil, 
   using T = Lane<V>;
   constexpr int kRows = Stencil<V, Axes, Taps, Second>::kRows;
   V terms[kRows][Taps];
+  upstream = stencil.distance == stencil.distance ? upstream : V{};  // A NaN point is nowhere.
   stencil.for_nodes([&](int plane, int row, int column) GEOMOPS_LAMBDA {
-    // A NaN point is nowhere.
-    terms[plane * Taps + row][column] =
-        stencil.distance == stencil.distance ? upstream * stencil.of_node(plane, row, column) : V{};
+    terms[plane * Taps + row][column] = upstream * stencil.of_node(plane, row, column);
   });
   if (!has_whole_rows(stencil)) {
     for (int n = 0; n < count * kRows * Taps; ++n) {

@@ -50,6 +50,9 @@ struct NodeBits {
     return {pairs + (i * (size[1] + 2) + j) * (row_words + 1) * 2};
   }
 
+  // It lies in the last row of the padding, which nothing else reads. Threads only ever set it.
+  GEOMOPS_INLINE volatile uint64_t* has_nan() const { return row(size[0] + 1, size[1] + 1).pairs; }
+
   // The nodes of one word whose edge along each axis is crossed.
   GEOMOPS_INLINE void crossings(int64_t i, int64_t j, int64_t word, uint64_t (&crossed)[3]) const {
     const BitRow own = row(i, j);
@@ -126,6 +129,7 @@ void classify_nodes(const NodeBits nodes, const T* values, T level) {
             }
             for (; k < length; ++k)
               inside |= Unit(run[k] < level) << k, defined |= Unit(run[k] == run[k]) << k;
+            if (defined != Unit(~uint64_t{0} >> (64 - length))) *nodes.has_nan() = 1;
           };
           // With a constant length, all loads are in flight at once.
           const int64_t left = nodes.size[2] - kNodes * unit;
@@ -136,8 +140,7 @@ void classify_nodes(const NodeBits nodes, const T* values, T level) {
       });
 }
 
-// Fills `bits`, and `counts` (3, tasks of words) with each task's vertices, its faces and whether it has a
-// NaN.
+// Fills `bits`, and `counts` with whether there is a NaN, each task's vertices, and each task's faces.
 template <class T>
 void count_surface(const Tensor& values, double level, const Tensor& cases, const Tensor& bits,
                    const Tensor& counts) {
@@ -151,37 +154,33 @@ void count_surface(const Tensor& values, double level, const Tensor& cases, cons
         const int64_t row = tasks.row(task), first = tasks.first_unit(task);
         const int64_t i = row / nodes.size[1], j = row % nodes.size[1];
         int64_t vertices = 0, faces = 0;
-        uint64_t undefined = 0;
         for (int64_t word = first; word < first + tasks.units; ++word) {
-          const int padding = vmax<int64_t>(64 * (word + 1) - nodes.size[2], 0);
-          undefined |= ~nodes.row(i, j).known(word, 0) << padding;
           if (!nodes.is_mixed(i, j, word)) continue;
           uint64_t crossed[3];
           nodes.crossings(i, j, word, crossed);
           vertices += count_crossed(crossed);
           nodes.for_cells(i, j, word, [&](int, int which) { faces += table[which * kCaseWidth]; });
         }
-        count[task] = vertices, count[task_count + task] = faces,
-        count[2 * task_count + task] = undefined != 0;
+        if (task == 0) count[0] = *nodes.has_nan();
+        count[1 + task] = vertices, count[1 + task_count + task] = faces;
       });
 }
 
-// `totals` is the running sum of the flattened counts. Each row of `edges` is a node's (i, j, k) and an axis,
+// `totals` is the running sum of the counts. Each row of `edges` is a node's (i, j, k) and an axis,
 // and each row of `ends` holds both of that edge's nodes in the flattened volume.
 inline void emit_surface(const Tensor& values, const Tensor& cases, const Tensor& bits, const Tensor& totals,
                          const Tensor& edges, const Tensor& ends, const Tensor& faces) {
   const NodeBits nodes(values, bits);
   const RowTasks tasks(nodes.row_words);
   const uint8_t* table = cases.data<uint8_t>();
-  const int64_t *total = totals.data<int64_t>(), task_count = nodes.rows * tasks.per_row,
-                vertex_count = edges.size(0);
+  const int64_t *total = totals.data<int64_t>(), task_count = nodes.rows * tasks.per_row;
   int32_t* edge_rows = edges.output<int32_t>();
   int64_t *end_rows = ends.output<int64_t>(), *corners = faces.output<int64_t>();
   launch(
       task_count, 100.0 * nodes.row_words, GEOMOPS_BODY(int64_t task) {
-        const auto vertices_before = [&](int64_t at) { return at ? total[vmin(at, task_count) - 1] : 0; };
+        const auto vertices_before = [&](int64_t at) { return total[vmin(at, task_count)] - total[0]; };
         const auto corners_before = [&](int64_t at) {
-          return 3 * (total[task_count + at - 1] - vertex_count);
+          return 3 * (total[task_count + at] - total[task_count]);
         };
         const int64_t vertex_end = vertices_before(task + 1), corner_end = corners_before(task + 1);
         int64_t vertex = vertices_before(task), corner = corners_before(task), firsts[4];

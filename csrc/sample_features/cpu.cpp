@@ -145,11 +145,11 @@ GEOMOPS_INLINE void apply_across_points(const FeatureMaps<T>& maps, const Pass<T
     const Stored* values = static_cast<const Stored*>(maps.values) + channel * maps.channel_stride;
     V sum[3] = {};
     for (int node = 0; node < Nodes; ++node) {
-      const auto offsets = load<Offsets<V>>(block.offsets[node]);
+      const auto offsets = load<Offsets<V>>(block.offsets[node]), absent = offsets >> 63;
       int64_t readable[kLanes<V>];
-      store(readable, vmax(offsets, Offsets<V>{}));
+      store(readable, offsets & ~absent);
       const V found = gather<V>([&](int lane) GEOMOPS_LAMBDA { return widen(values[readable[lane]]); });
-      const V value = __builtin_convertvector(offsets >> 63, Bits<V>) == 0 ? found : V{};
+      const V value = __builtin_convertvector(absent, Bits<V>) == 0 ? found : V{};
       sum[0] += load<V>(block.weights[node]) * value;
       for (int axis = 0; pass.grad_points && axis < Axes; ++axis)
         gradient[axis] += load<V>(block.slopes[node][axis]) * value * upstream[0];
@@ -218,13 +218,13 @@ struct FeatureKernel {
   // One item's points of these indices, or without them any consecutive points from `first`.
   static void run_points(const FeatureMaps<T>& maps, const Pass<T, void>& pass, DType dtype, int64_t item,
                          const int64_t* listed, int64_t first, int64_t count) {
-    using Indices = Offsets<Vec<T>>;
+    using V = Vec<T>;
     Block<T, Axes, kNodes> blocks[2];
     for (int64_t step = 0, at = 0, set_end = 0; at < count + kPoints; ++step, at += kPoints) {
       auto &next = blocks[step % 2], &block = blocks[1 - step % 2];
       next.count = std::clamp<int64_t>(count - at, 0, kPoints), next.consecutive = !listed;
       if (next.count > 0) {
-        store(next.points, vmin(iota<Indices>(), splat<Indices>(next.count - 1)) + (first + at));
+        store(next.points, as_offsets(vmin(iota<V>(), splat<V>(next.count - 1))) + (first + at));
         for (int lane = 0; listed && lane < kPoints; ++lane) {
           const int64_t later = listed[std::min(next.points[lane] + kPoints, count - 1)];
           __builtin_prefetch(maps.points + Axes * later);

@@ -86,7 +86,8 @@ struct FeatureStencil : Weights<V, Axes, Taps, Second> {
         const V node = cell + T(tap + 1 - Taps / 2), inside = vclamp(node, V{}, last), none = splat<V>(-1);
         const V padded = maps.zeros ? node == inside ? inside : none : inside;
         const Offsets<V> at = as_offsets(free == free ? padded : none);
-        offsets[axis][tap] = at < 0 ? splat<Offsets<V>>(kNoNode) : at * maps.stride[axis];
+        // GCC would compare a vector wider than a register lane by lane, so this masks by the sign instead.
+        offsets[axis][tap] = at * maps.stride[axis] + (at >> 63 & kNoNode);
         if (axis == 0) offsets[axis][tap] += item_offset;
       }
     }

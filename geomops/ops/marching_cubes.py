@@ -44,11 +44,11 @@ def _run(values: Tensor, level: float) -> tuple[Tensor, ...]:
     words = -(-z // 64)
     bits = new_tensor(values, (x + 2, y + 2, words + 1, 2), torch.int64).zero_()
     # A GPU thread takes one word of a row, and a CPU thread all of them.
-    counts = new_tensor(values, (3, x * y * (words if native.on_gpu(values) else 1)), torch.int64)
+    tasks = x * y * (words if native.on_gpu(values) else 1)
+    counts = new_tensor(values, (1 + 2 * tasks,), torch.int64)
     native.run_native("count_surface", values, level, cases, bits, counts)
-    counts.view(-1).cumsum_(0)  # CUDA scans quickly only along a single row.
-    vertex_count, with_faces, with_undefined = counts.select(1, -1).tolist()
-    face_count, undefined = with_faces - vertex_count, with_undefined - with_faces
+    undefined, with_vertices, with_faces = counts.cumsum_(0)[::tasks].tolist()
+    vertex_count, face_count = with_vertices - undefined, with_faces - with_vertices
     edges, ends, faces = [new_tensor(values, *spec) for spec in _crossing_specs(vertex_count, face_count)]
     native.run_native("emit_surface", values, cases, bits, counts, edges, ends, faces)
     if undefined:  # A crossed edge has no face if all cells around it hold a NaN.
