@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import math
 
@@ -7,7 +8,13 @@ from torch.nn.functional import grid_sample
 
 from geomops import Grid, reference, sample_features, soft_argmax
 
-from .support import TOLERANCE, assert_close, assert_matches_reference, with_gradients
+from .support import (
+    TOLERANCE,
+    assert_close,
+    assert_matches_reference,
+    deterministic_algorithms,
+    with_gradients,
+)
 
 MODES = pytest.mark.parametrize("mode", ["linear", "cubic"])
 PADDINGS = pytest.mark.parametrize("outside", ["border", "zeros"])
@@ -112,12 +119,9 @@ def test_slices_of_channels_last_maps(backend):
 )
 def test_many_points_on_threads(fast_backend, threads, mode, shape, deterministic):
     features, points = channels_last(torch.randn(shape)), 0.6 * torch.randn(shape[0], 9001, len(shape) - 2)
-    torch.use_deterministic_algorithms(deterministic)
-    try:
+    with deterministic_algorithms() if deterministic else contextlib.nullcontext():
         inputs = [fast_backend.tensor(x, torch.float64) for x in (features, points)]
         assert_matches_torch(*inputs, mode=mode, outside="border")
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.small
@@ -127,11 +131,8 @@ def test_many_points_on_threads(fast_backend, threads, mode, shape, deterministi
 @pytest.mark.parametrize("count", [0, 2, 200])
 def test_deterministic_mode_gives_the_same_gradients(device_backend, mode, dtype, layout, count):
     features = layout(device_backend.tensor(torch.randn(2, 6, 11, 9), dtype))
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_algorithms():
         assert_matches_torch(features, device_backend.tensor(0.7 * torch.randn(2, count, 2)), mode=mode)
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert ("sum_sorted_terms" in device_backend.ran) == (device_backend.is_gpu and count > 0)
 
 
@@ -182,8 +183,7 @@ def test_points_that_are_not_finite_and_padding_beside_infinity(backend, mode):
     ).any()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_alone_maps_of_more_than_two_billion_elements():
+def test_alone_maps_of_more_than_two_billion_elements(card):
     features = torch.zeros(4100, 4096, 128, dtype=torch.float16, device="cuda").movedim(-1, 0)
     features[:, -1, -2:] = torch.tensor([2.0, 4.0], device="cuda")
     points = torch.tensor([[4094.25, 4099]], device="cuda", requires_grad=True)

@@ -9,11 +9,15 @@ from torch import func
 import geomops
 from geomops._runtime.op import Op
 
-from .cases import CASES
-from .support import TOLERANCE, Calls, assert_close, floating, upstream
+from .cases.case import for_cases
+from .support import TOLERANCE, Calls, assert_close, deterministic_algorithms, floating, upstream
 
-FUSED = [case for case in CASES if f"{case.op}_backward_backward" in Op.registry]
-fused_cases = pytest.mark.parametrize("case", FUSED, ids=[case.id for case in FUSED])
+
+def is_fused(case):
+    return f"{case.op}_backward_backward" in Op.registry
+
+
+fused_cases = for_cases(is_fused)
 
 
 def second_gradients(function, inputs, first=None, second=None):
@@ -83,7 +87,7 @@ def test_third_derivatives_and_mapped_second_ones(case, device_backend):
     )
 
 
-@pytest.mark.parametrize("case", [case for case in FUSED if case.main], ids=lambda case: case.id)
+@for_cases(lambda case: is_fused(case) and case.main)
 def test_the_second_op_passes_opcheck_and_repeats_its_bits(case, fast_backend, threads):
     function = case.function(fast_backend.device)
     with Calls() as calls:
@@ -91,11 +95,16 @@ def test_the_second_op_passes_opcheck_and_repeats_its_bits(case, fast_backend, t
     op = getattr(torch.ops.geomops, f"{case.op}_backward_backward").default
     torch.library.opcheck(op, calls.seen[op], test_utils=("test_schema", "test_faketensor"))
     inputs = case.make((301,), torch.float32, fast_backend.device)
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_algorithms():
         assert_close(second_gradients(function, inputs), second_gradients(function, inputs), 0)
-    finally:
-        torch.use_deterministic_algorithms(False)
+
+
+@fused_cases
+def test_deterministic_mode_gives_the_same_second_derivatives(case, gpu):
+    inputs = case.make(device=gpu.device)
+    with deterministic_algorithms():
+        found = second_gradients(case.function(gpu.device), inputs)
+    assert_close(found, second_gradients(case.reference(), [x.cpu() for x in inputs]), 1e-10)
 
 
 @pytest.mark.parametrize("leaves", [True, False])

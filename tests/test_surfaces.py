@@ -141,15 +141,14 @@ class Ball(torch.nn.Module):
 
 
 @pytest.mark.parametrize("trained", [False, True])
-def test_points_are_made_where_the_field_is(trained):
-    field, grid = Ball(trained).to("meta"), Grid.around(torch.randn(9, 3), 5)
-    assert geomops.sample_grid(field, grid).is_meta
-    assert geomops.sample_grid(field.forward, grid).is_meta
+def test_points_are_made_where_the_field_is(gpu, trained):
+    field, grid = Ball(trained).cuda(), Grid.around(torch.randn(9, 3), 5)
+    for given in field, field.forward:
+        assert_close(geomops.sample_grid(given, grid), Ball(trained)(grid.points()))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("lipschitz", [None, 1])
-def test_a_field_and_its_grid_may_be_on_different_devices(lipschitz):
+def test_a_field_and_its_grid_may_be_on_different_devices(gpu, lipschitz):
     vertices, faces = blob(2)
     grid, ball, on_gpu = Grid.around(vertices, 30), Ball(True), Ball(True).cuda()
     sdf = MeshSDF(vertices.cuda(), faces.cuda())

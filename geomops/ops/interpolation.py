@@ -38,7 +38,7 @@ class InterpolationOp(Op[A]):
         self, a: Any, inputs: Tensors, arrays: Pass, sums: Tensor | None, channel_stride: int = 0
     ) -> None:
         kernel = f"{self.name}_backward"
-        avoids_atomics = torch.are_deterministic_algorithms_enabled() and native.on_gpu(a.points)
+        avoids_atomics = a.points.is_cuda and torch.are_deterministic_algorithms_enabled()
         if sums is None or not avoids_atomics or arrays.upstream.numel() == 0:
             native.run_native(kernel, *inputs, *arrays, sums, None, None)
         else:

@@ -44,7 +44,7 @@ def _run(values: Tensor, level: float) -> tuple[Tensor, ...]:
     words = -(-z // 64)
     bits = new_tensor(values, (x + 2, y + 2, words + 1, 2), torch.int64).zero_()
     # A GPU thread takes one word of a row, and a CPU thread all of them.
-    tasks = x * y * (words if native.on_gpu(values) else 1)
+    tasks = x * y * (words if values.is_cuda else 1)
     counts = new_tensor(values, (1 + 2 * tasks,), torch.int64)
     native.run_native("count_surface", values, level, cases, bits, counts)
     undefined, with_vertices, with_faces = counts.cumsum_(0)[::tasks].tolist()
