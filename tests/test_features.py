@@ -8,6 +8,7 @@ from torch.nn.functional import grid_sample
 
 from geomops import Grid, reference, sample_features, soft_argmax
 
+from .rehearsal.device import launches
 from .support import (
     TOLERANCE,
     assert_close,
@@ -158,6 +159,20 @@ def test_batch_shapes_broadcast(device_backend, of_features, of_points):
             for x in (torch.randn(*of_features, 4, 5, 6), 4 * torch.rand(*of_points, 9, 2))
         ],
     )
+
+
+def test_each_pass_is_one_launch(rehearsed):
+    features = channels_last(rehearsed.tensor(torch.randn(2, 8, 5, 6))).requires_grad_()
+    points, upstream = (
+        rehearsed.tensor(torch.rand(2, 9, 2), grad=True),
+        rehearsed.tensor(torch.randn(2, 9, 8)),
+    )
+    direction = torch.ones_like(points)
+    with launches() as names:
+        found = sample_features(features, points, coords="unit")
+        (slopes,) = torch.autograd.grad(found, points, upstream, create_graph=True)
+        torch.autograd.grad(slopes, features, direction)
+    assert names == ["sample_features", "sample_features_backward", "sample_features_backward"]
 
 
 def test_maps_without_channels(device_backend):

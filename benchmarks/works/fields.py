@@ -54,14 +54,14 @@ def surface_error(theirs, ours):
     """Vertex and axis orders differ, and scikit-image adds vertices in ambiguous cells."""
     return max(
         abs(len(theirs) / len(ours) - 1),
-        abs(float(torch.as_tensor(theirs.copy()).double().mean() / ours.double().mean()) - 1),
+        abs(float(torch.as_tensor(theirs.copy()).double().mean() / ours.double().mean().cpu()) - 1),
     )
 
 
 def surface(setting, side):
     mesh = setting.mesh_near(3000)
     grid = geomops.Grid.around(mesh.vertices, setting.size(side, 24))
-    values = geomops.sample_grid(geomops.MeshSDF(mesh.vertices, mesh.faces), grid).to(setting.device)
+    values = geomops.sample_grid(geomops.MeshSDF(mesh.vertices, mesh.faces).to(setting.device), grid)
 
     def flying_edges():
         from vtkmodules import vtkCommonCore, vtkCommonDataModel, vtkFiltersCore
@@ -86,7 +86,8 @@ def surface(setting, side):
     def scikit_image():
         from skimage.measure import marching_cubes
 
-        return lambda v: marching_cubes(v.numpy(), 0)[0]
+        on_host = values.cpu().numpy()
+        return lambda _: marching_cubes(on_host, 0)[0]
 
     prepare = {
         OURS: lambda: lambda v: geomops.marching_cubes(v)[0],
@@ -114,7 +115,9 @@ def works(setting):
         lambda: small_gaussians(setting),
     )
     side, name = 256 if setting.device == "cpu" else 512, setting.mesh_near(3000).name
-    for peer, target in ("VTK Flying Edges", 2), ("scikit-image", 20):
+    # Both peers run on the host. On CUDA one is enough to check the result.
+    peers = [("VTK Flying Edges", 2)] if setting.device == "cpu" else []
+    for peer, target in *peers, ("scikit-image", 20):
         yield Work(
             "marching_cubes",
             f"{side}³ against {peer.split()[0]}",
@@ -122,5 +125,4 @@ def works(setting):
             {FORWARD: target},
             lambda: surface(setting, side),
             name,
-            cpu_only=(peer,),
         )

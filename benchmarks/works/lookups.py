@@ -143,33 +143,36 @@ def maps(setting, shape, count, channels_last=True, eikonal=False):
     )
 
 
-def works(setting):
-    def work(op, name, targets, setup, items=1, eikonal=False):
-        return Work(
-            op,
-            f"eikonal step, {name}" if eikonal else name,
-            peers_of(setting, items, eikonal),
-            targets,
-            functools.partial(setup, eikonal=eikonal),
-            small=True,
-        )
-
-    yield work(
-        "grid_sdf",
-        "linear, 1M points in 128³",
-        {FORWARD: 4, BOTH: 4},
-        functools.partial(volume, setting, 2**20),
+def lookup_work(setting, op, name, targets, setup, items=1, eikonal=False):
+    if setting.device == "cuda" and not eikonal:
+        targets = {BOTH: targets[BOTH]}  # Each further pass would compile its peer again.
+    return Work(
+        op,
+        f"eikonal step, {name}" if eikonal else name,
+        peers_of(setting, items, eikonal),
+        targets,
+        functools.partial(setup, setting, eikonal=eikonal),
+        small=True,
     )
-    in_volume = functools.partial(volume, setting, 400_000)
-    yield work("grid_sdf", "400,000 points in 128³", {FORWARD: 6}, in_volume, eikonal=True)
+
+
+def works(setting):
+    for name, count, targets, eikonal in (
+        ("linear, 1M points in 128³", 2**20, {FORWARD: 4, BOTH: 4}, False),
+        ("400,000 points in 128³", 400_000, {FORWARD: 6}, True),
+    ):
+        if setting.device == "cuda":
+            name, count = "400,000 points in 128³", 400_000
+        setup = functools.partial(volume, count=count)
+        yield lookup_work(setting, "grid_sdf", name, targets, setup, eikonal=eikonal)
     plane, cube = (1, 32, 256, 256), (1, 16, 64, 64, 64)
-    for shape, count, channels_last, eikonal, targets in (
-        (plane, 200_000, True, False, {FORWARD: 2, BOTH: 6}),
-        (cube, 200_000, True, False, {FORWARD: 2, BOTH: 6}),
-        ((4, 256, 128, 128), 8000, True, False, {FORWARD: 2, BOTH: 6}),
-        (plane, 200_000, False, False, {BOTH: 1}),
-        (cube, 200_000, True, True, {FORWARD: 6}),
+    for shape, count, channels_last, targets, eikonal in (
+        (plane, 200_000, True, {FORWARD: 2, BOTH: 6}, False),
+        (cube, 200_000, True, {FORWARD: 2, BOTH: 6}, False),
+        ((4, 256, 128, 128), 8000, True, {FORWARD: 2, BOTH: 6}, False),
+        (plane, 200_000, False, {BOTH: 1}, False),
+        (cube, 200_000, True, {FORWARD: 6}, True),
     ):
         name = f"{shape_name(*shape)}{', channels-last' * channels_last}, {count:,} points each"
-        setup = functools.partial(maps, setting, shape, count, channels_last)
-        yield work("sample_features", name, targets, setup, shape[0], eikonal)
+        setup = functools.partial(maps, shape=shape, count=count, channels_last=channels_last)
+        yield lookup_work(setting, "sample_features", name, targets, setup, shape[0], eikonal)

@@ -130,6 +130,12 @@ struct FeatureKernel {
            reinterpret_cast<uintptr_t>(maps.values) % (4 * sizeof(Stored)) == 0;
   }
 
+  // Each thread of a team computes the whole stencil, so it takes two channels once a team fills a sector.
+  static int64_t team_parts(const FeatureMaps<T>& maps) {
+    if (maps.channels < 4 && maps.channel_stride != 1) return 1;
+    return std::max(std::min<int64_t>(maps.channels, 8), maps.channels / 2);
+  }
+
   static void run(const FeatureMaps<T>& maps, const Pass<T, void>& untyped, DType dtype) {
     with_device_type<T>(dtype, [&](auto stored) {
       using Stored = decltype(stored);
@@ -138,7 +144,7 @@ struct FeatureKernel {
         if (!pass.upstream && is_in_fours<Stored>(maps))
           return sample_in_fours<T, Stored, Axes, Taps>(maps, pass.out, log_team_width(maps.channels / 4));
       }
-      const int log_width = log_team_width(std::max(std::min<int64_t>(maps.channels, 8), maps.channels / 2));
+      const int log_width = log_team_width(team_parts(maps));
       if (pass.directions)
         return launch_teams(maps.count, log_width, FeatureTeam<T, Stored, Axes, Taps, true>{maps, pass});
       launch_teams(maps.count, log_width, FeatureTeam<T, Stored, Axes, Taps, false>{maps, pass});
