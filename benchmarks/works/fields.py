@@ -1,39 +1,12 @@
 import functools
-import math
 
 import torch
-from torch.nn.functional import grid_sample
 
 import geomops
 from geomops.reference.gaussian_field import factors_of
 
 from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
-
-
-def in_parts(parts):
-    """On CPU grid_sample runs one thread per batch item, so it also gets the points as a batch."""
-
-    def sample(points, values):
-        points = points.flip(-1).view(parts, *[1] * (values.dim() - 1), -1, values.dim())
-        return grid_sample(values.expand(parts, 1, *values.shape), points, align_corners=True).view(-1)
-
-    return sample
-
-
-def lookup(setting):
-    side, count = setting.size((128, 2**20), (8, 96))
-    grid, threads = geomops.Grid(-1, 1, (side,) * 3), math.gcd(torch.get_num_threads(), count)
-    points = (1.99 * torch.rand(count, 3) - 0.995).to(setting.device)
-
-    prepare = {
-        OURS: lambda: lambda p, v: geomops.grid_sdf(p, v, grid),
-        "grid_sample": lambda: in_parts(1),
-        "grid_sample, batched": lambda: in_parts(threads),
-    }
-    values = setting.normal(*grid.shape)
-    moved = nbytes(points, values) + 4 * count
-    # A point within rounding of a cell's border gets the slope of either side.
-    return Problem([points, values], prepare, ((moved, 0), (2 * moved, 0)), tolerance=2e-2)
+from . import lookups
 
 
 def plain_gaussians(points, means, scales, rotations, weights):
@@ -81,14 +54,14 @@ def surface_error(theirs, ours):
     """Vertex and axis orders differ, and scikit-image adds vertices in ambiguous cells."""
     return max(
         abs(len(theirs) / len(ours) - 1),
-        abs(float(torch.as_tensor(theirs.copy()).double().mean() / ours.double().mean()) - 1),
+        abs(float(torch.as_tensor(theirs.copy()).double().mean() / ours.double().mean().cpu()) - 1),
     )
 
 
 def surface(setting, side):
     mesh = setting.mesh_near(3000)
     grid = geomops.Grid.around(mesh.vertices, setting.size(side, 24))
-    values = geomops.sample_grid(geomops.MeshSDF(mesh.vertices, mesh.faces), grid).to(setting.device)
+    values = geomops.sample_grid(geomops.MeshSDF(mesh.vertices, mesh.faces).to(setting.device), grid)
 
     def flying_edges():
         from vtkmodules import vtkCommonCore, vtkCommonDataModel, vtkFiltersCore
@@ -113,7 +86,8 @@ def surface(setting, side):
     def scikit_image():
         from skimage.measure import marching_cubes
 
-        return lambda v: marching_cubes(v.numpy(), 0)[0]
+        on_host = values.cpu().numpy()
+        return lambda _: marching_cubes(on_host, 0)[0]
 
     prepare = {
         OURS: lambda: lambda v: geomops.marching_cubes(v)[0],
@@ -124,13 +98,7 @@ def surface(setting, side):
 
 
 def works(setting):
-    yield Work(
-        "grid_sdf",
-        "linear, 1M points in 128³",
-        ("grid_sample", "grid_sample, batched"),
-        {FORWARD: 4, BOTH: 4},
-        lambda: lookup(setting),
-    )
+    yield from lookups.works(setting)
     yield Work(
         "gaussian_field",
         "65,536 points × 256 wide",
@@ -147,7 +115,9 @@ def works(setting):
         lambda: small_gaussians(setting),
     )
     side, name = 256 if setting.device == "cpu" else 512, setting.mesh_near(3000).name
-    for peer, target in ("VTK Flying Edges", 2), ("scikit-image", 20):
+    # Both peers run on the host. On CUDA one is enough to check the result.
+    peers = [("VTK Flying Edges", 2)] if setting.device == "cpu" else []
+    for peer, target in *peers, ("scikit-image", 20):
         yield Work(
             "marching_cubes",
             f"{side}³ against {peer.split()[0]}",
@@ -155,5 +125,4 @@ def works(setting):
             {FORWARD: target},
             lambda: surface(setting, side),
             name,
-            cpu_only=(peer,),
         )
