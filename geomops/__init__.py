@@ -21,6 +21,7 @@ from .ops.laplacian_matrix import LaplacianMatrix
 from .ops.marching_cubes import marching_cubes
 from .ops.mesh_losses import edge_length_loss, normal_consistency_loss
 from .ops.mesh_sdf import closest_points, mesh_sdf
+from .ops.sample_features import sample_features
 from .ops.sample_surface import SurfaceSamples, sample_surface
 from .ops.skin import skin
 from .ops.smoothing import laplacian_smooth, taubin_smooth
@@ -79,6 +80,7 @@ __all__ = [
     "plot_field",
     "plot_mesh",
     "reference",
+    "sample_features",
     "sample_grid",
     "sample_surface",
     "save_mesh",

@@ -55,7 +55,7 @@ def scalar(function):
 
 def test_every_op_has_a_main_case():
     differentiable = {name for name, op in op_helper.Op.registry.items() if op.differentiable}
-    assert {name.removesuffix("_backward") for name in differentiable} == {
+    assert {name.partition("_backward")[0] for name in differentiable} == {
         case.op for case in CASES if case.main
     }
 

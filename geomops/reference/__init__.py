@@ -10,6 +10,7 @@ from .laplacian import laplacian, laplacian_loss
 from .marching_cubes import marching_cubes
 from .mesh_losses import edge_length_loss, normal_consistency_loss
 from .mesh_sdf import closest_points, mesh_sdf
+from .sample_features import sample_features
 from .skin import skin
 from .soft_argmax import soft_argmax
 from .sparse_product import sparse_product
@@ -32,6 +33,7 @@ __all__ = [
     "marching_cubes",
     "mesh_sdf",
     "normal_consistency_loss",
+    "sample_features",
     "skin",
     "soft_argmax",
     "sparse_product",
