@@ -9,7 +9,9 @@ from ..works.mesh_queries import (
     as_array,
     distance_error,
     libigl_winding_numbers,
+    open3d_rays,
     open3d_scene,
+    ray_error,
     signed_distances,
 )
 from .pair import LARGE, TINY, Pair, row
@@ -88,6 +90,18 @@ def _(scale):
     sdf, inputs = prepared(scale)
     return library(
         sdf.winding_number, libigl_winding_numbers(sdf.vertices, sdf.faces), inputs, "libigl", tolerance=2e-2
+    )
+
+
+@row("MeshSDF.cast_rays")
+def _(scale):
+    sdf, (origins,) = prepared(scale)
+    scene = scene_of(sdf.vertices, sdf.faces)
+    return library(
+        lambda *rays: sdf.cast_rays(*rays).distance,
+        lambda *rays: open3d_rays(scene, *rays)(),
+        [origins, torch.randn_like(origins)],
+        error=ray_error,
     )
 
 

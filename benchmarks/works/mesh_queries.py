@@ -6,9 +6,10 @@ import torch
 
 import geomops
 
-from ..work import FORWARD, OURS, Problem, Work
+from ..work import FORWARD, OURS, Problem, Work, nbytes
 
 CPU_PEERS = "Open3D", "FCPW", "libigl"
+_CHECKED = 64  # Results of each work that are compared with a search of every face.
 
 
 def open3d_scene(vertices, faces):
@@ -120,38 +121,99 @@ def distance_error(theirs, ours, points=None, mesh=None):
     return max(float((theirs.abs() - ours.abs()).norm() / ours.norm()), share / 100)
 
 
-def query_points(mesh, kind, side):
-    grid = geomops.Grid.around(mesh.vertices, side, padding=0)
-    size, count = grid.upper[0] - grid.lower[0], side**3
+def checked(function, inputs, expected):
+    """The function, once a sample of its results equals expected(their places). A GPU may have no peer."""
+    found = function(*inputs).detach().flatten()
+    places = torch.randint(len(found), (_CHECKED,)).to(found.device)
+    exact = expected(places)
+    size = float(exact.nan_to_num(posinf=0).abs().max())
+    torch.testing.assert_close(found[places].double(), exact, rtol=0, atol=1e-5 * size)
+    return function
+
+
+def query_points(mesh, kind, side, device):
+    vertices, count = mesh.vertices.to(device), side**3
+    grid = geomops.Grid.around(vertices, side, padding=0)
+    size = grid.upper[0] - grid.lower[0]
     if kind == "lattice":
-        return grid.points().view(-1, 3)
+        return grid.points(device=device).view(-1, 3)
     if kind == "near the surface":
-        offsets = torch.nn.functional.normalize(torch.randn(count, 3)) * torch.rand(count, 1) * 0.01 * size
-        return (
-            geomops.sample_surface(
-                mesh.vertices, geomops.Topology(mesh.faces, len(mesh.vertices)), count
-            ).points
-            + offsets
-        )
-    return torch.tensor(grid.lower) + size * torch.rand(count, 3)
+        on_surface = geomops.sample_surface(
+            vertices, geomops.Topology(mesh.faces, len(vertices)).to(device), count
+        ).points
+        away = torch.nn.functional.normalize(torch.randn_like(on_surface))
+        return on_surface + away * torch.rand(count, 1, device=device) * 0.01 * size
+    return vertices.new_tensor(grid.lower) + size * torch.rand(count, 3, device=device)
 
 
 def queries(setting, mesh, kind, side, signed=True, as_grid=False):
     side = setting.size(side, 6)
-    points = query_points(mesh, kind, side).to(setting.device)
-    sdf, grid = (
-        geomops.MeshSDF(mesh.vertices.to(setting.device), mesh.faces, signed=signed),
-        geomops.Grid.around(mesh.vertices, side, padding=0),
-    )
+    points = query_points(mesh, kind, side, setting.device)
+    sdf = geomops.MeshSDF(mesh.vertices.to(setting.device), mesh.faces, signed=signed)
+    grid = geomops.Grid.around(sdf.vertices, side, padding=0)
+
+    def expected(places):
+        return geomops.reference.mesh_sdf(
+            points[places].double(), sdf.vertices.double(), sdf.faces, signed=signed
+        )
+
+    ours = (lambda _: geomops.sample_grid(sdf, grid)) if as_grid else sdf
     prepare = {
-        OURS: lambda: (lambda _: geomops.sample_grid(sdf, grid.to(setting.device))) if as_grid else sdf,
+        OURS: lambda: checked(ours, [points], expected),
         "Open3D": lambda: open3d(mesh),
         "FCPW": lambda: fcpw(mesh, len(points)),
         "libigl": lambda: libigl(mesh),
         "Warp": lambda: warp(mesh, len(points)),
     }
     error = functools.partial(distance_error, points=points, mesh=mesh)
-    return Problem([points], prepare, error=error, tolerance=1e-3)
+    moved = nbytes(mesh.vertices, mesh.faces.int(), points[:, 0], *([] if as_grid else [points]))
+    return Problem([points], prepare, floor=((moved, 0), (0, 0)), error=error, tolerance=1e-3)
+
+
+def rays(mesh, kind, side):
+    """A camera that the mesh fills, row by row; or rays from anywhere in its box, in any direction."""
+    low, high = mesh.vertices.aminmax(dim=0)
+    if kind == "scattered":
+        return low + (high - low) * torch.rand(side**2, 3), torch.randn(side**2, 3)
+    # The camera faces the broad side of the box, and its picture just covers that.
+    depth, across, up = torch.eye(3)[(high - low).argsort()] * (high - low) / 2
+    steps = torch.linspace(-1, 1, side)
+    eye = torch.nn.functional.normalize(depth + 0.1 * (across + up), dim=0) * 1.5 * (high - low).norm()
+    pixels = (steps.view(-1, 1, 1) * up + steps.view(-1, 1) * across).view(-1, 3)
+    return ((low + high) / 2 + eye).expand_as(pixels).contiguous(), pixels - eye
+
+
+def open3d_rays(scene, origins, directions):
+    """A function that casts these rays. Packing them as Open3D takes them is left out of its time."""
+    from open3d.core import Tensor
+
+    packed = Tensor.from_numpy(as_array(torch.cat([origins, directions], -1)))
+    return lambda *_: scene.cast_rays(packed, nthreads=torch.get_num_threads())["t_hit"].numpy()
+
+
+def ray_error(theirs, ours):
+    """The share of rays whose hits differ."""
+    return float(
+        (~torch.isclose(torch.as_tensor(theirs).to(ours), ours, rtol=1e-3, atol=1e-4)).float().mean()
+    )
+
+
+def casting(setting, mesh, kind, side):
+    inputs = [x.to(setting.device) for x in rays(mesh, kind, setting.size(side, 12))]
+    sdf = geomops.MeshSDF(mesh.vertices.to(setting.device), mesh.faces)
+
+    def expected(places):
+        chosen = [x[places].double() for x in inputs]
+        return geomops.reference.cast_rays(*chosen, sdf.vertices.double(), sdf.faces).distance
+
+    prepare = {
+        OURS: lambda: checked(lambda *given: sdf.cast_rays(*given).distance, inputs, expected),
+        "Open3D": lambda: open3d_rays(
+            open3d_scene(mesh.vertices, mesh.faces.numpy().astype(np.uint32)), *inputs
+        ),
+    }
+    moved = nbytes(mesh.vertices, mesh.faces.int(), *inputs, *sdf.cast_rays(*inputs))
+    return Problem(inputs, prepare, floor=((moved, 0), (0, 0)), error=ray_error, tolerance=1e-3)
 
 
 def build(setting, mesh):
@@ -184,48 +246,49 @@ def poses(setting, mesh):
             [signed_distances(open3d_scene(pose, faces), own) for own, pose in zip(p, v, strict=True)]
         )
 
-    return Problem(
-        [points.to(setting.device), vertices.to(setting.device)],
-        {OURS: lambda: ours, "Open3D": lambda: theirs},
-        error=distance_error,
-        tolerance=1e-3,
-    )
+    inputs = [points.to(setting.device), vertices.to(setting.device)]
+
+    def expected(places):
+        return geomops.reference.mesh_sdf(inputs[0][-1, places].double(), inputs[1][-1].double(), sdf.faces)
+
+    def prepare_ours():
+        checked(lambda *given: ours(*given)[-1], inputs, expected)
+        return ours
+
+    moved = 2 * nbytes(points, vertices, points[..., 0])
+    prepare = {OURS: prepare_ours, "Open3D": lambda: theirs}
+    return Problem(inputs, prepare, floor=((moved, 0), (0, 0)), error=distance_error, tolerance=1e-3)
 
 
 def works(setting):
-    def work(mesh, name, peer, target, setup, *arguments, **options):
-        peers = (
-            (peer, "Warp") if setting.device == "cuda" and peer == "Open3D" and setup is queries else (peer,)
-        )
+    on_cpu = setting.device == "cpu"
+
+    def work(mesh, name, peer, target, setup, *arguments, op="MeshSDF", small=False, **options):
+        peers = (peer, "Warp") if not on_cpu and peer == "Open3D" and setup is queries else (peer,)
         prepare = functools.partial(setup, setting, mesh, *arguments, **options)
-        return Work("MeshSDF", name, peers, {FORWARD: target}, prepare, mesh.name, cpu_only=CPU_PEERS)
+        return Work(op, name, peers, {FORWARD: target}, prepare, mesh.name, cpu_only=CPU_PEERS, small=small)
 
     meshes = [mesh for mesh in setting.meshes if len(mesh.faces) >= 5000] or setting.meshes
     closed = [mesh for mesh in meshes if geomops.MeshSDF(mesh.vertices, mesh.faces).is_closed]
-    side = 64 if setting.device == "cpu" else 256
+    opened = [mesh for mesh in meshes if not any(mesh is other for other in closed)]
+    by_size = sorted(closed or meshes, key=lambda mesh: len(mesh.faces))
+    if not on_cpu:  # Time on a GPU is scarce, so only the largest meshes run there.
+        closed, opened = by_size[:-3:-1], sorted(opened, key=lambda mesh: len(mesh.faces))[-1:]
+    side = 64 if on_cpu else 256
     for kind in "lattice", "uniform", "near the surface":
+        name = f"{side}³ points, {kind}"
         for mesh in closed:
-            yield work(
-                mesh,
-                f"{side}³ points, {kind}, signed",
-                "Open3D",
-                6 if "near" in kind else 15,
-                queries,
-                kind,
-                side,
-            )
-        for mesh in closed:
-            yield work(
-                mesh, f"{side}³ points, {kind}, unsigned", "FCPW", 6, queries, kind, side, signed=False
-            )
-        for mesh in (mesh for mesh in meshes if not any(mesh is other for other in closed)):
-            yield work(mesh, f"{side}³ points, {kind}, open mesh", "libigl", 10, queries, kind, side)
-    for mesh in closed:
-        yield work(mesh, "1,000 points", "Open3D", 2, queries, "uniform", 10)
-    for mesh in closed if setting.device == "cpu" else ():
+            yield work(mesh, f"{name}, signed", "Open3D", 6 if "near" in kind else 15, queries, kind, side)
+        for mesh in closed if on_cpu else ():
+            yield work(mesh, f"{name}, unsigned", "FCPW", 6, queries, kind, side, signed=False)
+        for mesh in opened:
+            yield work(mesh, f"{name}, open mesh", "libigl", 10, queries, kind, side)
+    for mesh in closed if on_cpu else closed[:1]:
+        yield work(mesh, "1,000 points", "Open3D", 2, queries, "uniform", 10, small=True)
+    for mesh in closed if on_cpu else ():
         yield work(mesh, "building the tree", "Open3D", 1, build)
     yield work(
-        max(closed or meshes, key=lambda mesh: len(mesh.faces) * (1 if setting.device == "cuda" else -1)),
+        by_size[0 if on_cpu else -1],
         "sample_grid at 256³",
         "Open3D",
         30,
@@ -234,6 +297,9 @@ def works(setting):
         256,
         as_grid=True,
     )
-    yield work(
-        setting.mesh_near(13_000), "32 poses × 4,096 points, with refit and backward", "Open3D", 5, poses
-    )
+    name = "32 poses × 4,096 points, with refit and backward"
+    yield work(setting.mesh_near(13_000), name, "Open3D", 5, poses, small=True)
+    side = 500 if on_cpu else 2048
+    for kind, target in ("camera", 2), ("scattered", 1):
+        for mesh in closed if on_cpu else closed[:1]:
+            yield work(mesh, f"{side}² {kind} rays", "Open3D", target, casting, kind, side, op="cast_rays")

@@ -49,7 +49,13 @@ void build_triangle_tree(const Tensor& vertices, const Tensor& faces, const Tens
   std::copy(std::begin(totals), std::end(totals), counts.data<int64_t>());
 }
 
+int64_t mesh_geometry_bytes(const Numbers& sizes, int64_t vertex_count, bool is_double) {
+  return is_double ? GeometryRow<double>(Sizes(sizes), vertex_count).row_bytes
+                   : GeometryRow<float>(Sizes(sizes), vertex_count).row_bytes;
+}
+
 GEOMOPS_KERNEL(build_triangle_tree);
+GEOMOPS_KERNEL(mesh_geometry_bytes);
 
 }  // namespace
 }  // namespace geomops

@@ -1,4 +1,5 @@
-// From the nearest face to the results of a query, in double precision, and the gradient of that step.
+// From the nearest face to the results of a query, in twice the precision of floats, and the gradient
+// of that step.
 #pragma once
 
 #include "mesh_sdf/winding.h"
@@ -28,13 +29,14 @@ template <class V>
 GEOMOPS_INLINE Projection<V> project(Vec3<V> a, Vec3<V> b, Vec3<V> c) {
   const Vec3<V> corner[3] = {a, b, c}, side[3] = {c - b, a - c, b - a};
   const V zero{}, one = splat<V>(1);
+  using T = Lane<V>;
   Projection<V> result{};
-  V best = splat<V>(kInfinity<double>), longest{};
+  V best = splat<V>(kInfinity<T>), longest{};
   GEOMOPS_UNROLL
   for (int k = 0; k < 3; ++k) {
     const int from = (k + 1) % 3, to = (k + 2) % 3;
     const V square = dot(side[k], side[k]),
-            t = vclamp(-dot(corner[from], side[k]) / vmax(square, splat<V>(kTiny<double>)), zero, one);
+            t = vclamp(-dot(corner[from], side[k]) / vmax(square, splat<V>(kTiny<T>)), zero, one);
     const Vec3<V> residual = -(corner[from] + side[k] * t);
     V weights[3];
     weights[k] = zero, weights[from] = 1 - t, weights[to] = t;
@@ -47,28 +49,80 @@ GEOMOPS_INLINE Projection<V> project(Vec3<V> a, Vec3<V> b, Vec3<V> c) {
   }
   // Below this width, the edges alone give the distance more accurately than the normal would.
   const Vec3<V> normal = cross(side[1], side[2]);
-  const auto solid = dot(normal, normal) > kEpsilon<double> * longest * longest;
+  const auto solid = dot(normal, normal) > kEpsilon<T> * longest * longest;
   const V inverse = 1 / dot(normal, normal);
   const V to_b = dot(cross(side[1], -c), normal) * inverse, to_c = dot(cross(side[2], -a), normal) * inverse,
           to_a = 1 - to_b - to_c;
-  const auto interior = (solid ? vmin(to_a, vmin(to_b, to_c)) : -one) >= -8 * kEpsilon<double>;
+  const auto interior = (solid ? vmin(to_a, vmin(to_b, to_c)) : -one) >= -8 * kEpsilon<T>;
   result.normal = select(solid, normal, Vec3<V>{});
   result.residual = select(interior, normal * (-dot(a, normal) * inverse), result.residual);
   result.weights =
       select(interior, Vec3<V>{vmax(to_a, zero), vmax(to_b, zero), vmax(to_c, zero)}, result.weights);
-  result.corners = interior ? splat<V>(kInterior) : result.corners;
+  result.corners = interior ? splat<V>(int{kInterior}) : result.corners;
   result.reach = vmax(max_abs(a), vmax(max_abs(b), max_abs(c)));
   result.distance = norm(result.residual);
-  result.distance = result.distance <= 4 * kEpsilon<double> * result.reach ? zero : result.distance;
+  result.distance = result.distance <= 4 * kEpsilon<T> * result.reach ? zero : result.distance;
   return result;
 }
 
+// A projection, rounded to the working precision.
 template <class T>
-GEOMOPS_INLINE Projection<double> project(const Positions<T>& positions, int32_t face, Vec3<T> point) {
-  const Vec3<double> query{point.x, point.y, point.z};
-  return project(read3<double>(positions.corner(face, 0)) - query,
-                 read3<double>(positions.corner(face, 1)) - query,
-                 read3<double>(positions.corner(face, 2)) - query);
+struct Closest {
+  using R = Working<T>;
+  Vec3<R> weights, residual, normal;
+  R distance, reach;
+  R remainder;  // What rounding took from the distance, which tells two nearly equal ones apart.
+  int corners;
+};
+
+template <class T>
+GEOMOPS_RARELY Closest<T> project_in_double(Vec3<T> a, Vec3<T> b, Vec3<T> c, Vec3<T> point) {
+  using R = Working<T>;
+  const Vec3<double> query = cast3<double>(point);
+  const Projection<double> found =
+      project(cast3<double>(a) - query, cast3<double>(b) - query, cast3<double>(c) - query);
+  return {cast3<R>(found.weights), cast3<R>(found.residual), cast3<R>(found.normal),
+          R(found.distance),       R(found.reach),           R(found.distance - R(found.distance)),
+          int(found.corners)};
+}
+
+GEOMOPS_INLINE Closest<float> project_in_pairs(Vec3<float> a, Vec3<float> b, Vec3<float> c,
+                                               Vec3<float> point) {
+  using R = Working<float>;
+  // Scaling by a power of two is exact, and keeps fourth powers within the range of a float.
+  const float reach = vmax(max_abs(a - point), vmax(max_abs(b - point), max_abs(c - point)));
+  const float unit = power_of_two_below(reach), shrink = 1 / unit;
+  const Vec3<float> ab = (b - a) * shrink, ac = (c - a) * shrink, normal = cross(ab, ac);
+  const float size = vmax(max_abs(ab), max_abs(ac));
+  // The weights on a needle, or on a speck far away, take more bits than a pair has.
+  if (!(reach > 0x1p-80f && reach < 0x1p100f && dot(normal, normal) >= 0x1p-24f * size * size * size))
+    return project_in_double(a, b, c, point);
+  const auto relative = [&](Vec3<float> corner) {
+    const auto scaled = [&](float to, float from) {
+      const FloatPair offset = FloatPair::exact_sum(to, -from);
+      return FloatPair{offset.high * shrink, offset.low * shrink};
+    };
+    return Vec3<FloatPair>{scaled(corner.x, point.x), scaled(corner.y, point.y), scaled(corner.z, point.z)};
+  };
+  const Projection<FloatPair> found = project(relative(a), relative(b), relative(c));
+  const FloatPair distance = FloatPair::exact_sum(found.distance.high, found.distance.low);
+  return {cast3<R>(cast3<float>(found.weights)),
+          cast3<R>(cast3<float>(found.residual) * unit),
+          cast3<R>(cast3<float>(found.normal) * unit * unit),
+          distance.high * unit,
+          reach,
+          distance.low * unit,
+          int(found.corners.high)};
+}
+
+template <class T>
+GEOMOPS_INLINE Closest<T> project(const Positions<T>& positions, int32_t face, Vec3<T> point) {
+  const auto corner = [&](int k) { return read3<T>(positions.corner(face, k)); };
+  if constexpr (std::is_same_v<Precise<T>, FloatPair>) {
+    return project_in_pairs(corner(0), corner(1), corner(2), point);
+  } else {
+    return project_in_double(corner(0), corner(1), corner(2), point);
+  }
 }
 
 template <class T>
@@ -81,7 +135,7 @@ GEOMOPS_INLINE int32_t rival_of(const Tree<T>& tree, int32_t face, int corners) 
 // A face around corner k that slopes towards the query, or -1.
 template <class T>
 GEOMOPS_SHARED int32_t face_sloping_towards(const Tree<T>& tree, int32_t start, int k,
-                                            Vec3<double> residual) {
+                                            Vec3<Working<T>> residual) {
   constexpr int kMostSteps = 64;
   const Vec3<T> hub = read3<T>(tree.positions.corner(start, k));
   for (int way = 1; way <= 2; ++way) {
@@ -91,7 +145,7 @@ GEOMOPS_SHARED int32_t face_sloping_towards(const Tree<T>& tree, int32_t start, 
       int at = 0;
       for (int j = 0; j < 3; ++j) {
         const Vec3<T> spoke = read3<T>(tree.positions.corner(face, j)) - hub;
-        if (dot(residual, Vec3<double>{spoke.x, spoke.y, spoke.z}) > 0) return face;
+        if (dot(residual, cast3<Working<T>>(spoke)) > 0) return face;
         at = max_abs(spoke) == 0 ? j : at;
       }
       const int32_t one = rival_of(tree, face, 1 << at | 1 << (at + 1) % 3),
@@ -103,73 +157,100 @@ GEOMOPS_SHARED int32_t face_sloping_towards(const Tree<T>& tree, int32_t start, 
   return -1;
 }
 
-// Distance changes only to second order near its minimum, so the search can end on a neighbour of the nearest
-// face. This walks on to that face, and gives a shared side or corner to the lowest face there.
+// The closest point on `face`. Distance changes only to second order near its minimum, so the search can end
+// on a neighbour of the nearest face. With `settles`, this walks on to that face, and gives a shared side or
+// corner to the lowest face there. It projects in one place, so that the threads of a warp do so together.
 template <class T>
-GEOMOPS_SHARED void settle(const Tree<T>& tree, Vec3<T> point, int32_t& face, Projection<double>& closest) {
-  const auto moves_to = [&](int32_t rival) {
-    if (rival < 0 || rival == face) return false;
-    const Projection<double> other = project(tree.positions, rival, point);
-    const double rounding = 16 * kEpsilon<double> * vmax(closest.reach, other.reach);
-    const bool closer = other.distance < closest.distance - rounding;
-    if (closer || (rival < face && other.distance <= closest.distance + rounding))
-      face = rival, closest = other;
-    return closer;
-  };
-  for (int step = 0; step < 16; ++step) {
-    const int corners = closest.corners;
-    if (corners < 1 || corners > kRivals) return;
-    if (count_bits(corners) == 1 &&
-        moves_to(face_sloping_towards(tree, face, lowest_bit(corners), closest.residual)))
-      continue;
-    if (closest.corners != corners || !moves_to(rival_of(tree, face, corners))) return;
+GEOMOPS_INLINE Closest<T> closest_point(const Tree<T>& tree, Vec3<T> point, int32_t& face, bool settles) {
+  constexpr int kMostProjections = 32;
+  Closest<T> closest;
+  int32_t rival = face;
+  bool tried_slopes = false;
+  for (int step = 0; step < kMostProjections; ++step) {
+    const Closest<T> other = project(tree.positions, rival, point);
+    bool closer = true;
+    if (step > 0) {
+      const auto rounding = 16 * kEpsilon<Precise<T>> * vmax(closest.reach, other.reach);
+      const auto gain = (closest.distance - other.distance) + (closest.remainder - other.remainder);
+      closer = gain > rounding;
+      const bool is_lower_tie = !closer && rival < face && gain >= -rounding;
+      const bool ends = !tried_slopes || (is_lower_tie && other.corners != closest.corners);
+      if (is_lower_tie) face = rival, closest = other;
+      if (!closer && ends) break;
+    }
+    if (closer) face = rival, closest = other;
+    if (!settles || closest.corners < 1 || closest.corners > kRivals) break;
+    rival = closer && count_bits(closest.corners) == 1
+                ? face_sloping_towards(tree, face, lowest_bit(closest.corners), closest.residual)
+                : -1;
+    tried_slopes = rival >= 0 && rival != face;
+    if (!tried_slopes) rival = rival_of(tree, face, closest.corners);
+    if (rival < 0 || rival == face) break;
   }
+  return closest;
 }
 
 template <class T, class V>
 GEOMOPS_INLINE auto is_on_surface(V distance, V reach) {
-  return distance <= 8 * double(kEpsilon<T>) * reach;
+  return distance <= 8 * Lane<V>(kEpsilon<T>) * reach;
 }
 
-GEOMOPS_INLINE Vec3<double> unit_or_zero(Vec3<double> a) { return a * inverse_or_zero(norm(a)); }
+// The length, without the overflow or underflow of a square.
+template <class R>
+GEOMOPS_INLINE R safe_norm(Vec3<R> a) {
+  if constexpr (std::is_same_v<R, double>) return norm(a);
+  const R unit = power_of_two_below(vmax<float>(max_abs(a), kTiny<float>));
+  return norm(a * (1 / unit)) * unit;
+}
+
+template <class R>
+GEOMOPS_INLINE Vec3<R> unit_or_zero(Vec3<R> a) {
+  return a * inverse_or_zero(safe_norm(a));
+}
 
 // Whether the face's normal points into the solid, judged just off the face's centre.
 template <class V>
-GEOMOPS_SHARED bool normal_points_inside(const Tree<Lane<V>>& tree, int32_t face, Vec3<double> normal) {
+GEOMOPS_SHARED bool normal_points_inside(const Tree<Lane<V>>& tree, int32_t face,
+                                         Vec3<Working<Lane<V>>> normal) {
   using T = Lane<V>;
-  Vec3<double> center{};
-  for (int k = 0; k < 3; ++k) center += read3<double>(tree.positions.corner(face, k)) * (1.0 / 3);
-  double size = 0;
-  for (int k = 0; k < 3; ++k)
-    size = vmax(size, max_abs(read3<double>(tree.positions.corner(face, k)) - center));
-  const Vec3<double> probe =
-      center + unit_or_zero(normal) * (kEpsilon<T> * (2 * max_abs(center) + 32 * size));
-  return is_inside(winding_number<V>(tree, Vec3<T>{T(probe.x), T(probe.y), T(probe.z)}, true));
+  using R = Working<T>;
+  const Vec3<R> a = read3<R>(tree.positions.corner(face, 0)),
+                ab = read3<R>(tree.positions.corner(face, 1)) - a,
+                ac = read3<R>(tree.positions.corner(face, 2)) - a, middle = (ab + ac) * R(1.0 / 3);
+  const R size = vmax(max_abs(middle), vmax(max_abs(ab - middle), max_abs(ac - middle)));
+  const Vec3<R> lift = unit_or_zero(normal) * (kEpsilon<T> * (2 * max_abs(a + middle) + 32 * size));
+  return is_inside(winding_number<V>(tree, cast3<T>(a + (middle + lift)), true));
 }
 
+template <class T>
 struct QueryOptions {
+  using R = Working<T>;
   bool is_signed;
-  double inside, outside;  // max_distance
-  bool settles = false;    // Whether the face matters, and not only the distance to it.
+  R inside, outside;     // max_distance
+  bool settles = false;  // Whether the face matters, and not only the distance to it.
 
-  GEOMOPS_INLINE double limit(bool negative) const { return negative ? inside : outside; }
-  GEOMOPS_INLINE double first_limit() const { return is_signed ? vmin(inside, outside) : outside; }
+  GEOMOPS_INLINE R limit(bool negative) const { return negative ? inside : outside; }
+  GEOMOPS_INLINE R first_limit() const { return is_signed ? vmin(inside, outside) : outside; }
+  // On the surface, the sign comes from normal_points_inside rather than from the query's winding number.
+  GEOMOPS_INLINE bool asks_normal(const Closest<T>& closest) const {
+    return is_signed && is_on_surface<T>(closest.distance, closest.reach);
+  }
 };
 
-GEOMOPS_INLINE int state_off_surface(int corners, double above, bool negative) {
-  return corners | negative * kNegative | ((above < 0) != negative) * kAgainstNormal;
+GEOMOPS_INLINE int state_off_surface(int corners, bool below, bool negative) {
+  return corners | negative * kNegative | (below != negative) * kAgainstNormal;
 }
 
-// The state of a query that has a face. Off the surface, `negative` comes from the winding number.
-template <class V>
-GEOMOPS_SHARED int choose_state(const Tree<Lane<V>>& tree, int32_t face, const Projection<double>& closest,
-                                bool is_signed, bool negative) {
-  const double above = dot(closest.residual, closest.normal);
-  if (!is_on_surface<Lane<V>>(closest.distance, closest.reach))
-    return state_off_surface(closest.corners, above, negative);
-  const bool against = is_signed ? normal_points_inside<V>(tree, face, closest.normal) : above < 0;
-  negative = closest.distance > 0 && (against ? above > 0 : above < 0);
-  return int(closest.corners) | kOnSurface | (negative ? kNegative : 0) | (against ? kAgainstNormal : 0);
+// The state of a query that has a face. `inside` is the verdict on the query, or on the normal if it was
+// asked.
+template <class T>
+GEOMOPS_INLINE int choose_state(const Closest<T>& closest, bool is_signed, bool inside) {
+  const auto above = dot(closest.residual, closest.normal * inverse_or_zero(max_abs(closest.normal)));
+  if (!is_on_surface<T>(closest.distance, closest.reach))
+    return state_off_surface(closest.corners, above < 0, inside);
+  const bool against = is_signed ? inside : above < 0;
+  const bool negative = closest.distance > 0 && (against ? above > 0 : above < 0);
+  return closest.corners | kOnSurface | (negative ? kNegative : 0) | (against ? kAgainstNormal : 0);
 }
 
 GEOMOPS_INLINE bool follows_normal(int state) {
@@ -177,12 +258,13 @@ GEOMOPS_INLINE bool follows_normal(int state) {
 }
 
 // The gradient of the signed distance by the query.
-GEOMOPS_INLINE Vec3<double> direction(const Projection<double>& closest, int state) {
-  if (follows_normal(state)) return unit_or_zero(state & kAgainstNormal ? -closest.normal : closest.normal);
-  return unit_or_zero(state & kNegative ? -closest.residual : closest.residual);
+template <class T>
+GEOMOPS_INLINE Vec3<Working<T>> direction(const Closest<T>& closest, int state) {
+  return unit_or_zero(select(follows_normal(state), state & kAgainstNormal ? -closest.normal : closest.normal,
+                             state & kNegative ? -closest.residual : closest.residual));
 }
 
-// Where results go. All but `distance` may be null.
+// Where results go. All but `distance` may be null. Faces count from the first of their mesh.
 template <class T>
 struct Results {
   T *distance, *weights, *point, *gradient;
@@ -202,51 +284,50 @@ struct Results {
       write3(weights + 3 * i, zero), write3(point + 3 * i, query + zero), write3(gradient + 3 * i, zero);
   }
 
-  // `is_negative` is the winding number's verdict.
-  template <class V>
-  GEOMOPS_INLINE void write(int64_t i, const Tree<T>& tree, Vec3<T> query, int32_t found,
-                            Projection<double> closest, bool is_negative, const QueryOptions& options) const {
-    if (options.settles) settle(tree, query, found, closest);
-    const int choice = choose_state<V>(tree, found, closest, options.is_signed, is_negative);
+  // `inside` is as in choose_state.
+  GEOMOPS_INLINE void write(int64_t i, Vec3<T> query, int64_t found, const Closest<T>& closest, bool inside,
+                            const QueryOptions<T>& options) const {
+    const int choice = choose_state(closest, options.is_signed, inside);
     const bool negative = choice & kNegative;
-    const double size = vmin(closest.distance, options.limit(negative));
+    const auto size = vmin(closest.distance, options.limit(negative));
     if (closest.distance > size) return write_clamped(i, query, negative ? -size : size, negative);
     write_choice(i, negative ? -size : size, found, choice);
     if (!weights) return;
     write3(weights + 3 * i, closest.weights);
-    write3(point + 3 * i, Vec3<double>{query.x, query.y, query.z} - closest.residual);
+    write3(point + 3 * i, cast3<Working<T>>(query) - closest.residual);
     write3(gradient + 3 * i, direction(closest, choice));
   }
 };
 
+template <class R>
 struct Upstream {
-  double distance;
-  Vec3<double> weights, point, gradient;
+  R distance;
+  Vec3<R> weights, point, gradient;
 };
 
 // The gradients by the three corners. The query's is minus their sum, plus that of the closest point.
-template <class T>
-GEOMOPS_SHARED void pull_back(const Positions<T>& positions, int32_t face, Vec3<T> query, int state,
-                              const Upstream& by, bool distance_only, Vec3<double> (&by_corner)[3]) {
-  const Projection<double> closest = project(positions, face, query);
-  const Vec3<double> unit = direction(closest, state);
+template <class T, class R = Working<T>>
+GEOMOPS_INLINE void pull_back(const Positions<T>& positions, int32_t face, Vec3<T> query, int state,
+                              const Upstream<R>& by, bool distance_only, Vec3<R> (&by_corner)[3]) {
+  const Closest<T> closest = project(positions, face, query);
+  const Vec3<R> unit = direction(closest, state);
   for (int k = 0; k < 3; ++k) by_corner[k] = unit * (-by.distance * closest.weights[k]);
   if (distance_only) return;
 
-  Vec3<double> corner[3], side[3], slope[3] = {};  // slope[k] is the gradient of weight k within the feature.
-  for (int k = 0; k < 3; ++k) corner[k] = read3<double>(positions.corner(face, k));
+  Vec3<R> corner[3], side[3], slope[3] = {};  // slope[k] is the gradient of weight k within the feature.
+  for (int k = 0; k < 3; ++k) corner[k] = read3<R>(positions.corner(face, k));
   for (int k = 0; k < 3; ++k) side[k] = corner[(k + 2) % 3] - corner[(k + 1) % 3];
+  const R per_area = inverse_or_zero(safe_norm(closest.normal));
   for (int k = 0; k < 3; ++k) {
-    if ((state & kInterior) == kInterior)
-      slope[k] = cross(closest.normal, side[k]) * inverse_or_zero(dot(closest.normal, closest.normal));
+    if ((state & kInterior) == kInterior) slope[k] = cross(closest.normal * per_area, side[k]) * per_area;
     if ((state & kInterior) != (kInterior ^ 1 << k)) continue;
     slope[(k + 2) % 3] = side[k] * inverse_or_zero(dot(side[k], side[k]));
     slope[(k + 1) % 3] = -slope[(k + 2) % 3];
   }
-  const Vec3<double> turn = by.gradient - unit * dot(unit, by.gradient);
-  Vec3<double> by_point = by.point, by_normal{}, slide{};
+  const Vec3<R> turn = by.gradient - unit * dot(unit, by.gradient);
+  Vec3<R> by_point = by.point, by_normal{}, slide{};
   if (follows_normal(state)) {
-    by_normal = turn * ((state & kAgainstNormal ? -1 : 1) * inverse_or_zero(norm(closest.normal)));
+    by_normal = turn * (state & kAgainstNormal ? -per_area : per_area);
   } else {
     by_point += turn * ((state & kNegative ? 1 : -1) * inverse_or_zero(closest.distance));
   }

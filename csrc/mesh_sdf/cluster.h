@@ -40,7 +40,7 @@ class Cluster {
 
   // `nearest` is the face nearest to the centre. Returns false if there are too many candidates.
   bool search(const Tree<T>& tree, int32_t nearest, double limit, int32_t* faces, int count) {
-    const Projection<double> known = project(tree.positions, nearest, center);
+    const Closest<T> known = project(tree.positions, nearest, center);
     const Vec3<double> toward = known.residual * inverse_or_zero(known.distance);
     const Vec3<V> slope = splat3<V>(Vec3<T>{T(toward.x), T(toward.y), T(toward.z)}),
                   middle = splat3<V>(center);
@@ -65,24 +65,18 @@ class Cluster {
       int lane, face;
     } candidates[kMostCandidates + kWidth];
     int found = 0;
-    walk(
+    walk<V>(
         tree,
-        [&](const Node<T>& node) {
-          unsigned bits = 0;
-          for (int first = 0; first < kWidth && found <= kMostCandidates; first += kLanes<V>) {
-            const Boxes<V> boxes(node, first);
-            bits |= could_win(boxes.residual(middle), max_abs(boxes.half)) << first;
-          }
-          return bits;
+        [&](const Node<T>& node, int first) GEOMOPS_LAMBDA {
+          const Boxes<V> boxes(node, first);
+          return found > kMostCandidates ? 0 : could_win(boxes.residual(middle), max_abs(boxes.half));
         },
-        [&](const Leaf<T>& leaf) {
-          for (int first = 0; first < kWidth && found <= kMostCandidates; first += kLanes<V>) {
-            const Triangles<V> triangles(leaf, first);
-            for (unsigned bits =
-                     could_win(triangles.residual(middle), triangles.reach[0] + triangles.reach[1]);
-                 bits; bits &= bits - 1) {
-              candidates[found++] = {&leaf, first + lowest_bit(bits), leaf.face[first + lowest_bit(bits)]};
-            }
+        [&](const Leaf<T>& leaf, int first) GEOMOPS_LAMBDA {
+          if (found > kMostCandidates) return;
+          const Triangles<V> triangles(leaf, first);
+          for (unsigned bits = could_win(triangles.residual(middle), triangles.reach[0] + triangles.reach[1]);
+               bits; bits &= bits - 1) {
+            candidates[found++] = {&leaf, first + lowest_bit(bits), leaf.face[first + lowest_bit(bits)]};
           }
         });
     if (found > kMostCandidates) return false;

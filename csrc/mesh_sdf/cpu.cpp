@@ -23,8 +23,7 @@ struct Bounds {
 
   void add(Vec3<T> p) {
     if (!is_finite(p)) return;
-    low = {vmin(p.x, low.x), vmin(p.y, low.y), vmin(p.z, low.z)};
-    high = {vmax(p.x, high.x), vmax(p.y, high.y), vmax(p.z, high.z)};
+    low = min3(p, low), high = max3(p, high);
   }
 };
 
@@ -40,6 +39,15 @@ bool is_dense(const Tree<T>& tree, const Bounds<T>& points, int count) {
   const Vec3<T> cells =
       (points.high - points.low) * T(std::sqrt(tree.mesh.faces) / (2 * max_abs(mesh.high - mesh.low)));
   return count >= kPacket && (cells.x + 1) * (cells.y + 1) * (cells.z + 1) < count;
+}
+
+// The Morton code of a point's cell, among `cells` per axis. Points outside go to the nearest cell.
+template <class T>
+GEOMOPS_INLINE uint32_t morton_code(Vec3<T> in_cells, int cells) {
+  uint32_t code = 0;
+  for (int axis = 0; axis < 3; ++axis)
+    code |= spread_bits(int(vmin<T>(vmax<T>(in_cells[axis], 0), cells - 1))) << axis;
+  return code;
 }
 
 // The order of a run of points along a Morton curve, with about one point per cell.
@@ -59,11 +67,11 @@ std::vector<int32_t> morton_order(const T* points, int count, const Bounds<T>& b
 
 template <class T>
 void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
-              const Tensor& fitted, const Tensor& cached, const Tensor& stale, bool is_signed, double inside,
-              double outside, bool settles, const Tensor& points, const Tensor& index,
-              const Tensor& /* order */, const Tensor& distance, const Tensor& weights, const Tensor& point,
-              const Tensor& gradient, const Tensor& face, const Tensor& state) {
-  const Forest<T> forest = Forest<T>(vertices, faces, tree, sizes).with_geometry(fitted, cached, stale);
+              const Tensor& fitted, const Tensor& cached, bool is_signed, double inside, double outside,
+              bool settles, const Tensor& points, const Tensor& index, const Tensor& /* sorting */,
+              const Tensor& distance, const Tensor& weights, const Tensor& point, const Tensor& gradient,
+              const Tensor& face, const Tensor& state) {
+  const Forest<T> forest = fitted_forest<T>(vertices, faces, tree, sizes, fitted, cached);
   const Queries<T> queries(points, index, forest.trees());
   const Results<T> results{distance.output<T>(), weights.output<T>(),    point.output<T>(),
                            gradient.output<T>(), face.output<int64_t>(), state.output<uint8_t>()};
@@ -103,10 +111,10 @@ GEOMOPS_INLINE void snake(const int64_t* extent, int step, Body body) {
 // Every tree on one lattice.
 template <class T>
 void mesh_sdf_lattice(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
-                      const Tensor& fitted, const Tensor& cached, const Tensor& stale, bool is_signed,
-                      double inside, double outside, const Tensor& x, const Tensor& y, const Tensor& z,
+                      const Tensor& fitted, const Tensor& cached, bool is_signed, double inside,
+                      double outside, const Tensor& x, const Tensor& y, const Tensor& z,
                       const Tensor& distance) {
-  const Forest<T> forest = Forest<T>(vertices, faces, tree, sizes).with_geometry(fitted, cached, stale);
+  const Forest<T> forest = fitted_forest<T>(vertices, faces, tree, sizes, fitted, cached);
   const Lattice<T> lattice(x, y, z);
   const Results<T> results{distance.output<T>()};
   constexpr int64_t kBrick[3] = {8, 8, 16};
@@ -135,6 +143,22 @@ void mesh_sdf_lattice(const Tensor& vertices, const Tensor& faces, const Tensor&
                   });
 }
 
+template <class T>
+void winding_numbers(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
+                     const Tensor& fitted, const Tensor& cached, const Tensor& points, const Tensor& index,
+                     const Tensor& out) {
+  const Forest<T> forest = fitted_forest<T>(vertices, faces, tree, sizes, fitted, cached);
+  const Queries<T> queries(points, index, forest.trees());
+  T* values = out.output<T>();
+  launch(queries.count(), 500, [=](int64_t i) {
+    const bool defined = forest.is_usable(queries.tree_of(i)) && is_finite(queries.point(i));
+    values[i] = defined
+                    ? winding_number<Vec<T>>(forest.tree(queries.tree_of(i)), queries.point(i), false).value
+                    : kNaN<T>;
+  });
+}
+
+GEOMOPS_REAL_KERNEL(winding_numbers);
 GEOMOPS_REAL_KERNEL(mesh_sdf);
 GEOMOPS_REAL_KERNEL(mesh_sdf_lattice);
 

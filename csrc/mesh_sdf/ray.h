@@ -1,7 +1,7 @@
 // The signed crossings of a ray along +z, counted exactly.
 #pragma once
 
-#include "mesh_sdf/tree.h"
+#include "mesh_sdf/walk.h"
 
 namespace geomops {
 
@@ -10,8 +10,7 @@ GEOMOPS_INLINE double plan_cross(Vec3<float> a, Vec3<float> b) {
   return double(a.x) * b.y - double(a.y) * b.x;
 }
 GEOMOPS_INLINE double plan_cross(Vec3<double> a, Vec3<double> b) {
-  const double product = a.y * b.x;
-  return fma(a.x, b.y, -product) - fma(a.y, b.x, -product);
+  return difference_of_products(a.x, b.y, a.y, b.x);
 }
 
 // The side of edge ab on which the ray passes. A tie is broken as if the ray were moved by (-e, -e²) for a
@@ -25,6 +24,15 @@ GEOMOPS_INLINE int side_of_edge(double cross, Vec3<T> a, Vec3<T> b) {
 // +1 or -1 if the ray from the origin leaves or enters through the triangle, else 0.
 template <class T>
 GEOMOPS_SHARED int crossing(Vec3<T> a, Vec3<T> b, Vec3<T> c) {
+  if constexpr (std::is_same_v<Working<T>, float>) {
+    // Floats decide unless the ray grazes a side, or starts within rounding of the plane.
+    const Vec3<T> facing = facing_areas(a, b, c), heights{facing.x * a.z, facing.y * b.z, facing.z * c.z};
+    const T height = heights.x + heights.y + heights.z, smallest = kTiny<T> / kEpsilon<T>;
+    if (vabs(height) > 32 * kEpsilon<T> * max_abs(heights) + smallest) {
+      if (vmin(facing.x, vmin(facing.y, facing.z)) > smallest) return height > 0;
+      if (vmax(facing.x, vmax(facing.y, facing.z)) < -smallest) return -(height < 0);
+    }
+  }
   const double facing_a = plan_cross(b, c), facing_b = plan_cross(c, a), facing_c = plan_cross(a, b);
   const int side = side_of_edge(facing_a, b, c);
   if (side != side_of_edge(facing_b, c, a) || side != side_of_edge(facing_c, a, b)) return 0;
@@ -108,19 +116,15 @@ struct RayTriangles {
 template <class V>
 GEOMOPS_SHARED int count_crossings(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point) {
   int total = 0;
-  walk(
+  walk<V>(
       tree,
-      [&](const Node<Lane<V>>& node) {
-        unsigned hits = 0;
-        for (int first = 0; first < kWidth; first += kLanes<V>)
-          hits |= RayBoxes<V>(Boxes<V>(node, first)).hits(splat3<V>(point)) << first;
-        return hits;
+      [&](const Node<Lane<V>>& node, int first) {
+        return RayBoxes<V>(Boxes<V>(node, first)).hits(splat3<V>(point));
       },
-      [&](const Leaf<Lane<V>>& leaf) {
-        for (int first = 0; first < kWidth; first += kLanes<V>)
-          total += RayTriangles<V>(leaf, first).crossings(leaf, first, point);
+      [&](const Leaf<Lane<V>>& leaf, int first) {
+        total += RayTriangles<V>(leaf, first).crossings(leaf, first, point);
       });
-  return total;
+  return sum_of_shares(total);
 }
 
 }  // namespace geomops

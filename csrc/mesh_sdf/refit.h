@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/frames.h"
-#include "common/launch.h"
-#include "mesh_sdf/tree.h"
+#include "mesh_sdf/stages.h"
+#include "mesh_sdf/walk.h"
 
 namespace geomops {
 
@@ -62,17 +62,28 @@ GEOMOPS_SHARED void fit_leaf(const Tree<Lane<V>>& tree, const int32_t* slots, in
 }
 
 // Calls on_triangles(leaf, first lane) for the triangles under a child at `level`, if it is a leaf or just
-// above them, and otherwise on_boxes(node, first lane) for its grandchildren. Either way at most 256 items.
+// above them, and otherwise on_boxes(node, first lane) for its grandchildren. Either way at most 256 items,
+// which a GPU shares among 16 threads.
 template <class V, class OnTriangles, class OnBoxes>
 GEOMOPS_INLINE void for_contents(const Tree<Lane<V>>& tree, int level, int index, OnTriangles on_triangles,
                                  OnBoxes on_boxes) {
   const int begin = level ? index * kWidth : index,
             end = level ? vmin(begin + kWidth, tree.mesh.count(level - 1)) : index + 1;
   for (int i = begin; i < end; ++i) {
-    for (int first = 0; first < kWidth; first += kLanes<V>) {
+    share_out<V, kWidth>(kWidth, [&](int first) GEOMOPS_LAMBDA {
       level <= 1 ? on_triangles(tree.leaves[i], first) : on_boxes(tree.node(level - 1, i), first);
-    }
+    });
   }
+}
+
+template <class V>
+GEOMOPS_INLINE Vec3<Lane<V>> sum_of_contents(Vec3<V> a) {
+  return {sum_of_shares<kWidth>(a.x), sum_of_shares<kWidth>(a.y), sum_of_shares<kWidth>(a.z)};
+}
+
+template <class V>
+GEOMOPS_INLINE Vec3<Lane<V>> least_of_contents(Vec3<V> a) {
+  return {least_of_shares<kWidth>(a.x), least_of_shares<kWidth>(a.y), least_of_shares<kWidth>(a.z)};
 }
 
 template <class V>
@@ -96,9 +107,9 @@ GEOMOPS_SHARED void fit_moments(const Tree<Lane<V>>& tree, int level, int index,
         moment.add_outer(load3<V>(node.center, first) - splat3<V>(center), own);
         moment.diagonal += load3<V>(node.moment[0], first), moment.off += load3<V>(node.moment[1], first);
       });
-  store3(parent.area, index % kWidth, reduce_sum3(area));
-  store3(parent.moment[0], index % kWidth, reduce_sum3(moment.diagonal));
-  store3(parent.moment[1], index % kWidth, reduce_sum3(moment.off));
+  store3(parent.area, index % kWidth, sum_of_contents(area));
+  store3(parent.moment[0], index % kWidth, sum_of_contents(moment.diagonal));
+  store3(parent.moment[1], index % kWidth, sum_of_contents(moment.off));
 }
 
 // Fits the box of child `index` at `level`, which is stored in its parent. A missing child has a negative
@@ -109,9 +120,10 @@ GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
   Node<T>& parent = tree.node(level + 1, index / kWidth);
   const int lane = index % kWidth;
   Vec3<T> center{}, axes[3] = {}, half{-1, -1, -1};
-  store3(parent.area, lane, center), store3(parent.moment[0], lane, center),
-      store3(parent.moment[1], lane, center);
-  if (index < tree.mesh.count(level)) {
+  if (index >= tree.mesh.count(level)) {
+    store3(parent.area, lane, center), store3(parent.moment[0], lane, center);
+    store3(parent.moment[1], lane, center);
+  } else {
     const Vec3<T> origin = load3<T>(tree.leaves[index << (4 * level)].origin, 0);
     V count{};
     Vec3<V> sum{};
@@ -132,9 +144,9 @@ GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
           for (int k = 0; k < 3; ++k)
             squares.add_square(boxes.axes[k] * (vmax(boxes.half[k], V{}) * T(0.577)));
         });
-    Symmetric<T> spread{reduce_sum3(squares.diagonal), reduce_sum3(squares.off)};
-    const Vec3<T> total = reduce_sum3(sum);
-    spread.add_outer(total, total * (-1 / reduce_sum(count)));
+    Symmetric<T> spread{sum_of_contents(squares.diagonal), sum_of_contents(squares.off)};
+    const Vec3<T> total = sum_of_contents(sum);
+    spread.add_outer(total, total * (-1 / sum_of_shares<kWidth>(count)));
     principal_axes(spread, axes);
 
     V low[3] = {}, high[3] = {};  // The origin is one of the points.
@@ -159,8 +171,8 @@ GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
                   boxes.half.x >= 0 ? dot(shares, boxes.half) : splat<V>(-kInfinity<T>));
           }
         });
-    const Vec3<T> lowest{reduce_min(low[0]), reduce_min(low[1]), reduce_min(low[2])};
-    const Vec3<T> highest{reduce_max(high[0]), reduce_max(high[1]), reduce_max(high[2])};
+    const Vec3<T> lowest = least_of_contents(Vec3<V>{low[0], low[1], low[2]}),
+                  highest = -least_of_contents(-Vec3<V>{high[0], high[1], high[2]});
     const Vec3<T> middle = (lowest + highest) * T(0.5);
     center = origin + (axes[0] * middle.x + axes[1] * middle.y + axes[2] * middle.z);
     half = (highest - lowest) * T(0.5);
@@ -188,102 +200,118 @@ GEOMOPS_SHARED void fit_edge(const Tree<T>& tree, const Structure& structure, in
 }
 
 // Calls body(tree, index within the mesh) for `per_unit` indices of each leaf, node, block or pair.
+template <int Threads = 1, class T, class Body>
+GEOMOPS_INLINE void each_part(const Forest<T>& forest, int32_t Mesh::* first, int64_t units, int per_unit,
+                              double cycles, Body body) {
+  stages::each<Threads>(forest.items * units * per_unit, cycles, [&](int64_t i) GEOMOPS_LAMBDA {
+    const int64_t item = forest.items == 1 ? 0 : i / per_unit / units, position = i - item * units * per_unit,
+                  mesh = forest.structure.owner(first, position / per_unit);
+    if (!forest.structure.fits(forest.structure.mesh(mesh))) return;
+    const Tree<T> tree = forest.tree(item, mesh);
+    const int64_t index = position - int64_t{tree.mesh.*first} * per_unit;
+    if (index >= 0) body(tree, index);
+  });
+}
+
+// Calls body(the snapshot in `geometry`, the vertices, count) on runs of their coordinates.
 template <class T, class Body>
-void launch_over(const Forest<T> forest, int32_t Mesh::* first, int64_t units, int per_unit, double cycles,
-                 Body body) {
-  const int64_t per_item = units * per_unit;
-  launch(
-      forest.items * per_item, cycles, GEOMOPS_BODY(int64_t i) {
-        const int64_t position = i % per_item, mesh = forest.structure.owner(first, position / per_unit);
-        if (forest.uses_cache() || !forest.structure.fits(forest.structure.mesh(mesh))) return;
-        const Tree<T> tree = forest.tree(i / per_item, mesh);
-        const int64_t index = position - int64_t{tree.mesh.*first} * per_unit;
-        if (index >= 0) body(tree, index);
-      });
+GEOMOPS_INLINE void each_snapshot_run(const Forest<T>& forest, uint8_t* geometry, Body body) {
+  constexpr int64_t kRun = kIsCudaModule ? 3 : 4096;
+  const int64_t numbers = 3 * forest.structure.vertex_count, runs = ceil_div(numbers, kRun);
+  stages::each(forest.items * runs, kRun / 4.0, [&](int64_t i) GEOMOPS_LAMBDA {
+    const int64_t item = i / runs, first = (i - item * runs) * kRun;
+    body(reinterpret_cast<T*>(geometry + item * forest.layout.row_bytes + forest.layout.snapshot_offset) +
+             first,
+         forest.vertices + item * numbers + first, kIsCudaModule ? kRun : vmin(kRun, numbers - first));
+  });
 }
 
 // Marks the cache stale unless it was fitted to these very vertices.
 template <class T>
-void compare_with_cache(const Forest<T> forest) {
-  constexpr int64_t kRun = kIsCudaModule ? 1 : 4096;
-  const int64_t numbers = 3 * forest.structure.vertex_count, runs = ceil_div(numbers, kRun);
-  launch(
-      forest.items * runs, kRun / 4.0, GEOMOPS_BODY(int64_t i) {
-        const T* snapshot =
-            reinterpret_cast<const T*>(forest.cached + i / runs * forest.row_bytes + forest.snapshot_offset);
-        const T* vertices = forest.vertices + i / runs * numbers;
-        int differs = 0;
-        for (int64_t at = i % runs * kRun, end = vmin(at + kRun, numbers); at < end; ++at)
-          differs |= snapshot[at] != vertices[at];
-        if (differs) *forest.stale = 1;
-      });
+GEOMOPS_INLINE void compare_with_cache(const Forest<T>& forest) {
+  stages::each(1, 1, [&](int64_t) { *forest.stale = 0; });
+  stages::wait();
+  each_snapshot_run(forest, forest.cached, [&](const T* snapshot, const T* vertices, int count) {
+    int differs = 0;
+    for (int i = 0; i < count; ++i) differs |= snapshot[i] != vertices[i];
+    if (differs) *forest.stale = 1;
+  });
+  stages::wait();
+}
+
+template <class T>
+GEOMOPS_INLINE void fit_forest(const Forest<T>& forest) {
+  using V = Wide<T>;
+  const Structure& structure = forest.structure;
+#ifndef __CUDACC__
+  advise_huge_pages(forest.fitted, forest.items * forest.layout.row_bytes);
+#endif
+  each_snapshot_run(forest, forest.fitted, [](T* snapshot, const T* vertices, int count) {
+    for (int i = 0; i < count; ++i) snapshot[i] = vertices[i];
+  });
+  stages::each(forest.trees(), 10, [&](int64_t i) { *forest.tree(i).condition = {0, 0}; });
+  stages::wait();
+
+  each_part(forest, &Mesh::first_pair, structure.pairs, 1, 30, [&](const Tree<T>& tree, int64_t index) {
+    const int64_t seam = index - tree.mesh.welded_edges - tree.mesh.open_edges;
+    if (seam < 0 || seam >= tree.mesh.seams) return;
+    const int32_t* pair = structure.pair(tree.mesh.first_pair + index);
+    if (max_abs(read3<T>(tree.positions.vertex(pair[0])) - read3<T>(tree.positions.vertex(pair[1]))) != 0)
+      tree.condition->split = 1;
+  });
+  constexpr int kParts = kWidth / kLanes<V>;
+  each_part(forest, &Mesh::first_leaf, structure.leaves, kParts, 400,
+            [&](const Tree<T>& tree, int64_t index) {
+              const int32_t* slots = structure.slots() + int64_t{tree.mesh.first_leaf} * kWidth;
+              if (index / kParts < tree.mesh.leaves())
+                fit_leaf<V>(tree, slots, index / kParts, index % kParts * kLanes<V>);
+            });
+  stages::wait();
+
+  each_part(forest, &Mesh::first_block, structure.blocks, kWidth, 50,
+            [&](const Tree<T>& tree, int64_t index) {
+              if (index < int64_t{tree.mesh.blocks()} * kWidth) fit_edge(tree, structure, index);
+            });
+  // Two levels per stage, since a box is fitted to its grandchildren.
+  for (int lower = 0; lower < structure.depth; lower += 2) {
+    if (lower > 0) stages::wait();
+    // A lone mesh has its levels in order, so the later stages skip most of its nodes.
+    const int64_t skipped = structure.meshes == 1 && lower > 0 ? structure.leaves / kWidth : 0;
+    each_part<kWidth>(
+        forest, &Mesh::first_node, structure.nodes - skipped, kWidth, 600,
+        [&](const Tree<T>& tree, int64_t index) {
+          int64_t child = index + kWidth * (skipped - tree.mesh.nodes_below(lower + 1));
+          const bool is_upper = child >= int64_t{kWidth} * tree.mesh.count(lower + 1);
+          const int level = lower + is_upper;
+          child -= is_upper * int64_t{kWidth} * tree.mesh.count(lower + 1);
+          if (level < tree.mesh.depth() && child >= 0 && child < int64_t{kWidth} * tree.mesh.count(level + 1))
+            fit_box<V>(tree, level, child);
+        });
+  }
 }
 
 // Fits `fitted`, unless `cached` already fits. On CUDA that choice is made on the device, through `stale`.
 template <class T>
-void mesh_refit(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
-                const Tensor& fitted, const Tensor& cached, const Tensor& stale) {
-  using V = Wide<T>;
-  const Forest<T> forest = Forest<T>(vertices, faces, tree, sizes).with_geometry(fitted, cached, stale);
-  const Structure structure = forest.structure;
-  if (cached) compare_with_cache(forest);
-  if (!kIsCudaModule && forest.uses_cache()) return;
-  fitted.output<uint8_t>();
-
-  launch(
-      forest.items * structure.vertex_count, 2, GEOMOPS_BODY(int64_t i) {
-        if (forest.uses_cache()) return;
-        T* snapshot = reinterpret_cast<T*>(forest.fitted + i / structure.vertex_count * forest.row_bytes +
-                                           forest.snapshot_offset);
-        write3(snapshot + i % structure.vertex_count * 3, read3<T>(forest.vertices + 3 * i));
+Forest<T> fitted_forest(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
+                        const Tensor& fitted, const Tensor& cached) {
+  const Forest<T> forest = Forest<T>(vertices, faces, tree, sizes).with_geometry(fitted, cached);
+  if (forest.items == 0) return forest;
+  stages::launch<2>(
+      forest.items * forest.structure.nodes * kWidth * kWidth, GEOMOPS_BODY() {
+        if (forest.cached) compare_with_cache(forest);
+        if (!forest.uses_cache()) fit_forest(forest);
       });
-  launch(
-      forest.trees(), 10, GEOMOPS_BODY(int64_t i) {
-        if (!forest.uses_cache()) *forest.tree(i).condition = {0, 0};
-      });
-  launch_over(
-      forest, &Mesh::first_pair, structure.pairs, 1, 30, GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
-        const int64_t seam = index - tree.mesh.welded_edges - tree.mesh.open_edges;
-        if (seam < 0 || seam >= tree.mesh.seams) return;
-        const int32_t* pair = structure.pair(tree.mesh.first_pair + index);
-        if (max_abs(read3<T>(tree.positions.vertex(pair[0])) - read3<T>(tree.positions.vertex(pair[1]))) != 0)
-          tree.condition->split = 1;
-      });
-  launch_over(
-      forest, &Mesh::first_block, structure.blocks, kWidth, 50,
-      GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
-        if (index < int64_t{tree.mesh.blocks()} * kWidth) fit_edge(tree, structure, index);
-      });
-  constexpr int kParts = kWidth / kLanes<V>;
-  launch_over(
-      forest, &Mesh::first_leaf, structure.leaves, kParts, 400,
-      GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
-        const int32_t* slots = structure.slots() + int64_t{tree.mesh.first_leaf} * kWidth;
-        if (index / kParts < tree.mesh.leaves())
-          fit_leaf<V>(tree, slots, index / kParts, index % kParts * kLanes<V>);
-      });
-  // Two levels per pass, since a box is fitted to its grandchildren.
-  for (int pass = 0; 2 * pass < structure.depth; ++pass) {
-    launch_over(
-        forest, &Mesh::first_node, structure.nodes, kWidth, pass ? 60 : 600,
-        GEOMOPS_BODY(const Tree<T>& tree, int64_t index) {
-          for (int level = 2 * pass; level < vmin(2 * pass + 2, tree.mesh.depth()); ++level) {
-            const int64_t child = index - int64_t{kWidth} * tree.mesh.nodes_below(level + 1);
-            if (child >= 0 && child < int64_t{kWidth} * tree.mesh.count(level + 1))
-              fit_box<V>(tree, level, child);
-          }
-        });
-  }
-  for (int64_t i = 0; !kIsCudaModule && i < forest.trees(); ++i) {
+  for (int64_t i = 0; !kIsCudaModule && !forest.uses_cache() && i < forest.trees(); ++i) {
     if (!forest.is_usable(i))
       fail("vertices must be finite, and faces must index them; mesh ", i, " breaks this");
   }
+  return forest;
 }
 
 template <class T>
-int64_t mesh_geometry_bytes(const Tensor& vertices, const Tensor& faces, const Tensor& tree,
-                            const Numbers& sizes) {
-  return Forest<T>(vertices, faces, tree, sizes).row_bytes;
+void mesh_refit(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
+                const Tensor& fitted, const Tensor& cached) {
+  fitted_forest<T>(vertices, faces, tree, sizes, fitted, cached);
 }
 
 }  // namespace geomops

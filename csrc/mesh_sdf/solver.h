@@ -16,7 +16,7 @@ class Solver {
 
  public:
   // With `clustered`, each run of kCluster queries is so compact that it may be searched as one.
-  void start(const Tree<T>& tree, QueryOptions options, Results<T> results, bool clustered = false) {
+  void start(const Tree<T>& tree, QueryOptions<T> options, Results<T> results, bool clustered = false) {
     tree_ = tree, options_ = options, results_ = results, clustered_ = clustered, count_ = 0;
   }
 
@@ -107,15 +107,14 @@ class Solver {
       const Winding<T> winding = exact && !joined[q]
                                      ? exact_winding<Vec<T>>(tree_, point(q), packet_.crossings[q])
                                      : winding_number<Vec<T>>(tree_, point(q), true);
-      trusted =
-          winding.reach > 0 ? vmin(winding.reach, vabs(vabs(winding.value) - T(0.5)) / winding.slope) : 0;
+      trusted = trusted_distance(winding);
       negative_[anchor = q] = is_inside(winding);
     }
   }
 
   __attribute__((noinline)) void write() const {
     const Results<T> results = results_;
-    const QueryOptions options = options_;
+    const QueryOptions<T> options = options_;
     const double limits[2] = {options.outside, options.inside};
     for (int q = 0; q < count_; ++q) {
       const Vec3<T> point = packet_.queries[q].point;
@@ -124,17 +123,21 @@ class Solver {
       if (distance_[q] > limits[negative]) {
         results.write_clamped(places_[q], point, sign * limits[negative], negative);
       } else if (results.weights || distance_[q] == 0 || (options.settles && corners_[q] != int{kInterior})) {
-        results.template write<Vec<T>>(places_[q], tree_, point, face(q),
-                                       project(tree_.positions, face(q), point), negative, options);
+        int32_t found = face(q);
+        const Closest<T> closest = closest_point(tree_, point, found, options.settles);
+        const bool inside = options.asks_normal(closest)
+                                ? normal_points_inside<Vec<T>>(tree_, found, closest.normal)
+                                : negative;
+        results.write(places_[q], point, int64_t{found} - tree_.mesh.first_face, closest, inside, options);
       } else {
-        results.write_choice(places_[q], sign * distance_[q], face(q),
-                             state_off_surface(corners_[q], above_[q], negative));
+        results.write_choice(places_[q], sign * distance_[q], int64_t{face(q)} - tree_.mesh.first_face,
+                             state_off_surface(corners_[q], above_[q] < 0, negative));
       }
     }
   }
 
   Tree<T> tree_;
-  QueryOptions options_;
+  QueryOptions<T> options_;
   Results<T> results_;
   int count_;
   bool clustered_;

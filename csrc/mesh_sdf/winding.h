@@ -54,8 +54,8 @@ GEOMOPS_SHARED Winding<Lane<V>> exact_winding(const Tree<Lane<V>>& tree, Vec3<La
   const int edges = tree.mesh.edges(tree.condition->split);
   if (edges == 0) return {T(crossings), kInfinity<T>, 0};
   V angles{}, pull{}, nearest = splat<V>(kInfinity<T>);
-  double tied = 0;
-  for (int edge = 0; edge < edges; edge += kLanes<V>) {
+  Working<T> tied = 0;
+  share_out<V, warp::kSize>(edges, [&](int edge) GEOMOPS_LAMBDA {
     const EdgeBlock<T>& block = tree.blocks[edge / kWidth];
     const int first = edge % kWidth;
     const Vec3<V> a = load3<V>(block.from, first) - splat3<V>(point),
@@ -68,16 +68,17 @@ GEOMOPS_SHARED Winding<Lane<V>> exact_winding(const Tree<Lane<V>>& tree, Vec3<La
              bits_at_most(forward, backward) & bits_at_most(backward, forward) & bits_at_most(cosine, V{});
          bits; bits &= bits - 1) {
       const int lane = first + lowest_bit(bits);
-      tied += tied_edge_angle(load3<T>(block.from, lane) - point, load3<T>(block.to, lane) - point);
+      tied +=
+          Working<T>(tied_edge_angle(load3<T>(block.from, lane) - point, load3<T>(block.to, lane) - point));
     }
     const V length = load<V>(block.length + first), clearance = vmax((to_a + to_b - length) * T(0.5), V{});
     nearest = vmin(nearest, clearance);
     pull += length / (clearance * clearance);
-  }
+  });
   // By Biot-Savart the gradient is at most the sum of length / (4 pi clearance²); a third nearer, 9/4 of
   // that.
-  return {T(crossings - (reduce_sum(angles) + tied) / (2 * kPi)), reduce_min(nearest) / 3,
-          reduce_sum(pull) * T(2.25 / (4 * kPi))};
+  return {T(crossings - (sum_of_shares(angles) + sum_of_shares(tied)) * Working<T>(0.5 / kPi)),
+          least_of_shares(nearest) / 3, sum_of_shares(pull) * T(2.25 / (4 * kPi))};
 }
 
 // Boxes farther than `separation` times their radius count as a dipole with its first moment.
@@ -87,35 +88,29 @@ GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<
   using T = Lane<V>;
   const Vec3<V> origin = splat3<V>(point);
   V solid_angle{};
-  walk(
+  walk<V>(
       tree,
-      [&](const Node<T>& node) {
-        unsigned near = 0;
-        for (int first = 0; first < kWidth; first += kLanes<V>) {
-          const Vec3<V> offset = load3<V>(node.center, first) - origin, half = load3<V>(node.half, first);
-          const V square = dot(offset, offset), threshold = dot(half, half) * (separation * separation),
-                  inverse = 1 / vsqrt(square);
-          const Vec3<V> toward = offset * inverse;
-          const Symmetric<V> moment{load3<V>(node.moment[0], first), load3<V>(node.moment[1], first)};
-          const V field = (dot(load3<V>(node.area, first), toward) +
-                           (moment.trace() - 3 * dot(toward, moment * toward)) * inverse) *
-                          inverse * inverse;
-          solid_angle += (half.x < 0 ? threshold : square) <= threshold ? V{} : field;
-          near |= bits_at_most(square, threshold) << first;
-        }
-        return near;
+      [&](const Node<T>& node, int first) {
+        const Vec3<V> offset = load3<V>(node.center, first) - origin, half = load3<V>(node.half, first);
+        const V square = dot(offset, offset), threshold = dot(half, half) * (separation * separation),
+                inverse = 1 / vsqrt(square);
+        const Vec3<V> toward = offset * inverse;
+        const Symmetric<V> moment{load3<V>(node.moment[0], first), load3<V>(node.moment[1], first)};
+        const V field = (dot(load3<V>(node.area, first), toward) +
+                         (moment.trace() - 3 * dot(toward, moment * toward)) * inverse) *
+                        inverse * inverse;
+        solid_angle += (half.x < 0 ? threshold : square) <= threshold ? V{} : field;
+        return bits_at_most(square, threshold);
       },
-      [&](const Leaf<T>& leaf) {
-        for (int first = 0; first < kWidth; first += kLanes<V>) {
-          const Vec3<V> a = load3<V>(leaf.corners[0], first) - origin,
-                        b = load3<V>(leaf.corners[1], first) - origin,
-                        c = load3<V>(leaf.corners[2], first) - origin;
-          const V to_a = norm(a), to_b = norm(b), to_c = norm(c);
-          const V cosine = to_a * to_b * to_c + dot(a, b) * to_c + dot(b, c) * to_a + dot(c, a) * to_b;
-          solid_angle += 2 * load<V>(leaf.orientation + first) * vatan2(dot(a, cross(b - a, c - a)), cosine);
-        }
+      [&](const Leaf<T>& leaf, int first) {
+        const Vec3<V> a = load3<V>(leaf.corners[0], first) - origin,
+                      b = load3<V>(leaf.corners[1], first) - origin,
+                      c = load3<V>(leaf.corners[2], first) - origin;
+        const V to_a = norm(a), to_b = norm(b), to_c = norm(c);
+        const V cosine = to_a * to_b * to_c + dot(a, b) * to_c + dot(b, c) * to_a + dot(c, a) * to_b;
+        solid_angle += 2 * load<V>(leaf.orientation + first) * vatan2(dot(a, cross(b - a, c - a)), cosine);
       });
-  return reduce_sum(solid_angle) / T(4 * kPi);
+  return sum_of_shares(solid_angle) / T(4 * kPi);
 }
 
 // With `sign_only`, an approximate value is refined only where it could be on the wrong side of 1/2.
@@ -131,6 +126,12 @@ GEOMOPS_SHARED Winding<Lane<V>> winding_number(const Tree<Lane<V>>& tree, Vec3<L
     if (vabs(vabs(value) - T(0.5)) > T(0.2)) break;
   }
   return {value, 0, 0};
+}
+
+// How far from its query a winding number's verdict holds, along a path that crosses no face.
+template <class T>
+GEOMOPS_INLINE T trusted_distance(Winding<T> winding) {
+  return winding.reach > 0 ? vmin(winding.reach, vabs(vabs(winding.value) - T(0.5)) / winding.slope) : 0;
 }
 
 template <class T>

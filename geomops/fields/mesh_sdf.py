@@ -1,7 +1,7 @@
 """A mesh prepared for many distance queries."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,12 @@ from .._runtime import op as op_helper
 from .._runtime import torch_private as private
 from .._runtime.checks import as_tensor, check_finite_vertices, check_integer, check_shape, check_tensor
 from ..ops import mesh_common as common
+from ..ops.cast_rays import as_rays, cast_rays_op
 from ..ops.mesh_sdf import find_closest, find_distance, lattice_op
 from ..ops.winding_number import winding_op
 from ..prepared.base import PICKLE_VERSION, builder, check_version
-from ..prepared.triangle_tree import FIRST_FACE, TriangleTree, mesh_records
+from ..prepared.triangle_tree import TriangleTree
+from ..reference.cast_rays import RayHits
 from ..reference.mesh_sdf import Closest, MaxDistance, distance_limits
 
 _AS_BUILT: Any = "as built"
@@ -60,6 +62,7 @@ class MeshSDF:
         self._parts, self._tree, self._packed = parts, tree, packed
         self._geometry: Tensor | None = None
         self._fitted_to: object = None
+        self._captured: list[Tensor] = []  # Earlier geometry that CUDA graphs still read.
         self._refresh()
 
     @property
@@ -103,25 +106,27 @@ class MeshSDF:
 
     @builder
     def _fit(self) -> None:
+        if self._geometry is not None and common.is_captured(self._geometry):
+            self._captured.append(self._geometry)
         items, self._geometry = common.as_items(self.vertices.detach()).contiguous(), None
         if self._tree.faces.device != items.device:
             self._tree = self._tree.to(items.device)
         if items.device.type in op_helper.KERNEL_DEVICES:
-            self._geometry = common.refit((items, self._tree.faces, self._tree.data, self._tree.sizes))[4]
+            self._geometry = common.fit_geometry(items, self._tree)
 
     def _mesh_arguments(self) -> tuple[Any, ...]:
         self._refresh()
-        return self._tree.faces, self._tree.data, self._tree.sizes, self._geometry
+        tree, device = self._tree, self._parts[0].device
+        if tree.faces.device != device:
+            # A module has moved the vertices, and traced code cannot keep what it moves after them.
+            return tree.faces.to(device), tree.data.to(device), tree.sizes, None
+        return tree.faces, tree.data, tree.sizes, self._geometry
 
     def _arguments(self, points: Tensor, mesh_index: Any) -> tuple[Any, ...]:
         if self._packed != (mesh_index is not None):
             raise ValueError("mesh_index is required for a MeshSDF from pack(), and only for one")
-        if isinstance(mesh_index, int):
-            mesh_index = self._parts[0].new_full((), mesh_index, dtype=torch.int64)
-        elif mesh_index is not None:
-            mesh_index = as_tensor(mesh_index)
-            check_integer("mesh_index", mesh_index)
-            mesh_index = mesh_index.to(self._parts[0].device, torch.int64)
+        if mesh_index is not None:
+            mesh_index = _as_mesh_index(mesh_index, self._parts[0].device)
         return *common.query_arguments(points, self.vertices, mesh_index), *self._mesh_arguments()
 
     def _options(self, signed: bool | None, max_distance: MaxDistance) -> tuple[bool, float, float]:
@@ -150,17 +155,41 @@ class MeshSDF:
         max_distance: MaxDistance = _AS_BUILT,
     ) -> Closest:
         """The distance, face, barycentric weights, closest point and unit gradient. A pack's faces count per mesh."""
-        arguments = self._arguments(points, mesh_index)
-        found = find_closest(*arguments, *self._options(signed, max_distance))
-        if not self._packed:
-            return found
-        firsts = mesh_records(self._tree.data, self._tree.sizes)[:, FIRST_FACE]
-        first = firsts[arguments[1].clamp(0, firsts.shape[0] - 1).unsqueeze(-1)]
-        return Closest(found.distance, (found.face - first).clamp_min(-1), *found[2:])
+        return find_closest(*self._arguments(points, mesh_index), *self._options(signed, max_distance))
 
     def winding_number(self, points: Tensor, *, mesh_index: Any = None) -> Tensor:
         """1 inside a closed, outward mesh and 0 outside; in between near an opening."""
         return winding_op(*self._arguments(points, mesh_index))[0]
+
+    def cast_rays(
+        self,
+        origins: Tensor,
+        directions: Tensor,
+        *,
+        max_distance: float | None = None,
+        mesh_index: Any = None,
+    ) -> RayHits:
+        """The first face that each ray meets, from either side: origin + distance · direction, distance ≥ 0.
+
+        No ray passes between faces that share an edge or a corner. Gradients reach the origins, the directions
+        and the vertices.
+
+        Args:
+            origins, directions: (..., P, 3). They broadcast, so that either may be a single (3,).
+            max_distance: a hit beyond it is a miss. The constructor's does not apply to rays.
+            mesh_index: for a pack, as in a query.
+
+        Returns:
+            `distance` (..., P), in units of the direction's length and inf on a miss; `face` (..., P), -1 on a
+            miss; and `barycentric` (..., P, 3), the weights of that face's corners.
+        """
+        origins, directions = as_rays(origins, directions, self._parts[0])
+        origins, *mesh = self._arguments(origins, mesh_index)
+        if directions.shape != origins.shape:
+            directions = directions.expand(origins.shape)
+        _, limit = distance_limits(max_distance, signed=False)
+        distance, barycentric, face = cast_rays_op(origins, directions, *mesh, limit)
+        return RayHits(distance=distance, face=face, barycentric=barycentric)
 
     def on_lattice(self, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
         """(*batch_shape, X, Y, Z) distances at the nodes x × y × z. Without a gradient, no points are stored."""
@@ -183,6 +212,14 @@ class MeshSDF:
     def to(self, device: torch.device | str | int) -> "MeshSDF":
         """A new MeshSDF of `vertices.to(device)`."""
         return self._with([part.to(device) for part in self._parts])
+
+    def _follow(self, moved: Callable[[Tensor], Tensor]) -> "MeshSDF":
+        """For a module that has moved: this field if it has the same vertices still, or else a new one."""
+        parts = [moved(part) for part in self._parts]
+        if any(new is not old for new, old in zip(parts, self._parts, strict=True)):
+            return self._with(parts)
+        self._refresh()
+        return self
 
     def _with(self, parts: list[Tensor]) -> "MeshSDF":
         sdf = object.__new__(type(self))
@@ -207,6 +244,21 @@ class MeshSDF:
         fields = dict(state)
         check_version("MeshSDF", fields.pop("version"), PICKLE_VERSION)
         self._start(**fields)
+
+
+def _as_mesh_index(given: Any, device: torch.device) -> Tensor:
+    """As int64 on the device, without waiting for it."""
+    if isinstance(given, int):
+        return torch.full((), given, dtype=torch.int64, device=device)
+    index = as_tensor(given)
+    check_integer("mesh_index", index)
+    if not (index.is_cpu and device.type == "cuda"):
+        return index.to(device, torch.int64)
+    if not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing() and index.numel() > 0:
+        # A captured copy would read host memory that is gone by the replay.
+        return torch.stack([_as_mesh_index(i, device) for i in index.flatten().tolist()]).view(index.shape)
+    # The driver takes ordinary host memory at once, so this new copy of it may be freed.
+    return index.to(torch.int64, copy=True).to(device, non_blocking=True)
 
 
 def _check_alike(parts: Sequence[Tensor], counts: Sequence[int | str]) -> None:

@@ -1,10 +1,15 @@
 """What the mesh query ops share: their first seven arguments, the refit, and the scatter of gradients.
 
 They take `vertices` as (items, V, 3), and `index` says which tree each set of points meets: item × meshes
-+ mesh. `geometry` is only a cache. The kernels compare it with the vertices, and refit if it is stale.
++ mesh. Without it, the sets take the trees in turn. `geometry` is only a cache. The kernels compare it with
+the vertices, and refit if it is stale.
+
+An op that may be given no tree builds one on the host, and so waits for the device. Each has a twin,
+<name>_prepared, that a MeshSDF calls and that CUDA graphs can hold.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +24,12 @@ from .._runtime.checks import (
     check_floating,
     check_integer,
     check_shape,
+    check_tensor,
 )
 from .._runtime.layout import contiguous, new_tensor
 from .._runtime.op import Op, Spec, Tensors
 from ..prepared.topology import as_faces
-from ..prepared.triangle_tree import MESHES, SIZES, TriangleTree, face_orientations
+from ..prepared.triangle_tree import FIRST_FACE, MESHES, SIZES, TriangleTree, face_orientations, mesh_records
 from ..reference.winding_number import first_mesh_orientation
 from .point_queries import as_points, pair_with_items
 
@@ -38,8 +44,10 @@ def _check_vertices_and_faces(a: Any) -> None:
         )
 
 
-def check_mesh(a: Any) -> None:
+def check_mesh(a: Any, may_build: bool) -> None:
     _check_vertices_and_faces(a)
+    if not may_build:
+        check_tensor("tree", a.tree)
     check_exact("tree", a.tree, torch.int32, "N")
     check_exact("geometry", a.geometry, torch.uint8, "items", "bytes")
     if a.tree is not None and (
@@ -48,16 +56,22 @@ def check_mesh(a: Any) -> None:
         raise ValueError(f"sizes must be the {SIZES} counts that go with tree, got {a.sizes}")
 
 
-def check_queries(a: Any) -> None:
-    check_mesh(a)
-    check_exact("points", a.points, a.vertices.dtype, ..., "P", 3)
-    check_exact("index", a.index, torch.int64, *a.points.shape[:-2])
-    if a.vertices.shape[0] == 0 and a.points.numel() > 0:
-        raise ValueError("vertices is an empty batch, but there are points to measure")
+def check_queries(a: Any, may_build: bool, name: str = "points") -> None:
+    check_mesh(a, may_build)
+    check_exact(name, a[0], a.vertices.dtype, ..., "P", 3)
+    check_exact("index", a.index, torch.int64, *a[0].shape[:-2])
+    if a.vertices.shape[0] == 0 and a[0].numel() > 0:
+        raise ValueError(f"vertices is an empty batch, but there are {name} to measure from")
 
 
 def mesh_count(a: Any) -> int:
     return 1 if a.tree is None else a.sizes[MESHES]
+
+
+def set_count(a: Any) -> int:
+    """How many sets the kernels take the points as. All that meet the only tree make one."""
+    is_one_set = a.index is None and a.vertices.shape[0] * mesh_count(a) == 1
+    return 1 if is_one_set else a[0].shape[:-2].numel()
 
 
 def structure_of(a: Any) -> tuple[Any, ...]:
@@ -68,19 +82,53 @@ def structure_of(a: Any) -> tuple[Any, ...]:
     return *contiguous(a.vertices, as_dtype(a.faces, torch.int32), a.tree), a.sizes
 
 
-def refit(structure: Sequence[Any], cached: Tensor | None = None) -> tuple[Any, ...]:
-    """The arguments that every query kernel starts with: the structure, then fitted, cached and stale."""
-    vertices = structure[0]
-    shape = vertices.shape[0], native.run_native("mesh_geometry_bytes", *structure)
-    if cached is not None and (cached.shape != shape or not cached.is_contiguous()):
-        cached = None
-    geometry = (
-        new_tensor(vertices, shape, torch.uint8),
-        cached,
-        new_tensor(vertices, (1,), torch.int32).zero_(),
-    )
-    native.run_native("mesh_refit", *structure, *geometry)
-    return *structure, *geometry
+def _new_geometry(vertices: Tensor, sizes: list[int]) -> Tensor:
+    items, count, _ = vertices.shape
+    row = native.run_cpu("mesh_geometry_bytes", sizes, count, vertices.dtype == torch.float64)
+    return new_tensor(vertices, (items, row), torch.uint8)
+
+
+def fit_geometry(vertices: Tensor, tree: TriangleTree) -> Tensor:
+    """What a query takes as `geometry`, for (items, V, 3) contiguous vertices."""
+    geometry = _new_geometry(vertices, tree.sizes)
+    native.run_native("mesh_refit", vertices, tree.faces, tree.data, tree.sizes, geometry, None)
+    return geometry
+
+
+def is_captured(geometry: Tensor) -> bool:
+    """Whether a CUDA graph reads this geometry, which must then stay allocated."""
+    return hasattr(geometry, "_is_captured")
+
+
+def mesh_inputs(a: Any) -> tuple[Any, ...]:
+    """What every query kernel starts with: the structure, room for a refit, and the cache if it can serve."""
+    structure, cached = structure_of(a), a.geometry
+    fitted = _new_geometry(a.vertices, sizes=structure[-1])
+    if cached is None or cached.shape != fitted.shape or not cached.is_contiguous():
+        return *structure, fitted, None
+    if cached.is_cuda and torch.cuda.is_current_stream_capturing():
+        cached._is_captured = True
+    return *structure, fitted, cached
+
+
+class ChosenFaces:
+    """For a backward kernel: the face that each query ended on, and where its corners' gradients go."""
+
+    def __init__(self, a: Any, face: Tensor, needs_vertices: bool) -> None:
+        self._vertices = a.vertices
+        self._total = self._terms = self._rows = None
+        if needs_vertices and native.on_gpu(face) and not torch.are_deterministic_algorithms_enabled():
+            self._total = a.vertices.new_zeros(a.vertices.shape)
+        elif needs_vertices:
+            self._terms = new_tensor(face, (face.numel(), 3, 3), a.vertices.dtype)
+            self._rows = new_tensor(face, (face.numel(), 3), torch.int64)
+        mesh = contiguous(a.vertices, as_dtype(a.faces, torch.int32), a.tree)
+        self.inputs = *mesh, mesh_count(a), face.contiguous(), self._total, self._terms, self._rows
+
+    def vertex_gradient(self) -> Tensor | None:
+        if self._terms is None or self._rows is None:
+            return self._total
+        return scatter_triples(self._terms, self._rows, self._vertices)
 
 
 def scatter_triples(values: Tensor, rows: Tensor, like: Tensor) -> Tensor:
@@ -95,8 +143,30 @@ def scatter_triples(values: Tensor, rows: Tensor, like: Tensor) -> Tensor:
 
 def item_and_mesh(a: Any) -> tuple[Tensor, Tensor]:
     """For formulas: which vertices and which mesh each set of points meets."""
-    index = a.faces.new_zeros((), dtype=torch.int64) if a.index is None else a.index
+    index, batch = a.index, a[0].shape[:-2]
+    if index is None:
+        trees = a.vertices.shape[0] * mesh_count(a)
+        index = a.faces.new_zeros((), dtype=torch.int64)
+        if trees > 1:
+            index = torch.arange(math.prod(batch), device=index.device).view(batch) % trees
     return index // mesh_count(a), index % mesh_count(a)
+
+
+def corners_of(a: Any, face: Tensor) -> Tensor:
+    """For formulas: the (..., P, 3, 3) corners of each query's face. Face -1 gets those of face 0."""
+    (item, mesh), face = item_and_mesh(a), face.clamp_min(0)
+    if mesh_count(a) > 1:
+        face = face + mesh_records(a.tree, a.sizes)[:, FIRST_FACE][mesh.unsqueeze(-1)]
+    return a.vertices.flatten(0, 1)[a.faces[face] + (item * a.vertices.shape[1])[..., None, None]]
+
+
+def sets_by_mesh(a: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For references, mesh by mesh: a mask of the sets that meet it, their corners, and its orientations."""
+    item, mesh = (x.expand(a[0].shape[:-2]) for x in item_and_mesh(a))
+    orientation, face_meshes = orientations(a)
+    for which in mesh.unique():
+        sets, own = mesh == which, face_meshes == which
+        yield sets, a.vertices[item[sets]][:, a.faces[own]], orientation[own]
 
 
 class _MeshArguments(NamedTuple):
@@ -109,6 +179,7 @@ class _FaceOrientation(Op[_MeshArguments]):
 
     name = "face_orientation"
     Arguments = _MeshArguments
+    synchronises = True
 
     def describe(self, a: _MeshArguments) -> Sequence[Spec]:
         _check_vertices_and_faces(a)
@@ -147,7 +218,12 @@ def query_arguments(
     """points, index and vertices as the ops take them, with the batch shapes broadcast."""
     items = as_items(vertices)
     points = as_points(points, 3, "vertices", vertices)
-    return *pair_with_items(points, "the meshes", vertices.shape[:-2], index), items
+    batch = vertices.shape[:-2]
+    if batch and points.shape[-2 - len(batch) : -2] == batch:
+        return points, None, items
+    if batch and points.dim() == 2:
+        return points.expand(*batch, -1, -1), None, items
+    return *pair_with_items(points, "the meshes", batch, index), items
 
 
 def unprepared_arguments(points: Tensor, vertices: Tensor, faces: Any) -> tuple[Any, ...]:

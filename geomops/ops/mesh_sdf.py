@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from .._runtime import native
-from .._runtime.checks import as_dtype, check_exact
-from .._runtime.layout import contiguous
+from .._runtime.checks import INDEX_LIMIT, check_exact
+from .._runtime.layout import contiguous, new_tensor
 from .._runtime.op import Op, Spec, Tensors
 from .._runtime.torch_private import may_be_differentiated
 from ..reference.mesh_sdf import Closest, MaxDistance, choose, distance_limits, formula
 from . import mesh_common as common
 
-_SORTED_FROM = 2**14  # Fewer queries do not repay a sort on the GPU.
+# Fewer queries, in all or in each set, do not repay a sort on the GPU.
+_SORTED_FROM, _SORTED_SETS_FROM = 2**16, 2**11
+_MOST_CELL_NUMBERS = 129**3  # The finest sort has 128³ cells, and a little more to keep.
 
 
 class _Arguments(NamedTuple):
@@ -31,13 +33,16 @@ class _Arguments(NamedTuple):
     settles: bool  # Look for the nearest face itself, not only for the distance to it.
 
 
-def _coherent_order(points: Tensor, index: Tensor | None) -> Tensor | None:
-    if not native.on_gpu(points) or points.numel() < 3 * _SORTED_FROM:
+def _room_to_sort(a: _Arguments) -> Tensor | None:
+    """The GPU searches faster for neighbours together. Its sort has no fixed order, which could break ties."""
+    count = a.points.numel() // 3
+    if count < _SORTED_FROM or not native.on_gpu(a.points) or torch.are_deterministic_algorithms_enabled():
         return None
-    keys = points.new_empty(points.numel() // 3, dtype=torch.int64)
-    sample = points.view(-1, 3)[:: len(keys) // 1024].nan_to_num(0, 0, 0)
-    native.run_cuda("morton_keys", points, index, torch.stack(sample.aminmax(dim=0)), keys)
-    return keys.argsort()
+    sets = common.set_count(a)
+    if not _SORTED_SETS_FROM <= count // sets <= INDEX_LIMIT:
+        return None
+    # One number for each query, and up to four cells.
+    return new_tensor(a.points, (count + min(4 * count, sets * _MOST_CELL_NUMBERS),), torch.int32)
 
 
 class _MeshSDF(Op[_Arguments]):
@@ -48,9 +53,10 @@ class _MeshSDF(Op[_Arguments]):
     differentiable = ("points", "vertices")
     batched = ("points", "index")
     forward_only = ("geometry",)
+    synchronises = True
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
-        common.check_queries(a)
+        common.check_queries(a, may_build=self.synchronises)
         distance_limits((a.inside, a.outside), signed=True)
         shape, dtype = a.points.shape, a.points.dtype
         triples = [(shape, dtype)] * (len(self.outputs) - 1)
@@ -62,48 +68,46 @@ class _MeshSDF(Op[_Arguments]):
     def forward(self, a: _Arguments, results: Tensors) -> None:
         if a.vertices.shape[0] == 0:
             return
-        mesh, queries = common.refit(common.structure_of(a), a.geometry), contiguous(a.points, a.index)
+        mesh, queries = common.mesh_inputs(a), contiguous(a.points, a.index)
+        options = a.signed, a.inside, a.outside, a.settles
         outputs = *self._padded(results[:-2]), *results[-2:]
-        native.run_native("mesh_sdf", *mesh, *a[7:], *queries, _coherent_order(*queries), *outputs)
+        native.run_native("mesh_sdf", *mesh, *options, *queries, _room_to_sort(a), *outputs)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        face, state = results[-2:]
         by_points = self.new_gradient("points", a.points) if needs[0] else None
-        by_corners = a.points.new_empty((*a.points.shape, 3)) if needs[1] else None
-        rows = a.points.new_empty(a.points.shape, dtype=torch.int64) if needs[1] else None
-        given = contiguous(a.points, a.index, *results[-2:], *self._padded(gradients))
-        mesh = *contiguous(a.vertices, as_dtype(a.faces, torch.int32)), common.mesh_count(a)
-        native.run_native("mesh_sdf_backward", *mesh, *given, by_points, by_corners, rows)
-        if by_corners is None or rows is None:
-            return by_points, None
-        return by_points, common.scatter_triples(by_corners, rows, a.vertices)
+        chosen = common.ChosenFaces(a, face, needs_vertices=needs[1])
+        given = contiguous(a.points, a.index, state, *self._padded(gradients))
+        native.run_native("mesh_sdf_backward", *chosen.inputs, *given, by_points)
+        return by_points, chosen.vertex_gradient()
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
         face, state = notes
-        rows = (
-            a.faces[face.clamp_min(0)] + (common.item_and_mesh(a)[0] * a.vertices.shape[1])[..., None, None]
-        )
-        return formula(a.points, a.vertices.flatten(0, 1)[rows], state, a.inside, a.outside)[
-            : len(self.outputs)
-        ]
+        return formula(a.points, common.corners_of(a, face), state, a.inside, a.outside)[: len(self.outputs)]
 
     def reference_notes(self, a: _Arguments) -> Tensors:
-        item, mesh = (x.expand(a.points.shape[:-2]) for x in common.item_and_mesh(a))
-        orientation, face_meshes = common.orientations(a)
         face = torch.empty_like(a.points[..., 0], dtype=torch.int64)
         state = torch.empty_like(face, dtype=torch.uint8)
-        for which in mesh.unique():
-            sets, own = mesh == which, (face_meshes == which).nonzero()[:, 0]
-            corners = a.vertices[item[sets]][:, a.faces[own]]
-            found, state[sets] = choose(
-                a.points[sets], corners, orientation[own], a.signed, a.inside, a.outside
+        for sets, corners, orientation in common.sets_by_mesh(a):
+            face[sets], state[sets] = choose(
+                a.points[sets], corners, orientation, a.signed, a.inside, a.outside
             )
-            face[sets] = torch.where(found < 0, -1, own[found])
         return face, state
 
 
 class _MeshClosest(_MeshSDF):
     name = "mesh_closest"
     outputs = ("distance", "barycentric", "point", "gradient")
+
+
+class _PreparedSDF(_MeshSDF):
+    name = "mesh_sdf_prepared"
+    synchronises = False
+
+
+class _PreparedClosest(_MeshClosest):
+    name = "mesh_closest_prepared"
+    synchronises = False
 
 
 class _LatticeArguments(NamedTuple):
@@ -127,7 +131,7 @@ class _MeshSDFLattice(Op[_LatticeArguments]):
     Arguments = _LatticeArguments
 
     def describe(self, a: _LatticeArguments) -> Sequence[Spec]:
-        common.check_mesh(a)
+        common.check_mesh(a, may_build=False)
         distance_limits((a.inside, a.outside), signed=True)
         for name, axis in zip("xyz", a[:3], strict=True):
             check_exact(name, axis, a.vertices.dtype, "N")
@@ -136,22 +140,26 @@ class _MeshSDFLattice(Op[_LatticeArguments]):
 
     def forward(self, a: _LatticeArguments, results: Tensors) -> None:
         if len(a.vertices) > 0:
-            mesh = common.refit(common.structure_of(a), a.geometry)
+            mesh = common.mesh_inputs(a)
             native.run_native(
                 "mesh_sdf_lattice", *mesh, a.signed, a.inside, a.outside, *contiguous(*a[:3]), *results
             )
 
 
-_distance_op, _closest_op, lattice_op = _MeshSDF(), _MeshClosest(), _MeshSDFLattice()
+_bare_distance, _bare_closest = _MeshSDF(), _MeshClosest()
+_prepared_distance, _prepared_closest, lattice_op = _PreparedSDF(), _PreparedClosest(), _MeshSDFLattice()
 
 
 def find_distance(*arguments: Any) -> Tensor:
-    points, _, vertices = arguments[:3]
-    return _distance_op(*arguments, may_be_differentiated(points) or may_be_differentiated(vertices))[0]
+    points, _, vertices, _, tree = arguments[:5]
+    op = _bare_distance if tree is None else _prepared_distance
+    return op(*arguments, may_be_differentiated(points) or may_be_differentiated(vertices))[0]
 
 
 def find_closest(*arguments: Any) -> Closest:
-    distance, barycentric, point, gradient, face, _ = _closest_op(*arguments, True)
+    _, _, _, _, tree = arguments[:5]
+    op = _bare_closest if tree is None else _prepared_closest
+    distance, barycentric, point, gradient, face, _ = op(*arguments, True)
     return Closest(distance, face, barycentric, point, gradient)
 
 

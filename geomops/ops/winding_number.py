@@ -32,14 +32,15 @@ class _WindingNumber(Op[_Arguments]):
     differentiable = ("points", "vertices")
     batched = ("points", "index")
     forward_only = ("geometry",)
+    synchronises = True
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
-        common.check_queries(a)
+        common.check_queries(a, may_build=self.synchronises)
         return ((a.points.shape[:-1], a.points.dtype),)
 
     def forward(self, a: _Arguments, results: Tensors) -> None:
         if len(a.vertices) > 0:
-            mesh = common.refit(common.structure_of(a), a.geometry)
+            mesh = common.mesh_inputs(a)
             native.run_native("winding_numbers", *mesh, *contiguous(a.points, a.index), *results)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
@@ -47,7 +48,7 @@ class _WindingNumber(Op[_Arguments]):
         if a.points.numel() == 0:
             return by_points, a.vertices.new_zeros(a.vertices.shape)
         structure = common.structure_of(a)
-        sets, edges = 1 if a.index is None else a.index.numel(), structure[3][MOST_OPEN_EDGES]
+        sets, edges = common.set_count(a), structure[3][MOST_OPEN_EDGES]
         runs = max(min(_TASKS_WANTED // max(sets * edges, 1), a.points.numel() // (3 * 64 * sets)), 1)
         shape = (sets, runs, edges * needs[1], 2)
         ends = a.points.new_empty((*shape, 3)), a.points.new_empty(shape, dtype=torch.int64)
@@ -66,7 +67,12 @@ class _WindingNumber(Op[_Arguments]):
         return (formula(a.points, corners, orientation * (face_meshes == mesh.unsqueeze(-1))),)
 
 
-winding_op = _WindingNumber()
+class _PreparedWindingNumber(_WindingNumber):
+    name = "winding_number_prepared"
+    synchronises = False
+
+
+_bare_op, winding_op = _WindingNumber(), _PreparedWindingNumber()
 
 
 def winding_number(points: Tensor, vertices: Tensor, faces: Any) -> Tensor:
@@ -74,4 +80,4 @@ def winding_number(points: Tensor, vertices: Tensor, faces: Any) -> Tensor:
 
     The arguments are those of `mesh_sdf`. For more than one call, build a `MeshSDF`.
     """
-    return winding_op(*common.unprepared_arguments(points, vertices, faces))[0]
+    return _bare_op(*common.unprepared_arguments(points, vertices, faces))[0]

@@ -12,7 +12,7 @@ from .face_geometry import safe_inverse, safe_norm, unit_vectors
 
 # The bits of a query's state; see csrc/mesh_sdf/closest.h.
 INTERIOR, NEGATIVE, ON_SURFACE, AGAINST_NORMAL, UNDEFINED = 7, 8, 16, 32, 64
-_PAIRS_AT_ONCE = 2**20
+PAIRS_AT_ONCE = 2**20
 
 MaxDistance = float | tuple[float, float] | None
 
@@ -107,7 +107,7 @@ def _nearest(points: Tensor, corners: Tensor) -> tuple[Tensor, Tensor]:
     return face[..., 0], bits.masked_fill(interior, INTERIOR).gather(-1, face)[..., 0]
 
 
-def _select(corners: Tensor, face: Tensor) -> Tensor:
+def select_faces(corners: Tensor, face: Tensor) -> Tensor:
     return corners.expand(*face.shape[:-1], -1, 3, 3).take_along_dim(
         face.clamp_min(0)[..., None, None], dim=-3
     )
@@ -117,7 +117,7 @@ def choose(
     points: Tensor, corners: Tensor, orientation: Tensor, signed: bool, inside: float, outside: float
 ) -> tuple[Tensor, Tensor]:
     """The face and state of (..., P, 3) points, whose batch shape covers that of the (..., F, 3, 3) corners."""
-    step = max(_PAIRS_AT_ONCE // max(points.shape[:-2].numel() * corners.shape[-3], 1), 1)
+    step = max(PAIRS_AT_ONCE // max(points.shape[:-2].numel() * corners.shape[-3], 1), 1)
     if points.shape[-2] > step:
         parts = [
             choose(part, corners, orientation, signed, inside, outside) for part in points.split(step, -2)
@@ -125,7 +125,7 @@ def choose(
         return torch.cat([face for face, _ in parts], -1), torch.cat([state for _, state in parts], -1)
     points, corners = points.detach(), corners.detach()
     face, bits = _nearest(points, corners)
-    chosen, epsilon = _select(corners, face), torch.finfo(points.dtype).eps
+    chosen, epsilon = select_faces(corners, face), torch.finfo(points.dtype).eps
     residual = points - formula(points, chosen, bits, inside, outside)[2]
     normal = _candidates(chosen - points.unsqueeze(-2))[2]
     distance, above = safe_norm(residual), _dot(residual, normal)
@@ -156,7 +156,7 @@ def closest_points(
     points, corners = points.to(vertices.dtype).expand(*batch, -1, 3), vertices[..., faces, :]
     limits = distance_limits(max_distance, signed)
     face, state = choose(points, corners, winding.first_mesh_orientation(vertices, faces), signed, *limits)
-    distance, *rest = formula(points, _select(corners, face), state, *limits)
+    distance, *rest = formula(points, select_faces(corners, face), state, *limits)
     return Closest(distance, face, *rest)
 
 

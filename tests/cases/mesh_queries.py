@@ -6,6 +6,7 @@ from .case import Case, normal
 VERTICES, FACES = bowl()
 FACES = FACES.clone()
 FACES[::9] = FACES[::9].flip(1)
+DISTANCE = "mesh_sdf", "mesh_sdf_backward"
 WINDING = "winding_numbers", "winding_numbers_backward"
 
 
@@ -23,7 +24,7 @@ def query(op, function, variant, powers, shared=False, main=False, **options):
         inputs(shared),
         lambda api, faces, points, vertices: getattr(api, function)(points, vertices, faces, **options),
         lambda: FACES,
-        kernels=WINDING if op == "winding_number" else ("mesh_sdf", "mesh_sdf_backward"),
+        kernels=WINDING if op == "winding_number" else DISTANCE,
         batched=1 if shared else 2,
         units=powers and ((1, 1), powers),
         cuda_module=True,
@@ -31,16 +32,51 @@ def query(op, function, variant, powers, shared=False, main=False, **options):
     )
 
 
-def updated(api, sdf, points, vertices):
-    if api is geomops.reference:
-        return api.winding_number(points, vertices, FACES)
-    return sdf.update(vertices).winding_number(points)
+def after_update(op, function, method, kernels):
+    def call(api, sdf, points, vertices):
+        if api is geomops.reference:
+            return getattr(api, function)(points, vertices, FACES)
+        return getattr(sdf.update(vertices), method)(points)
+
+    return Case(
+        op,
+        "updated",
+        inputs(shared=False),
+        call,
+        lambda: geomops.MeshSDF(VERTICES, FACES),
+        kernels=kernels,
+        cuda_module=True,
+        main=True,
+    )
+
+
+def beside_the_cube(pack, vertices):
+    """Updates the second mesh. The cube's own vertices are on the device already."""
+    return pack.update([pack.vertices[:8].detach().to(vertices), vertices])
 
 
 def from_pack(api, sdf, points, vertices):
     if api is geomops.reference:
         return api.mesh_sdf(points, vertices, FACES)
-    return sdf.update([cube()[0].to(vertices), vertices])(points, mesh_index=1)
+    return beside_the_cube(sdf, vertices)(points, mesh_index=1)
+
+
+def rays(shared):
+    """Most start within the bowl and hit it."""
+    return lambda batch: [0.4 * normal(*batch, 10, 3), normal(*batch, 10, 3), inputs(shared)(batch)[1]]
+
+
+def cast(packed, **options):
+    def call(api, sdf, origins, directions, vertices):
+        if api is geomops.reference:
+            hits = api.cast_rays(origins, directions, vertices, FACES, **options)
+        elif packed:
+            hits = beside_the_cube(sdf, vertices).cast_rays(origins, directions, mesh_index=1, **options)
+        else:
+            hits = sdf.update(vertices).cast_rays(origins, directions, **options)
+        return hits.distance.masked_fill(hits.distance.isinf(), 0), hits.barycentric
+
+    return call
 
 
 CASES = [
@@ -50,21 +86,35 @@ CASES = [
     query("mesh_closest", "closest_points", "unsigned", None, shared=True, signed=False, max_distance=0.6),
     query("winding_number", "winding_number", "shared", (0,), shared=True, main=True),
     Case(
-        "mesh_sdf",
+        "mesh_sdf_prepared",
         "packed",
         inputs(shared=True),
         from_pack,
         lambda: geomops.MeshSDF.pack([cube(VERTICES.dtype), (VERTICES, FACES)]),
+        kernels=DISTANCE,
         batched=1,
         cuda_module=True,
+        main=True,
+    ),
+    after_update("mesh_closest_prepared", "closest_points", "closest", DISTANCE),
+    after_update("winding_number_prepared", "winding_number", "winding_number", WINDING),
+    Case(
+        "cast_rays",
+        "updated",
+        rays(shared=False),
+        cast(packed=False),
+        lambda: geomops.MeshSDF(VERTICES, FACES),
+        units=((1, 0, 1), (1, 0)),
+        cuda_module=True,
+        main=True,
     ),
     Case(
-        "winding_number",
-        "updated",
-        inputs(shared=False),
-        updated,
-        lambda: geomops.MeshSDF(VERTICES, FACES),
-        kernels=WINDING,
+        "cast_rays",
+        "packed",
+        rays(shared=True),
+        cast(packed=True, max_distance=0.8),
+        lambda: geomops.MeshSDF.pack([cube(VERTICES.dtype), (VERTICES, FACES)]),
+        batched=2,
         cuda_module=True,
     ),
 ]
