@@ -35,6 +35,7 @@ from .prepared.skeleton import Skeleton
 from .prepared.sparse_matrix import SparseMatrix
 from .prepared.spirals import Spirals, spiral_indices
 from .prepared.topology import Topology
+from .reference.cast_rays import RayHits
 from .reference.heatmap_moments import HeatmapMoments
 from .reference.mesh_sdf import Closest
 from .shapes import icosphere
@@ -49,6 +50,7 @@ __all__ = [
     "LaplacianMatrix",
     "MeshHierarchy",
     "MeshSDF",
+    "RayHits",
     "Skeleton",
     "SparseMatrix",
     "Spirals",

@@ -1,5 +1,6 @@
 """The functions that have kernels, again in plain PyTorch. These are the specification."""
 
+from .cast_rays import cast_rays
 from .face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
 from .gaussian_field import gaussian_field
 from .grid_sdf import grid_sdf
@@ -19,6 +20,7 @@ from .winding_number import winding_number
 
 __all__ = [
     "axis_angle_to_matrix",
+    "cast_rays",
     "closest_points",
     "edge_length_loss",
     "face_areas",
