@@ -15,24 +15,24 @@ _FACES_PER_PROGRAM = 128
 
 
 @triton.jit
-def _load(address: tl.tensor, mask: tl.tensor) -> tl.tuple:
+def load_vector(address: tl.tensor, mask: tl.tensor) -> tl.tuple:
     nan = float("nan")
     return tl.load(address, mask, nan), tl.load(address + 1, mask, nan), tl.load(address + 2, mask, nan)
 
 
 @triton.jit
-def _store(address: tl.tensor, a: tl.tuple, mask: tl.tensor) -> None:
+def store_vector(address: tl.tensor, a: tl.tuple, mask: tl.tensor) -> None:
     for axis in tl.static_range(3):
         tl.store(address + axis, a[axis], mask=mask)
 
 
 @triton.jit
-def _scaled(a: tl.tuple, factor: tl.tensor) -> tl.tuple:
+def scaled_by(a: tl.tuple, factor: tl.tensor) -> tl.tuple:
     return a[0] * factor, a[1] * factor, a[2] * factor
 
 
 @triton.jit
-def _plus(a: tl.tuple, b: tl.tuple, factor: tl.tensor) -> tl.tuple:
+def plus(a: tl.tuple, b: tl.tuple, factor: tl.tensor) -> tl.tuple:
     return a[0] + b[0] * factor, a[1] + b[1] * factor, a[2] + b[2] * factor
 
 
@@ -57,9 +57,9 @@ def _max_abs(a: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _corner(vertices: tl.tensor, vertex_count: tl.tensor, address: tl.tensor, live: tl.tensor) -> tl.tuple:
+def load_corner(vertices: tl.tensor, vertex_count: tl.tensor, address: tl.tensor, live: tl.tensor) -> tl.tuple:
     index = tl.load(address, mask=live, other=0).to(tl.int64)
-    return _load(vertices + 3 * index, live & (index >= 0) & (index < vertex_count))
+    return load_vector(vertices + 3 * index, live & (index >= 0) & (index < vertex_count))
 
 
 @triton.jit
@@ -80,15 +80,15 @@ def _faces(
     live = index < total
     vertices += index // face_count * vertex_count * 3
     faces += index % face_count * 3
-    a = _corner(vertices, vertex_count, faces, live)
-    b = _corner(vertices, vertex_count, faces + 1, live)
-    c = _corner(vertices, vertex_count, faces + 2, live)
-    size = tl.maximum(_max_abs(_plus(c, b, -1)), _max_abs(_plus(a, c, -1)))
+    a = load_corner(vertices, vertex_count, faces, live)
+    b = load_corner(vertices, vertex_count, faces + 1, live)
+    c = load_corner(vertices, vertex_count, faces + 2, live)
+    size = tl.maximum(_max_abs(plus(c, b, -1)), _max_abs(plus(a, c, -1)))
     inverse_size = tl.where(size == 0, 0, 1 / size)
     side = (
-        _scaled(_plus(c, b, -1), inverse_size),
-        _scaled(_plus(a, c, -1), inverse_size),
-        _scaled(_plus(b, a, -1), inverse_size),
+        scaled_by(plus(c, b, -1), inverse_size),
+        scaled_by(plus(a, c, -1), inverse_size),
+        scaled_by(plus(b, a, -1), inverse_size),
     )
     square = _dot(side[0], side[0]), _dot(side[1], side[1]), _dot(side[2], side[2])
     longest = _max_abs(square)
@@ -100,8 +100,8 @@ def _faces(
     doubled_area = exact_sqrt(_dot(cross, cross)) + 0 * (square[0] + square[1])
     doubled_area = tl.where(doubled_area <= 4 * EPSILON * longest, 0, doubled_area)
     inverse_area = tl.where(doubled_area == 0, 0, 1 / doubled_area)
-    normal = _scaled(cross, inverse_area)
-    halves = _scaled(
+    normal = scaled_by(cross, inverse_area)
+    halves = scaled_by(
         (_dot(side[1], side[2]), _dot(side[2], side[0]), _dot(side[0], side[1])), -0.5 * inverse_area
     )
 
@@ -109,28 +109,28 @@ def _faces(
         if QUANTITY == AREA:
             tl.store(out + index, doubled_area * size * size / 2, mask=live)
         elif QUANTITY == AREA_VECTOR:
-            _store(out + 3 * index, _scaled(cross, size * size / 2), live)
+            store_vector(out + 3 * index, scaled_by(cross, size * size / 2), live)
         elif QUANTITY == NORMAL:
-            _store(out + 3 * index, normal, live)
+            store_vector(out + 3 * index, normal, live)
         else:
-            _store(out + 3 * index, halves, live)
+            store_vector(out + 3 * index, halves, live)
     else:
         if QUANTITY == AREA:
-            by_cross = _scaled(normal, tl.load(upstream + index, mask=live, other=0) * size / 2)
+            by_cross = scaled_by(normal, tl.load(upstream + index, mask=live, other=0) * size / 2)
         elif QUANTITY == AREA_VECTOR:
-            by_cross = _scaled(_load(upstream + 3 * index, live), size / 2)
+            by_cross = scaled_by(load_vector(upstream + 3 * index, live), size / 2)
         else:
-            g = _scaled(_load(upstream + 3 * index, live), inverse_size * inverse_area)
+            g = scaled_by(load_vector(upstream + 3 * index, live), inverse_size * inverse_area)
             if QUANTITY == NORMAL:
-                by_cross = _plus(g, normal, -_dot(normal, g))
+                by_cross = plus(g, normal, -_dot(normal, g))
             else:
-                by_cross = _scaled(normal, -_dot(g, halves))
+                by_cross = scaled_by(normal, -_dot(g, halves))
         for k in tl.static_range(3):
             gradient = _cross(by_cross, side[k])
             if QUANTITY == HALF_COTANGENTS:
-                gradient = _plus(gradient, side[k], (g[(k + 1) % 3] - g[(k + 2) % 3]) / 2)
-                gradient = _plus(gradient, _plus(side[(k + 1) % 3], side[(k + 2) % 3], -1), g[k] / 2)
-            _store(out + 9 * index + 3 * k, gradient, live)
+                gradient = plus(gradient, side[k], (g[(k + 1) % 3] - g[(k + 2) % 3]) / 2)
+                gradient = plus(gradient, plus(side[(k + 1) % 3], side[(k + 2) % 3], -1), g[k] / 2)
+            store_vector(out + 9 * index + 3 * k, gradient, live)
 
 
 @triton.jit
@@ -138,16 +138,16 @@ def _units(
     vectors: tl.tensor, upstream: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     index = block_range(tl.program_id(0), BLOCK)
-    vector = _load(vectors + 3 * index, index < count)
+    vector = load_vector(vectors + 3 * index, index < count)
     size = _max_abs(vector)
     shrink = tl.where(size == 0, 0, 1 / size)
-    scaled = _scaled(vector, shrink)
+    scaled = scaled_by(vector, shrink)
     inverse = tl.where(size == 0, 0, 1 / exact_sqrt(_dot(scaled, scaled)))
-    result = _scaled(scaled, inverse)
+    result = scaled_by(scaled, inverse)
     if upstream is not None:
-        g = _load(upstream + 3 * index, index < count)
-        result = _scaled(_plus(g, result, -_dot(result, g)), inverse * shrink)
-    _store(out + 3 * index, result, index < count)
+        g = load_vector(upstream + 3 * index, index < count)
+        result = scaled_by(plus(g, result, -_dot(result, g)), inverse * shrink)
+    store_vector(out + 3 * index, result, index < count)
 
 
 def unit_vectors(vectors: Tensor, upstream: Tensor | None, out: Tensor) -> None:

@@ -12,6 +12,7 @@ import torch
 import geomops
 from geomops import SparseMatrix, axis_angle_to_matrix, reference, skin
 from geomops.nn import BodyModel
+from geomops.prepared.skeleton import as_skeleton
 
 from .cases.shape_models import rigid
 from .support import assert_close, assert_matches_reference, with_gradients
@@ -90,13 +91,24 @@ def test_batches_broadcast_and_the_transforms_give_the_joints():
     )
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-7), (torch.float64, 1e-13)], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-7), (torch.float64, 1e-13)], ids=str)
 @pytest.mark.parametrize("angle", [1e-3, 1, 3.14159, 3.99, 4.01, 20])
 def test_a_rotation_is_the_matrix_exponential_on_both_sides_of_the_series(backend, angle, dtype, tolerance):
     vectors = backend.tensor(angle * torch.nn.functional.normalize(torch.randn(9, 3)), dtype)
     assert_matches_reference(
         axis_angle_to_matrix, lambda r: torch.linalg.matrix_exp(skew(r)), [vectors], tolerance
     )
+
+
+@pytest.mark.parametrize("angle", [300, 1e5])
+def test_a_float32_rotation_keeps_its_digits_after_many_turns(backend, angle):
+    def by_sines(vectors):
+        size = vectors.norm(dim=-1)[:, None, None]
+        axis = skew(vectors) / size
+        return torch.eye(3) + size.sin() * axis + (1 - size.cos()) * axis @ axis
+
+    vectors = backend.tensor(angle * torch.randn(50, 3))
+    assert_matches_reference(axis_angle_to_matrix, by_sines, [vectors], 1e-7)
 
 
 def test_second_derivatives_of_a_rotation_at_zero():
@@ -144,6 +156,94 @@ def test_many_vertices_with_any_number_of_joints_each(backend, method, threads):
         lambda *x: reference.skin(*x, weights, method=method),
         inputs[:2],
     )
+
+
+@pytest.mark.parametrize("method", ["linear", "dual_quaternion"])
+@pytest.mark.parametrize(("dtype", "joints"), [(torch.float32, 63), (torch.float64, 31)], ids=str)
+@pytest.mark.parametrize(("more_joints", "blocks"), [(0, 7), (1, 1024), (70, 1)])
+def test_every_way_that_a_gpu_splits_the_sums(
+    device_backend, monkeypatch, method, dtype, joints, more_joints, blocks
+):
+    monkeypatch.setattr("geomops.ops.skin._BLOCKS", blocks)
+    joints += more_joints
+    weights = (torch.randn(400, joints) - 1.5).relu() + 3 * torch.eye(joints)[torch.arange(400) // 9 % joints]
+    inputs = [device_backend.tensor(x, dtype) for x in (torch.randn(11, 400, 3), rigid(11, joints), weights)]
+    assert_matches_reference(
+        *(lambda *x, api=api: api.skin(*x, method=method) for api in (geomops, reference)), inputs
+    )
+    rows = SparseMatrix(weights).to(device_backend.device)
+    assert_matches_reference(
+        lambda *x: skin(*x, rows, method=method),
+        lambda *x: reference.skin(*x, weights, method=method),
+        inputs[:2],
+    )
+
+
+def test_transforms_at_an_odd_address(device_backend):
+    inputs = [device_backend.tensor(x) for x in (torch.randn(5, 9, 3), rigid(5, 4), torch.rand(9, 4))]
+    inputs[1] = torch.nn.functional.pad(inputs[1].flatten(), (1, 0))[1:].view(5, 4, 4, 4)
+    assert_matches_reference(skin, reference.skin, inputs)
+
+
+@pytest.mark.parametrize("joints", [1, 128, 129, 300])
+@pytest.mark.parametrize("shape", ["rope", "star", "random"])
+def test_skeletons_of_every_shape_and_size(device_backend, joints, shape):
+    parents = [
+        {"rope": joint - 1, "star": 0, "random": int(torch.randint(-1, joint, ()))}[shape] for joint in range(joints)
+    ]
+
+    def one_joint_at_a_time(rotations, rest):
+        turns, places = [rotations[:, 0]], [rest[:, 0, :, None]]
+        for joint, parent in list(enumerate(parents))[1:]:
+            bone = (rest[:, joint] - (rest[:, parent] if parent >= 0 else 0)).unsqueeze(-1)
+            turns.append(turns[parent] @ rotations[:, joint] if parent >= 0 else rotations[:, joint])
+            places.append(places[parent] + turns[parent] @ bone if parent >= 0 else bone)
+        return torch.stack(places, 1)[..., 0], torch.stack(turns, 1)
+
+    def ours(rotations, rest):
+        posed, transforms = geomops.kinematic_chain(rotations, rest, parents)
+        return posed, transforms[..., :3, :3]
+
+    inputs = rigid(3, joints)[..., :3, :3], torch.randn(3, joints, 3)
+    assert_matches_reference(ours, one_joint_at_a_time, [device_backend.tensor(x, torch.float64) for x in inputs])
+
+
+@pytest.mark.parametrize("joints", [1, 33, 129])
+def test_models_of_few_and_many_joints(device_backend, joints):
+    arrays = model_arrays(joints, betas=37)
+    model = from_arrays(arrays).to(device_backend.device)
+    inputs = [device_backend.tensor(torch.randn(size)) for size in (37, 3 * joints, 3)]
+    assert_matches_reference(lambda *x: model(*x)[:2], lambda *x: by_the_paper(arrays, *x), inputs)
+
+
+@pytest.mark.parametrize("method", ["linear", "dual_quaternion"])
+@pytest.mark.parametrize("weight_scale", [1, 0.7])
+def test_a_translation_moves_every_vertex_whatever_its_weights_sum_to(device_backend, method, weight_scale):
+    arrays = model_arrays()
+    arrays["weights"][:5] *= weight_scale
+    arrays["weights"][5] *= weight_scale == 1
+    model = from_arrays(arrays).to(device_backend.device)
+    model.method = method
+    inputs = [device_backend.tensor(torch.randn(2, size), torch.float64) for size in (4, 18, 3)]
+    assert_close(
+        with_gradients(lambda *x: model(*x).vertices, inputs),
+        with_gradients(lambda *x: model(*x[:2]).vertices + x[2].unsqueeze(1), inputs),
+        1e-12,
+    )
+
+
+@pytest.mark.parametrize("name", ["betas", "pose", "translation"])
+def test_an_argument_on_another_device_is_named(name):
+    given = {"betas": torch.ones(4), "pose": torch.ones(18), "translation": torch.ones(3)}
+    with pytest.raises(ValueError, match=f"{name} is on meta, but the model is on cpu"):
+        from_arrays(model_arrays())(**given | {name: given[name].to("meta")})
+
+
+def test_parents_are_prepared_once_for_each_device():
+    first, again = (as_skeleton(parents, torch.device("cpu")) for parents in ([-1, 0, 1], np.array([-1, 0, 1])))
+    assert first is again
+    assert as_skeleton([-1, 0, 0], torch.device("cpu")).parents.tolist() == [-1, 0, 0]
+    assert as_skeleton([-1, 0, 1], torch.device("meta")).links.is_meta
 
 
 def test_a_nan_joint_spoils_only_its_vertices(backend):

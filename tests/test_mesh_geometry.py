@@ -116,3 +116,62 @@ def test_faces_are_found_among_very_unequal_and_empty_ones(fast_backend, threads
     face = sample_op(*(x.to(fast_backend.device) for x in given))[1].cpu()
     assert torch.equal(face, choose(areas, shares, offsets, topology.face_starts)[0])
     assert areas.gather(1, face).all()
+
+
+@pytest.mark.parametrize("sizes", [(7,), (1024, 1024), (1025,), (5, 3000), (33_000,)], ids=str)
+def test_a_gpu_finds_faces_in_every_part_of_a_mesh(device_backend, sizes):
+    starts = torch.tensor([0, *sizes]).cumsum(0).int()
+    areas = torch.rand(sum(sizes)) * (torch.rand(sum(sizes)) < 0.7)
+    shares = torch.rand(len(sizes), 300, dtype=torch.float64)
+    shares[:, :2] = torch.tensor([0, 1 - 2.0**-53], dtype=torch.float64)
+    faces = torch.randint(9, (sum(sizes), 3), dtype=torch.int32)
+    given = torch.randn(9, 3), areas, shares.flatten(), torch.rand(shares.numel(), 2), faces, starts
+    found = sample_op(*(x.to(device_backend.device) for x in given))[1].cpu().view(shares.shape)
+    for first, own, share, face in zip(starts, areas.double().split(sizes), shares, found, strict=False):
+        running = own.cumsum(0)
+        assert torch.equal(face[2:], first + torch.searchsorted(running, share[2:] * running[-1], right=True))
+        assert torch.equal(face[:2], first + own.nonzero()[[0, -1], 0])
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("count", [12 * 64, 12 * 64 + 1])
+def test_the_gradient_of_many_samples_on_few_vertices(device_backend, count, deterministic):
+    vertices, faces = geomops.icosphere(0, device=device_backend.device)
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        points, face, barycentric = geomops.sample_surface(vertices.requires_grad_(), Topology(faces), count)
+        (found,) = torch.autograd.grad(points, vertices, points)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    plain = (vertices[faces[face]] * barycentric.unsqueeze(-1)).sum(-2)
+    assert_close(found, torch.autograd.grad(plain, vertices, points)[0])
+
+
+@pytest.mark.parametrize("spoiled", ["nan", "inf", "collapsed"])
+@pytest.mark.parametrize("bad", range(3))
+def test_a_mesh_without_an_area_spoils_only_its_own_samples(device_backend, spoiled, bad):
+    sphere, faces = geomops.icosphere(1, device=device_backend.device)
+    topology, clean = Topology.pack([Topology(faces)] * 3), sphere.repeat(2, 3, 1)
+    vertices = clean.clone()
+    own = vertices[0].view(3, -1, 3)[bad]
+    own.zero_() if spoiled == "collapsed" else own[5].fill_(float(spoiled))
+
+    def sampled(v):
+        torch.manual_seed(1)
+        points = geomops.sample_surface(v.requires_grad_(), topology, 40).points
+        return points, torch.autograd.grad(points.sum(), v)[0].unflatten(1, (3, -1))
+
+    if not device_backend.is_gpu:
+        with pytest.raises(ValueError, match="finite, positive area"):
+            sampled(vertices)
+        return
+    found, others = sampled(vertices), torch.arange(6).view(2, 3) != bad
+    assert found[0][0, bad].isnan().all()
+    assert_close([x[others] for x in found], [x[others] for x in sampled(clean)])
+
+
+def test_the_reference_keeps_a_bad_mesh_from_the_others():
+    areas, starts = torch.tensor([0, 0, 1, torch.nan, 1, 3]), torch.tensor([0, 2, 4, 6], dtype=torch.int32)
+    face, weights = choose(areas, torch.tensor([0.2, 0.3]).double().repeat(3), torch.rand(6, 2), starts)
+    assert face[4:].tolist() == [4, 5]
+    assert weights.isnan().all(1).tolist() == [True] * 4 + [False] * 2

@@ -181,3 +181,18 @@ def test_a_bilinear_sequence_is_reproduced():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_model_keeps_everything_on_one_device_and_names_what_is_elsewhere():
+    samples = samples_of(9, 6).float()
+    model = PCA.fit(samples, 2)
+    parts = model.mean, model.scale, model.components, model.variance, model.total_variance
+    moved = BilinearModel(dct_basis(4, 2), PCA(*(x.to("meta") for x in parts)))
+    assert all(x.is_meta for x in moved.state_dict().values())
+    for name, call in (
+        ("samples", lambda: model.encode(samples.to("meta"), mask=samples > 0)),
+        ("mask", lambda: model.encode(samples, mask=(samples > 0).to("meta"))),
+        ("codes", lambda: model.decode(torch.ones(2, device="meta"))),
+    ):
+        with pytest.raises(ValueError, match=f"{name} is on meta, but the model is on cpu"):
+            call()

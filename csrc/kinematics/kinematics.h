@@ -1,255 +1,214 @@
-// Per-joint conversions and the kinematic chain. They are small, so one thread takes a joint or a skeleton.
+// The kernels of rotations, of the chain, and of a body's skeleton, for both devices.
 #pragma once
 
-#include "common/launch.h"
-#include "common/vec3.h"
+#include "kinematics/chain.h"
+#include "kinematics/rotations.h"
 
 namespace geomops {
 
-// A number with its derivatives by Count inputs, so that a conversion is written once for both passes.
-template <int Count>
-struct Dual {
-  double value, slopes[Count ? Count : 1] = {};
-  GEOMOPS_INLINE Dual(double value = 0) : value(value) {}
-
-  // The result of a function of this and b, or of this alone, from its value and its derivatives.
-  GEOMOPS_INLINE Dual with(Dual b, double result, double by_own, double by_b) const {
-    Dual out = mapped(result, by_own);
-    for (int k = 0; k < Count; ++k) out.slopes[k] += by_b * b.slopes[k];
-    return out;
-  }
-  GEOMOPS_INLINE Dual mapped(double result, double slope) const {
-    Dual out(result);
-    for (int k = 0; k < Count; ++k) out.slopes[k] = slope * slopes[k];
-    return out;
-  }
-
-  friend GEOMOPS_INLINE Dual operator+(Dual a, Dual b) { return a.with(b, a.value + b.value, 1, 1); }
-  friend GEOMOPS_INLINE Dual operator-(Dual a, Dual b) { return a.with(b, a.value - b.value, 1, -1); }
-  friend GEOMOPS_INLINE Dual operator*(Dual a, Dual b) {
-    return a.with(b, a.value * b.value, b.value, a.value);
-  }
-};
-
-template <class Number>
-GEOMOPS_INLINE Number inverse_root(Number a) {
-  const double result = 1 / sqrt(a.value);
-  return a.mapped(result, -0.5 * result * result * result);
-}
-
-// The sum over n of (-square)^n / (2n + First)!, which is exact to rounding for a square below 16.
-template <int First, int Terms, class Number>
-GEOMOPS_INLINE Number alternating_series(Number square) {
-  double coefficient = 1, value = 0, slope = 0;
-  GEOMOPS_UNROLL
-  for (int k = 2; k <= 2 * Terms - 2 + First; ++k) coefficient /= k;
-  GEOMOPS_UNROLL
-  for (int n = Terms - 1; n >= 0; --n) {
-    slope = -value - square.value * slope, value = coefficient - square.value * value;
-    coefficient *= (2 * n + First) * (2 * n + First - 1);
-  }
-  return square.mapped(value, slope);
-}
-
-// An axis-angle vector to its row-major rotation matrix.
-template <class T>
-struct AxisAngleToMatrix {
-  static constexpr int kInputs = 3, kOutputs = 9, kSlopes = 3;
-
-  template <class Number>
-  static GEOMOPS_INLINE void convert(const Number (&r)[kInputs], Number (&out)[kOutputs]) {
-    constexpr int kTerms = sizeof(T) == 4 ? 11 : 16;
-    const Number square = r[0] * r[0] + r[1] * r[1] + r[2] * r[2];
-    Number sine, versine;  // sin(angle) / angle and (1 - cos(angle)) / angle².
-    if (square.value < 16) {
-      sine = alternating_series<1, kTerms>(square), versine = alternating_series<2, kTerms>(square);
-    } else {
-      const Number inverse = inverse_root(square), angle = square * inverse;
-      const double s = sin(angle.value), c = cos(angle.value);
-      sine = angle.mapped(s, c) * inverse, versine = angle.mapped(1 - c, s) * inverse * inverse;
-    }
-    GEOMOPS_UNROLL
-    for (int i = 0; i < 3; ++i) {
-      const int j = (i + 1) % 3, k = (i + 2) % 3;
-      out[4 * i] = 1 - versine * (r[j] * r[j] + r[k] * r[k]);
-      out[3 * j + k] = versine * r[j] * r[k] - sine * r[i];
-      out[3 * k + j] = versine * r[j] * r[k] + sine * r[i];
-    }
-  }
-};
-
-// A rigid row-major 4 x 4 matrix to a unit dual quaternion.
-struct RigidToDualQuaternion {
-  static constexpr int kInputs = 16, kOutputs = 8, kSlopes = 2;
-
-  template <class Number>
-  static GEOMOPS_INLINE void convert(const Number (&m)[kInputs], Number (&out)[kOutputs]) {
-    // Row i of this matrix is the quaternion times 4 q_i. The largest row loses no digits.
-    const Number wx = m[9] - m[6], wy = m[2] - m[8], wz = m[4] - m[1], xy = m[1] + m[4], xz = m[2] + m[8],
-                 yz = m[6] + m[9];
-    const Number rows[4][4] = {{1 + m[0] + m[5] + m[10], wx, wy, wz},
-                               {wx, 1 + m[0] - m[5] - m[10], xy, xz},
-                               {wy, xy, 1 - m[0] + m[5] - m[10], yz},
-                               {wz, xz, yz, 1 - m[0] - m[5] + m[10]}};
-    int best = 0;
-    for (int i = 1; i < 4; ++i) best = rows[i][i].value > rows[best][best].value ? i : best;
-    const Number* q = rows[best];
-    const Number scale = inverse_root(q[0] * q[0] + q[1] * q[1] + q[2] * q[2] + q[3] * q[3]);
-    for (int i = 0; i < 4; ++i) out[i] = q[i] * scale;
-    const Vec3<Number> half{m[3] * 0.5, m[7] * 0.5, m[11] * 0.5}, real{out[1], out[2], out[3]};
-    out[4] = 0 - dot(half, real);
-    write3(out + 5, half * out[0] + cross(half, real));
-  }
-};
-
-// With no Slopes this fills the outputs. Otherwise each task finds the gradient by so many inputs.
-template <class Conversion, int Slopes, class T>
-void convert_each(const T* source, int64_t count, const T* upstream, T* target) {
-  constexpr int kInputs = Conversion::kInputs, kOutputs = Conversion::kOutputs,
-                kTasks = Slopes ? kInputs / Slopes : 1;
-  launch(
-      count * kTasks, 40 * (1 + Slopes), GEOMOPS_BODY(int64_t task) {
-        const int64_t joint = task / kTasks;
-        Dual<Slopes> in[kInputs], out[kOutputs];
-        GEOMOPS_UNROLL
-        for (int k = 0; k < kInputs; ++k) {
-          in[k] = source[joint * kInputs + k];
-          for (int s = 0; s < Slopes; ++s) in[k].slopes[s] = k == task % kTasks * Slopes + s;
-        }
-        Conversion::convert(in, out);
-        for (int k = 0; !Slopes && k < kOutputs; ++k) target[joint * kOutputs + k] = out[k].value;
-        for (int s = 0; s < Slopes; ++s) {
-          double sum = 0;
-          for (int k = 0; k < kOutputs; ++k) sum += upstream[joint * kOutputs + k] * out[k].slopes[s];
-          target[task * Slopes + s] = sum;
-        }
-      });
-}
-
+// With `upstream`, this fills the gradient by the source.
 template <class Conversion, class T>
-void convert_or_pull_back(const Tensor& source, const Tensor& upstream, const Tensor& out) {
-  const auto run =
-      upstream ? convert_each<Conversion, Conversion::kSlopes, T> : convert_each<Conversion, 0, T>;
-  run(source.data<T>(), source.items(1), upstream.data<T>(), out.output<T>());
+void convert_each(const T* source, int64_t count, const T* upstream, T* target) {
+  constexpr int kInputs = Conversion::kInputs, kOutputs = Conversion::kOutputs, kTasks = kShares<Conversion>;
+  if (upstream) {
+    launch(
+        count * kTasks, 40 * (1 + Conversion::kSlopes), GEOMOPS_BODY(int64_t task) {
+          const int64_t joint = task / kTasks;
+          pull_back<Conversion>(source + joint * kInputs, upstream + joint * kOutputs, task % kTasks,
+                                target + joint * kInputs);
+        });
+  } else {
+    launch(
+        count, 40,
+        GEOMOPS_BODY(int64_t joint) { convert<Conversion>(source + joint * kInputs, target + joint * kOutputs); });
+  }
 }
 
 // The size of the last axis says which conversion is meant.
 template <class T>
 void convert_joints(const Tensor& source, const Tensor& upstream, const Tensor& out) {
-  if (source.size(-1) == 3) return convert_or_pull_back<AxisAngleToMatrix<T>, T>(source, upstream, out);
-  convert_or_pull_back<RigidToDualQuaternion, T>(source, upstream, out);
+  const bool is_vector = source.size(-1) == 3;
+  const auto run = is_vector ? convert_each<AxisAngleToMatrix<T>, T> : convert_each<RigidToDualQuaternion<T>, T>;
+  run(source.data<T>(), source.items(is_vector ? 1 : 2), upstream.data<T>(), out.output<T>());
 }
 
-// The three rows of a rigid motion, each as a direction and an offset.
+// Skeletons whose rotations and rest positions are given.
 template <class T>
-struct Motion {
-  Vec3<T> rows[3], offset;
-
-  static GEOMOPS_INLINE Motion read(const T* m) {
-    return {{read3<T>(m), read3<T>(m + 4), read3<T>(m + 8)}, {m[3], m[7], m[11]}};
-  }
-
-  GEOMOPS_INLINE void write(T* m) const {
-    for (int i = 0; i < 3; ++i) write3(m + 4 * i, rows[i]), m[4 * i + 3] = offset[i];
-    m[12] = m[13] = m[14] = 0, m[15] = 1;
-  }
-
-  GEOMOPS_INLINE Vec3<T> turn(Vec3<T> v) const { return {dot(rows[0], v), dot(rows[1], v), dot(rows[2], v)}; }
-  GEOMOPS_INLINE Vec3<T> turn_back(Vec3<T> v) const { return rows[0] * v.x + rows[1] * v.y + rows[2] * v.z; }
-};
-
-template <class T>
-struct Chain {
+struct GivenJoints {
   const T *rotations, *rest;
-  const int32_t* links;  // (joint, parent) with parents first. A root's parent is -1.
-  int64_t items, joints;
 
-  Chain(const Tensor& rotation_tensor, const Tensor& rest_tensor, const Tensor& link_tensor)
-      : rotations(rotation_tensor.data<T>()),
-        rest(rest_tensor.data<T>()),
-        links(link_tensor.data<int32_t>()),
-        items(rest_tensor.items(2)),
-        joints(link_tensor.size(0)) {}
-
-  struct Link {
-    int64_t joint, parent;  // Within the whole batch; the parent is negative for a root.
-    Vec3<T> rest;
-    Motion<T> own, above;  // The turn about the joint, and the parent's motion.
-  };
-
-  GEOMOPS_INLINE Link link(int64_t item, int64_t step, const T* transforms) const {
-    const int64_t joint = item * joints + vmin<uint32_t>(links[2 * step], joints - 1);
-    const int64_t parent = uint32_t(links[2 * step + 1]) < joints ? item * joints + links[2 * step + 1] : -1;
-    const T* r = rotations + 9 * joint;
-    Link result{joint,
-                parent,
-                read3<T>(rest + 3 * joint),
-                {{read3<T>(r), read3<T>(r + 3), read3<T>(r + 6)}},
-                {{{1, 0, 0}, {0, 1, 0}, {0, 0, 1}}}};
-    result.own.offset = result.rest - result.own.turn(result.rest);
-    if (parent >= 0) result.above = Motion<T>::read(transforms + 16 * parent);
-    return result;
-  }
-
-  GEOMOPS_INLINE void pose(int64_t item, T* transforms, T* posed) const {
-    for (int64_t step = 0; step < joints; ++step) {
-      const Link at = link(item, step, transforms);
-      Motion<T> motion{{}, at.above.turn(at.own.offset) + at.above.offset};
-      for (int i = 0; i < 3; ++i) motion.rows[i] = at.own.turn_back(at.above.rows[i]);
-      motion.write(transforms + 16 * at.joint);
-      if (posed) write3(posed + 3 * at.joint, at.above.turn(at.rest) + at.above.offset);
-    }
+  GEOMOPS_INLINE void read(int64_t place, Joint<T>& joint) const {
+    for (int k = 0; k < 9; ++k) joint.rotation[k] = rotations[9 * place + k];
+    write3(joint.rest, read3<T>(rest + 3 * place));
   }
 };
 
 template <class T>
-void kinematic_chain(const Tensor& rotations, const Tensor& rest, const Tensor& links, const Tensor& posed,
-                     const Tensor& transforms) {
-  const Chain<T> chain(rotations, rest, links);
-  T *joints = posed.output<T>(), *motions = transforms.output<T>();
-  launch(
-      chain.items, 60.0 * chain.joints + 1,
-      GEOMOPS_BODY(int64_t item) { chain.pose(item, motions, joints); });
+void kinematic_chain(const Tensor& rotations, const Tensor& rest, const Tensor& links, const Tensor& levels,
+                     const Tensor& scratch, const Tensor& posed, const Tensor& transforms) {
+  const Chain<T> chain(links, levels, scratch);
+  const GivenJoints<T> given{rotations.data<T>(), rest.data<T>()};
+  T *positions = posed.output<T>(), *motions = transforms.output<T>();
+  chain.launch(
+      rest.items(2), 60, GEOMOPS_BODY(Team team, int64_t item) {
+        Joint<T>* all = chain.joints_of(team, item);
+        const int64_t first = item * chain.joints;
+        team.each(chain.joints, [&](int j) { given.read(first + j, all[j]); });
+        chain.compose(team, all);
+        chain.write(team, all, {}, positions + 3 * first, motions + 16 * first);
+      });
 }
 
-// `transforms` is scratch. `grad_transforms` holds the upstream gradient, and is used up.
 template <class T>
 void kinematic_chain_backward(const Tensor& rotations, const Tensor& rest, const Tensor& links,
-                              const Tensor& transforms, const Tensor& grad_posed,
+                              const Tensor& levels, const Tensor& scratch, const Tensor& grad_posed,
                               const Tensor& grad_transforms, const Tensor& grad_rotations,
                               const Tensor& grad_rest) {
-  const Chain<T> chain(rotations, rest, links);
-  const T* by_posed = grad_posed.data<T>();
-  T *motions = transforms.data<T>(), *by_motions = grad_transforms.data<T>(),
-    *by_rotations = grad_rotations.data<T>(), *by_rest = grad_rest.data<T>();
-  launch(
-      chain.items, 200.0 * chain.joints + 1, GEOMOPS_BODY(int64_t item) {
-        chain.pose(item, motions, nullptr);
-        for (int64_t step = chain.joints - 1; step >= 0; --step) {
-          const auto at = chain.link(item, step, motions);
-          const Motion<T> by = Motion<T>::read(by_motions + 16 * at.joint);
-          const Vec3<T> by_joint = by_posed ? read3<T>(by_posed + 3 * at.joint) : Vec3<T>{},
-                        by_own_offset = at.above.turn_back(by.offset);
-          for (int i = 0; i < 3; ++i) {
-            write3(by_rotations + 9 * at.joint + 3 * i,
-                   by.turn_back({at.above.rows[0][i], at.above.rows[1][i], at.above.rows[2][i]}) -
-                       at.rest * by_own_offset[i]);
-          }
-          write3(by_rest + 3 * at.joint,
-                 by_own_offset - at.own.turn_back(by_own_offset) + at.above.turn_back(by_joint));
-          if (at.parent < 0) continue;
-          Motion<T> by_parent = Motion<T>::read(by_motions + 16 * at.parent);
-          for (int i = 0; i < 3; ++i)
-            by_parent.rows[i] +=
-                at.own.turn(by.rows[i]) + at.own.offset * by.offset[i] + at.rest * by_joint[i];
-          by_parent.offset += by.offset + by_joint;
-          by_parent.write(by_motions + 16 * at.parent);
-        }
+  const Chain<T> chain(links, levels, scratch);
+  const GivenJoints<T> given{rotations.data<T>(), rest.data<T>()};
+  const T *by_posed = grad_posed.data<T>(), *by_transforms = grad_transforms.data<T>();
+  T *by_rotations = grad_rotations.output<T>(), *by_rest = grad_rest.output<T>();
+  chain.launch(
+      rest.items(2), 200, GEOMOPS_BODY(Team team, int64_t item) {
+        Joint<T>* all = chain.joints_of(team, item);
+        const int64_t first = item * chain.joints;
+        team.each(chain.joints, [&](int j) {
+          given.read(first + j, all[j]);
+          Chain<T>::read_upstream(by_posed, by_transforms, first + j, all[j]);
+        });
+        chain.compose(team, all);
+        chain.pull_back(team, all);
+        team.each(chain.joints, [&](int j) {
+          for (int k = 0; by_rotations && k < 9; ++k) by_rotations[9 * (first + j) + k] = all[j].rotation[k];
+          if (by_rest) write3(by_rest + 3 * (first + j), read3<T>(all[j].rest));
+        });
+      });
+}
+
+// Skeletons whose rotations come from an axis-angle pose, and whose rest positions are linear in the betas.
+template <class T>
+struct BodyJoints {
+  using Rotation = AxisAngleToMatrix<T>;
+  const T *pose, *betas, *pose_mean, *joint_template, *joint_basis;
+  int64_t joints, coefficients;
+
+  BodyJoints(const Tensor& pose_tensor, const Tensor& beta_tensor, const Tensor& mean_tensor,
+             const Tensor& template_tensor, const Tensor& basis_tensor)
+      : pose(pose_tensor.data<T>()),
+        betas(beta_tensor.data<T>()),
+        pose_mean(mean_tensor.data<T>()),
+        joint_template(template_tensor.data<T>()),
+        joint_basis(basis_tensor.data<T>()),
+        joints(template_tensor.size(0)),
+        coefficients(beta_tensor.size(-1)) {}
+
+  // An item's features are R - I of each joint but the first, and then its betas.
+  GEOMOPS_INLINE int64_t features() const { return 9 * (joints - 1) + coefficients; }
+
+  GEOMOPS_INLINE void axis_angle(int64_t item, int joint, T (&vector)[3]) const {
+    for (int k = 0; k < 3; ++k)
+      vector[k] = pose[3 * (item * joints + joint) + k] + (pose_mean ? pose_mean[3 * joint + k] : 0);
+  }
+
+  // Also calls more(joint), for whatever else a kernel reads.
+  template <class More>
+  GEOMOPS_INLINE void read(Team team, int64_t item, Joint<T>* all, More more) const {
+    // Whole warps take one kind of work each, so that both kinds run at once.
+    const int turns = round_up(joints, 32);
+    team.each(turns + joints, [&](int task) {
+      if (task < joints) {
+        T vector[3];
+        axis_angle(item, task, vector);
+        convert<Rotation>(vector, all[task].rotation);
+      } else if (task >= turns) {
+        const int joint = task - turns;
+        Vec3<T> sum{};
+        GEOMOPS_DEVICE_UNROLL(8)
+        for (int k = 0; k < int(coefficients); ++k)
+          sum += read3<T>(joint_basis + 3 * (k * joints + joint)) * betas[item * coefficients + k];
+        write3(all[joint].rest, sum + read3<T>(joint_template + 3 * joint));
+        more(joint);
+      }
+    });
+  }
+};
+
+template <class T>
+void body_skeleton(const Tensor& pose, const Tensor& betas, const Tensor& translation, const Tensor& pose_mean,
+                   const Tensor& joint_template, const Tensor& joint_basis, const Tensor& links,
+                   const Tensor& levels, const Tensor& scratch, const Tensor& features, const Tensor& posed,
+                   const Tensor& transforms) {
+  const Chain<T> chain(links, levels, scratch);
+  const BodyJoints<T> body(pose, betas, pose_mean, joint_template, joint_basis);
+  const T* shifts = translation.data<T>();
+  T *all_features = features.output<T>(), *positions = posed.output<T>(), *motions = transforms.output<T>();
+  chain.launch(
+      pose.items(1), 120 + 2 * body.coefficients, GEOMOPS_BODY(Team team, int64_t item) {
+        Joint<T>* all = chain.joints_of(team, item);
+        const Vec3<T> shift = shifts ? read3<T>(shifts + 3 * item) : Vec3<T>{};
+        const int64_t first = item * chain.joints;
+        const int turns = 9 * (chain.joints - 1);
+        body.read(team, item, all, [](int) {});
+        team.each(body.features(), [&](int i) {
+          all_features[item * body.features() + i] = i < turns ? all[1 + i / 9].rotation[i % 9] - (i % 9 % 4 == 0)
+                                                               : body.betas[item * body.coefficients + i - turns];
+        });
+        chain.compose(team, all);
+        chain.write(team, all, shift, positions + 3 * first, motions + 16 * first);
+      });
+}
+
+template <class T>
+void body_skeleton_backward(const Tensor& pose, const Tensor& betas, const Tensor& /* translation */,
+                            const Tensor& pose_mean, const Tensor& joint_template, const Tensor& joint_basis,
+                            const Tensor& links, const Tensor& levels, const Tensor& scratch,
+                            const Tensor& grad_features, const Tensor& grad_posed, const Tensor& grad_transforms,
+                            const Tensor& grad_pose, const Tensor& grad_betas, const Tensor& grad_translation) {
+  using Rotation = AxisAngleToMatrix<T>;
+  const Chain<T> chain(links, levels, scratch);
+  const BodyJoints<T> body(pose, betas, pose_mean, joint_template, joint_basis);
+  const T *by_features = grad_features.data<T>(), *by_posed = grad_posed.data<T>(),
+          *by_transforms = grad_transforms.data<T>();
+  T *by_pose = grad_pose.output<T>(), *by_betas = grad_betas.output<T>(), *by_shifts = grad_translation.output<T>();
+  chain.launch(
+      pose.items(1), 400 + 4 * body.coefficients, GEOMOPS_BODY(Team team, int64_t item) {
+        Joint<T>* all = chain.joints_of(team, item);
+        const int64_t first = item * chain.joints;
+        const auto by_feature = [&](int64_t i) { return by_features ? by_features[item * body.features() + i] : 0; };
+        body.read(team, item, all,
+                  [&](int j) { Chain<T>::read_upstream(by_posed, by_transforms, first + j, all[j]); });
+        team.each_sum<T, 3, 32>(
+            by_shifts ? 1 : 0,
+            [&](int, int lane, int stride, T* sums) {
+              for (int j = lane; j < chain.joints; j += stride)
+                write3(sums, read3<T>(sums) + all[j].by_posed + all[j].by_motion.offset);
+            },
+            [&](int, int axis, T total) { by_shifts[3 * item + axis] = total; });
+        chain.compose(team, all);
+        chain.pull_back(team, all);
+        team.each(by_pose ? kShares<Rotation> * chain.joints : 0, [&](int task) {
+          const int j = task / kShares<Rotation>;
+          T vector[3], by_rotation[9];
+          body.axis_angle(item, j, vector);
+          for (int k = 0; k < 9; ++k) by_rotation[k] = all[j].rotation[k] + (j ? by_feature(9 * (j - 1) + k) : 0);
+          pull_back<Rotation>(vector, by_rotation, task % kShares<Rotation>, by_pose + 3 * (first + j));
+        });
+        team.each_sum<T, 1, 8>(
+            by_betas ? body.coefficients : 0,
+            [&](int k, int lane, int stride, T* sum) {
+              for (int j = lane; j < chain.joints; j += stride)
+                *sum += dot(read3<T>(body.joint_basis + 3 * (k * body.joints + j)), read3<T>(all[j].rest));
+            },
+            [&](int k, int, T total) {
+              by_betas[item * body.coefficients + k] = total + by_feature(9 * (body.joints - 1) + k);
+            });
       });
 }
 
 GEOMOPS_REAL_KERNEL(convert_joints);
 GEOMOPS_REAL_KERNEL(kinematic_chain);
 GEOMOPS_REAL_KERNEL(kinematic_chain_backward);
+GEOMOPS_REAL_KERNEL(body_skeleton);
+GEOMOPS_REAL_KERNEL(body_skeleton_backward);
 
 }  // namespace geomops

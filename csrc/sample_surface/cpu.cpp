@@ -82,8 +82,8 @@ void sample_surface(const Tensor& vertices, const Tensor& areas, const Tensor& s
 }
 
 template <class T>
-void sample_surface_backward(const Tensor& upstream, const Tensor& faces, const Tensor& chosen,
-                             const Tensor& barycentric, const Tensor& grad_vertices) {
+void sample_surface_backward(const Tensor& upstream, const Tensor& faces, const Tensor& /* face_starts */,
+                             const Tensor& chosen, const Tensor& barycentric, const Tensor& grad_vertices) {
   const int32_t* corners = faces.data<int32_t>();
   const int64_t count = chosen.size(-1), size = grad_vertices.size(-2), *face_of = chosen.data<int64_t>();
   check_indices("faces", corners, faces.numel(), size);

@@ -228,20 +228,18 @@ template <class T>
 void skin(const Tensor& vertices, const Tensor& poses, const Tensor& weights, const Tensor& starts,
           const Tensor& columns, const Tensor& out) {
   const Rig<T> rig(vertices, poses, weights, starts, columns);
-  if (poses.size(2) == LinearBlend::kStored) return Skinning<LinearBlend, T>{rig}.forward(out.output<T>());
-  Skinning<DualQuaternionBlend, T>{rig}.forward(out.output<T>());
+  with_blend(poses, [&](auto blend) { Skinning<decltype(blend), T>{rig}.forward(out.output<T>()); });
 }
 
-// `grad_poses` is (parts, items, joints, size), to be summed over the parts. Here there is one.
 template <class T>
 void skin_backward(const Tensor& vertices, const Tensor& poses, const Tensor& weights, const Tensor& starts,
                    const Tensor& columns, const Tensor& upstream, const Tensor& grad_vertices,
-                   const Tensor& grad_poses, const Tensor& grad_weights) {
-  const auto run = [&](auto blend) {
+                   const Tensor& grad_poses, const Tensor& grad_weights, const Tensor& /* pose_scratch */,
+                   const Tensor& /* weight_scratch */) {
+  with_blend(poses, [&](auto blend) {
     Skinning<decltype(blend), T>{Rig<T>(vertices, poses, weights, starts, columns)}.backward(
         upstream.data<T>(), grad_vertices.output<T>(), grad_poses.data<T>(), grad_weights.output<T>());
-  };
-  poses.size(2) == LinearBlend::kStored ? run(LinearBlend{}) : run(DualQuaternionBlend{});
+  });
 }
 
 GEOMOPS_REAL_KERNEL(skin);

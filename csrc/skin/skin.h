@@ -79,6 +79,23 @@ GEOMOPS_INLINE V aligned(V weight, const Lane<V>* pose, const V (&pivot)[4]) {
                                                                                                : weight;
 }
 
+// Calls body with the blend that takes these poses.
+template <class Body>
+void with_blend(const Tensor& poses, Body body) {
+  poses.size(-2) == 4 ? body(LinearBlend{}) : body(DualQuaternionBlend{});
+}
+
+// The joint of the first of the largest weights.
+template <class T>
+struct Heaviest {
+  int joint = 0;
+  T weight = -kInfinity<T>;
+
+  GEOMOPS_INLINE void offer(int other, T other_weight) {
+    if (other_weight > weight) weight = other_weight, joint = other;
+  }
+};
+
 // Weights as compressed rows, or dense when there are no `starts`.
 template <class T>
 struct Rig {
@@ -96,7 +113,7 @@ struct Rig {
         columns(column_tensor.data<int32_t>()),
         items(vertex_tensor.size(0)),
         count(vertex_tensor.size(1)),
-        joints(pose_tensor.size(1)),
+        joints(pose_tensor.size(-3)),
         entries(weight_tensor.numel()),
         vertex_stride(vertex_tensor.stride(0)) {}
 
@@ -105,20 +122,19 @@ struct Rig {
   GEOMOPS_INLINE void for_entries(int64_t vertex, Body body) const {
     const int64_t begin = starts ? vmax(starts[vertex], 0) : vertex * joints,
                   end = starts ? vmin<int64_t>(starts[vertex + 1], entries) : begin + joints;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int64_t entry = begin; entry < end; ++entry) {
       const int64_t joint = starts ? uint32_t(columns[entry]) : entry - begin;
       if (joint < joints) body(entry, joint);
     }
   }
 
-  // The first of the largest weights.
-  GEOMOPS_INLINE int64_t heaviest_joint(int64_t vertex) const {
-    int64_t heaviest = 0;
-    T largest = -kInfinity<T>;
-    for_entries(vertex, [&](int64_t entry, int64_t joint) {
-      if (weights[entry] > largest) largest = weights[entry], heaviest = joint;
-    });
-    return heaviest;
+  GEOMOPS_INLINE int heaviest_joint(int64_t vertex) const {
+    Heaviest<T> heaviest;
+    for_entries(vertex, [&](int64_t entry, int joint) { heaviest.offer(joint, weights[entry]); });
+    return heaviest.joint;
   }
 };
 

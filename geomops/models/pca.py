@@ -21,6 +21,7 @@ from .._runtime.layout import difference
 from ..ops.basis_product import combine, project
 from ..prepared.base import builder, check_version
 from ..reference.face_geometry import safe_inverse
+from .devices import check_device
 from .eigenspace import by_block_krylov, from_gram, leading
 from .sample_stream import SampleStream, as_samples
 
@@ -40,9 +41,9 @@ class VersionedModule(torch.nn.Module):
 
     version: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.register_buffer("version", torch.tensor(STATE_VERSION))
+        self.register_buffer("version", torch.tensor(STATE_VERSION, device=device))
 
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
         if f"{prefix}version" in state:
@@ -62,7 +63,7 @@ class PCA(VersionedModule):
     def __init__(
         self, mean: Tensor, scale: Tensor, components: Tensor, variance: Tensor, total_variance: Tensor
     ) -> None:
-        super().__init__()
+        super().__init__(mean.device)
         check_shape("scale", scale, *mean.shape)
         check_shape("components", components, len(variance), *mean.shape)
         parts = {
@@ -174,9 +175,10 @@ class PCA(VersionedModule):
             self.variance <= torch.finfo(torch.float32).eps ** 2 * self.total_variance, 0
         )
 
-    def _arrays_for(self, x: Tensor) -> tuple[Any, ...]:
+    def _arrays_for(self, name: str, x: Tensor) -> tuple[Any, ...]:
         """The components, the mean and the scale, in the dtype that they share with x."""
         arrays = self.components, self.mean, self.scale
+        check_device(name, x, "the model", arrays[0].device)
         if x.dtype == arrays[0].dtype:
             return arrays
         return tuple(as_dtype(array, torch.promote_types(x.dtype, arrays[0].dtype)) for array in arrays)
@@ -188,21 +190,18 @@ class PCA(VersionedModule):
         likeliest such codes if several fit equally.
         """
         check_floating("samples", samples)
-        basis, mean, scale = self._arrays_for(samples)
+        basis, mean, scale = self._arrays_for("samples", samples)
         if mask is None:
             samples = samples if basis.dtype != torch.float64 else as_dtype(samples, basis.dtype)
             codes = project(samples, basis, mean, scale)
             return codes * safe_inverse(self._deviations()) if whiten else codes
         check_shape("samples", samples, ..., *mean.shape)
-        dims, deviations, offsets, basis = (
-            mean.dim(),
-            self._deviations(),
-            (samples - mean) * scale,
-            basis.flatten(1),
-        )
         check_tensor("mask", mask)
         if mask.dtype != torch.bool:
             raise TypeError(f"mask must be torch.bool, got {mask.dtype}")
+        check_device("mask", mask, "the model", mean.device)
+        dims, deviations, basis = mean.dim(), self._deviations(), basis.flatten(1)
+        offsets = (samples - mean) * scale
         expand_to("mask", mask, samples.shape)
         known = mask.expand(*mask.shape[:-dims], *self.mean.shape).flatten(-dims).unsqueeze(-1)
         system = (basis * deviations.unsqueeze(1)).T * known
@@ -214,7 +213,7 @@ class PCA(VersionedModule):
     def decode(self, codes: Tensor, *, whiten: bool = False) -> Tensor:
         """(..., K or fewer) codes to (..., *shape)."""
         check_floating("codes", codes)
-        basis, mean, scale = self._arrays_for(codes)
+        basis, mean, scale = self._arrays_for("codes", codes)
         codes, count = as_dtype(codes, basis.dtype), basis.shape[0]
         if codes.dim() == 0 or (used := codes.shape[-1]) > count:
             raise ValueError(f"codes must have shape (..., {count} or fewer), got {tuple(codes.shape)}")

@@ -86,7 +86,7 @@ class BilinearModel(VersionedModule):
     trajectories: Tensor
 
     def __init__(self, trajectories: Tensor, shapes: PCA) -> None:
-        super().__init__()
+        super().__init__(shapes.mean.device)
         check_floating("trajectories", trajectories)
         check_shape("trajectories", trajectories, "frames", "components")
         self.shapes = shapes

@@ -14,17 +14,17 @@ from .._runtime.checks import (
     check_floating,
     check_option,
     check_shape,
-    expand_to,
 )
 from ..files import PathLike
 from ..models.body_files import read_body_file
 from ..ops.basis_product import combine
-from ..ops.kinematics import axis_angle_to_matrix, kinematic_chain
-from ..ops.skin import skin
+from ..ops.body_skeleton import body_skeleton
+from ..ops.skin import skin_checked
 from ..prepared.base import Prepared, builder
 from ..prepared.skeleton import Skeleton
 from ..prepared.sparse_matrix import SparseMatrix
 from ..prepared.topology import as_faces
+from ..models.devices import check_device
 from .base import PreparedModule
 
 
@@ -48,6 +48,7 @@ def _constant(name: str, value: Any, *shape: Any) -> Tensor:
 
 
 _OF_VERTICES = "template", "basis", "joint_template", "joint_basis"
+_DERIVED = "weight_sums", "weight_error"
 
 
 class BodyArrays(Prepared):
@@ -59,7 +60,8 @@ class BodyArrays(Prepared):
     joint_basis: Tensor  # (K, J, 3)
     weights: SparseMatrix
     skeleton: Skeleton
-    identity: Tensor
+    weight_sums: Tensor  # (V, 1)
+    weight_error: float  # The largest distance of one of those from 1
     faces: Tensor | None
     pose_mean: Tensor | None
     hands_components: Tensor | None
@@ -67,15 +69,23 @@ class BodyArrays(Prepared):
 
     def _sources(self) -> dict[str, Any]:
         """A pickle holds the arrays of vertices with their last two axes flattened."""
-        return {name: x.flatten(-2) if name in _OF_VERTICES else x for name, x in self.__dict__.items()}
+        return {
+            name: x.flatten(-2) if name in _OF_VERTICES else x
+            for name, x in self.__dict__.items()
+            if name not in _DERIVED
+        }
 
-    def _rebuild(self, **sources: Any) -> None:
-        self._set(
-            **{
-                name: x.unflatten(-1, (x.shape[-1] // 3, 3)) if name in _OF_VERTICES else x
-                for name, x in sources.items()
-            }
-        )
+    def _rebuild(self, identity: Tensor | None = None, **sources: Any) -> None:
+        """Older pickles hold an `identity`, which nothing reads."""
+        for name in _OF_VERTICES:
+            sources[name] = sources[name].unflatten(-1, (sources[name].shape[-1] // 3, 3))
+        self._fill(**sources)
+
+    def _fill(self, **fields: Any) -> None:
+        self._set(**fields)
+        sums = self.weights.to("cpu").to_sparse_coo().to_dense().sum(1, keepdim=True)
+        error = float((sums - 1).abs().max()) if len(sums) else 0.0
+        self._set(weight_sums=sums.to(self.template), weight_error=error)
 
 
 class BodyModel(PreparedModule):
@@ -115,14 +125,13 @@ class BodyModel(PreparedModule):
             "hands_mean": (hands_mean, ...),
         }
         arrays = BodyArrays()
-        arrays._set(
+        arrays._fill(
             template=template.to(dtype, memory_format=torch.contiguous_format, copy=True),
             basis=torch.cat([poses, shapes], dim=-1).movedim(-1, 0).contiguous(),
             joint_template=(regressor @ template.double()).to(dtype),
             joint_basis=torch.einsum("jv,vck->kjc", regressor, shapes.double()).to(dtype).contiguous(),
             weights=SparseMatrix(_constant("weights", weights, count, joints)),
             skeleton=skeleton,
-            identity=torch.eye(3, dtype=dtype).flatten().repeat(joints - 1),
             faces=None if faces is None else as_faces(faces, count)[0].long(),
             **{
                 name: None if x is None else _constant(name, x, size).to(dtype)
@@ -184,51 +193,49 @@ class BodyModel(PreparedModule):
 
     def forward(self, betas: Tensor, pose: Tensor, translation: Tensor | None = None) -> Body:
         """Betas (..., K or fewer), an axis-angle pose (..., 3J) and a translation (..., 3). Batches broadcast."""
-        arrays, shapes = self.arrays, {}
-        for name, tensor, size in (
-            ("betas", betas, "K"),
-            ("pose", pose, 3 * self.num_joints),
-            ("translation", translation, 3),
-        ):
-            if tensor is not None or name != "translation":
-                check_floating(name, tensor)  # type: ignore[arg-type]
-                check_shape(name, tensor, ..., size)  # type: ignore[arg-type]
-                shapes[name] = tensor.shape[:-1]  # type: ignore[union-attr]
-        used, batch = betas.shape[-1], broadcast_batches(**shapes)
-        if used > self.num_betas:
-            raise ValueError(f"betas has {used} coefficients, but the model has {self.num_betas}")
-        dtype = accumulation_dtype(torch.promote_types(betas.dtype, pose.dtype))
-        betas, pose = (
-            expand_to(name, as_dtype(x, dtype), (*batch, x.shape[-1]))
-            for name, x in (("betas", betas), ("pose", pose))
+        arrays, skeleton = self.arrays, self.arrays.skeleton
+        betas, pose, translation = self._checked(betas, pose, translation)
+        dtype = pose.dtype
+        features, joints, transforms = body_skeleton(
+            pose,
+            betas,
+            translation,
+            None if arrays.pose_mean is None else as_dtype(arrays.pose_mean, dtype),
+            as_dtype(arrays.joint_template, dtype),
+            as_dtype(arrays.joint_basis, dtype),
+            skeleton.links,
+            skeleton.levels,
         )
-        if arrays.pose_mean is not None:
-            pose = pose + arrays.pose_mean.to(dtype)
-        rotations = axis_angle_to_matrix(pose.unflatten(-1, (self.num_joints, 3)))
-        features = torch.cat(
-            [rotations.flatten(-3)[..., 9:] - as_dtype(arrays.identity, dtype), betas], dim=-1
-        )
-        shaped = _blend(features, arrays.basis, arrays.template)
-        rest_joints = _blend(betas, arrays.joint_basis, arrays.joint_template)
-        joints, transforms = kinematic_chain(rotations, rest_joints, arrays.skeleton)
-        vertices = skin(shaped, transforms, arrays.weights, method=self.method)
-        if translation is None:
-            return Body(vertices, joints, transforms)
-        shift = translation.to(dtype).unsqueeze(-2)
-        return Body(
-            vertices + shift,
-            joints + shift,
-            transforms + torch.nn.functional.pad(shift.unsqueeze(-1), (3, 0, 0, 1)),
-        )
+        basis = arrays.basis if betas.shape[-1] == self.num_betas else arrays.basis[: features.shape[-1]]
+        shaped = combine(features, as_dtype(basis, dtype), as_dtype(arrays.template, dtype))
+        vertices = skin_checked(shaped, transforms, arrays.weights, self.method)
+        if translation is not None and arrays.weight_error > 4 * torch.finfo(dtype).eps:
+            vertices = torch.addcmul(vertices, self._unweighted_share(dtype), translation.unsqueeze(-2))
+        return Body(vertices, joints, transforms)
+
+    def _checked(self, betas: Tensor, pose: Tensor, translation: Tensor | None) -> list[Any]:
+        """The arguments with one batch shape and one dtype."""
+        given = [("betas", betas, "K"), ("pose", pose, 3 * self.num_joints)]
+        if translation is not None:
+            given.append(("translation", translation, 3))
+        device = self.arrays.template.device
+        for name, tensor, size in given:
+            check_floating(name, tensor)
+            check_shape(name, tensor, ..., size)
+            check_device(name, tensor, "the model", device)
+        dtype = torch.float64 if torch.float64 in (betas.dtype, pose.dtype) else torch.float32
+        tensors: list[Any] = [as_dtype(tensor, dtype) for _, tensor, _ in given]
+        if any(tensor.shape[:-1] != pose.shape[:-1] for tensor in tensors):
+            batch = broadcast_batches(**{name: tensor.shape[:-1] for name, tensor, _ in given})
+            tensors = [tensor.expand(*batch, -1) for tensor in tensors]
+        return [*tensors, None][:3]
+
+    def _unweighted_share(self, dtype: torch.dtype) -> Tensor:
+        """The share (V, 1) of a translation that each vertex does not get through its joints."""
+        if self.method == "linear":
+            return 1 - as_dtype(self.arrays.weight_sums, dtype)
+        # A blend of dual quaternions is normalised, so any weight at all carries the whole translation.
+        return (self.arrays.weights.rows.starts.diff() == 0).unsqueeze(1).to(dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_vertices} vertices, {self.num_joints} joints, {self.num_betas} betas"
-
-
-def _blend(coefficients: Tensor, basis: Tensor, template: Tensor) -> Tensor:
-    used, dtype = coefficients.shape[-1], coefficients.dtype
-    return combine(
-        coefficients,
-        as_dtype(basis if used == basis.shape[0] else basis[:used], dtype),
-        as_dtype(template, dtype),
-    )

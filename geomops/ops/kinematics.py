@@ -17,11 +17,12 @@ from .._runtime.checks import (
 )
 from .._runtime.layout import contiguous, packed
 from .._runtime.op import Op, Spec, Tensors
-from ..prepared.skeleton import Skeleton
+from ..prepared.skeleton import Skeleton, as_skeleton
 from ..reference import kinematics as reference
 from .point_queries import same_precision
 
-_CONVERTED_SIZES = {3: 9, 16: 8}
+_MOST_SHARED_JOINTS = 128  # A GPU works on a skeleton of up to so many joints in shared memory.
+_SCRATCH_PER_JOINT = 41  # The numbers in a Joint of csrc/kinematics/chain.h.
 
 
 class _Source(NamedTuple):
@@ -29,7 +30,7 @@ class _Source(NamedTuple):
 
 
 class _ConvertJoints(Op[_Source]):
-    """(..., 3) axis-angle vectors to (..., 9) matrices, or (..., 16) rigid matrices to dual quaternions."""
+    """(..., 3) axis-angle vectors to (..., 3, 3) matrices, or rigid (..., 4, 4) to (..., 2, 4) dual quaternions."""
 
     name = "convert_joints"
     Arguments = _Source
@@ -37,9 +38,9 @@ class _ConvertJoints(Op[_Source]):
     differentiable = batched = ("source",)
 
     def describe(self, a: _Source) -> Sequence[Spec]:
-        size = 16 if a.source.shape[-1:] == (16,) else 3
-        check_exact("source", a.source, accumulation_dtype(a.source.dtype), ..., size)
-        return (((*a.source.shape[:-1], _CONVERTED_SIZES[size]), a.source.dtype),)
+        given, found = ((4, 4), (2, 4)) if a.source.shape[-1:] == (4,) else ((3,), (3, 3))
+        check_exact("source", a.source, accumulation_dtype(a.source.dtype), ..., *given)
+        return (((*a.source.shape[: -len(given)], *found), a.source.dtype),)
 
     def kernel_inputs(self, a: _Source) -> Tensors:
         return packed(a.source), None
@@ -51,15 +52,28 @@ class _ConvertJoints(Op[_Source]):
         return found
 
     def formula(self, a: _Source, notes: Tensors) -> Tensors:
-        if a.source.shape[-1] == 16:
-            return (reference.dual_quaternions(a.source),)
-        return (reference.axis_angle_to_matrix(a.source).flatten(-2),)
+        if a.source.shape[-1] == 4:
+            return (reference.dual_quaternions(a.source.flatten(-2)).unflatten(-1, (2, 4)),)
+        return (reference.axis_angle_to_matrix(a.source),)
+
+
+def check_skeleton(links: Tensor, levels: Tensor) -> None:
+    check_exact("links", links, torch.int32, "J", 2)
+    check_exact("levels", levels, torch.int32, "depth + 1")
+
+
+def chain_scratch(like: Tensor, batch: Sequence[int], joints: int) -> Tensor | None:
+    """Working memory for skeletons that are too large for a GPU's shared memory."""
+    if joints <= _MOST_SHARED_JOINTS or not native.on_gpu(like):
+        return None
+    return like.new_empty((*batch, joints, _SCRATCH_PER_JOINT))
 
 
 class _ChainArguments(NamedTuple):
     rotations: Tensor
     joints: Tensor
     links: Tensor
+    levels: Tensor
 
 
 class _KinematicChain(Op[_ChainArguments]):
@@ -71,27 +85,23 @@ class _KinematicChain(Op[_ChainArguments]):
 
     def describe(self, a: _ChainArguments) -> Sequence[Spec]:
         dtype = accumulation_dtype(a.rotations.dtype)
-        check_exact("links", a.links, torch.int32, "J", 2)
+        check_skeleton(a.links, a.levels)
         check_exact("rotations", a.rotations, dtype, ..., a.links.shape[0], 3, 3)
         check_exact("joints", a.joints, dtype, *a.rotations.shape[:-1])
         return (a.joints.shape, dtype), ((*a.joints.shape[:-1], 4, 4), dtype)
 
     def kernel_inputs(self, a: _ChainArguments) -> Tensors:
-        return contiguous(*a)
+        return *contiguous(*a), chain_scratch(a.joints, a.joints.shape[:-2], a.links.shape[0])
 
     def backward(
         self, a: _ChainArguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]
     ) -> Tensors:
-        transforms, by_transforms = a.joints.new_empty((2, *a.joints.shape[:-1], 4, 4))
-        by_transforms.zero_() if gradients[1] is None else by_transforms.copy_(gradients[1])
-        found = self.new_gradients(a, (True, True))
-        native.run_native(
-            "kinematic_chain_backward", *contiguous(*a, transforms, gradients[0]), by_transforms, *found
-        )
+        found = self.new_gradients(a, needs)
+        native.run_native("kinematic_chain_backward", *self.kernel_inputs(a), *contiguous(*gradients), *found)
         return found
 
     def formula(self, a: _ChainArguments, notes: Tensors) -> Tensors:
-        return reference.chain_formula(*a)
+        return reference.chain_formula(a.rotations, a.joints, a.links)
 
 
 convert_joints, _kinematic_chain = _ConvertJoints(), _KinematicChain()
@@ -101,7 +111,7 @@ def axis_angle_to_matrix(axis_angle: Tensor) -> Tensor:
     """Rodrigues' formula, (..., 3) to (..., 3, 3). The values and all derivatives are exact at zero."""
     check_floating("axis_angle", axis_angle)
     check_shape("axis_angle", axis_angle, ..., 3)
-    return convert_joints(at_least_float32(axis_angle))[0].unflatten(-1, (3, 3))
+    return convert_joints(at_least_float32(axis_angle))[0]
 
 
 def kinematic_chain(rotations: Tensor, joints: Tensor, skeleton: Skeleton | Any) -> tuple[Tensor, Tensor]:
@@ -116,11 +126,12 @@ def kinematic_chain(rotations: Tensor, joints: Tensor, skeleton: Skeleton | Any)
         The posed joints (..., J, 3), and the rest-to-posed transforms (..., J, 4, 4) that `skin` takes.
     """
     check_floating("joints", joints)
-    links = (skeleton if isinstance(skeleton, Skeleton) else Skeleton(skeleton).to(joints.device)).links
+    skeleton = as_skeleton(skeleton, joints.device)
+    links = skeleton.links
     rotations = same_precision("rotations", rotations, "joints", joints)
     check_shape("rotations", rotations, ..., links.shape[0], 3, 3)
     check_shape("joints", joints, ..., links.shape[0], 3)
     if rotations.shape[:-1] != joints.shape:
         batch = broadcast_batches(rotations=rotations.shape[:-3], joints=joints.shape[:-2])
         rotations, joints = rotations.expand(*batch, -1, 3, 3), joints.expand(*batch, -1, 3)
-    return _kinematic_chain(rotations, at_least_float32(joints), links)
+    return _kinematic_chain(rotations, at_least_float32(joints), links, skeleton.levels)

@@ -11,7 +11,7 @@ from .._runtime.checks import accumulation_dtype, as_count, check_exact
 from .._runtime.layout import contiguous
 from .._runtime.op import Op, Spec, Tensors
 from ..prepared.topology import Topology
-from ..reference.sample_surface import choose, corner_rows, formula
+from ..reference.sample_surface import choose, formula
 from .face_geometry import face_areas
 from .laplacian_loss import widened
 
@@ -36,10 +36,9 @@ def _share_dtype(like: Tensor) -> torch.dtype:
 
 
 class _SampleSurface(Op[_Arguments]):
-    """On a GPU, torch's own scan, search and gather do the work."""
-
     name = "sample_surface"
     Arguments = _Arguments
+    kernel = native.Kernel(name, family=name)
     notes = ("face", "barycentric")
     differentiable = ("vertices",)
     batched = ("vertices", "areas", "shares", "offsets")
@@ -60,23 +59,13 @@ class _SampleSurface(Op[_Arguments]):
             )
         return ((*a.shares.shape, 3), dtype), (a.shares.shape, torch.int64), ((*a.shares.shape, 3), dtype)
 
-    def forward(self, a: _Arguments, results: Tensors) -> None:
-        if not native.on_gpu(a.vertices):
-            native.run_cpu("sample_surface", *contiguous(*a), *results)
-            return
-        notes = self.reference_notes(a)
-        for result, value in zip(results, (formula(a.vertices, _in_range(a), *notes), *notes), strict=True):
-            result.copy_(value)
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return contiguous(*a)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        found, (_, face, barycentric) = self.new_gradient("vertices", a.vertices), results
-        if native.on_gpu(a.vertices):
-            terms = (barycentric.unsqueeze(-1) * gradients[0].unsqueeze(-2)).flatten(-3, -2)
-            found.zero_().scatter_add_(-2, corner_rows(_in_range(a), face.clamp(0, len(a.faces) - 1)), terms)
-        else:
-            native.run_cpu(
-                "sample_surface_backward", *contiguous(gradients[0], a.faces, face, barycentric), found
-            )
+        found = self.new_gradient("vertices", a.vertices)
+        given = contiguous(gradients[0], a.faces, a.face_starts, *results[1:])
+        native.run(self.name, "sample_surface_backward", *given, found)
         return (found,)
 
     def reference_notes(self, a: _Arguments) -> Tensors:
@@ -84,11 +73,6 @@ class _SampleSurface(Op[_Arguments]):
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
         return (formula(a.vertices, a.faces, *notes),)
-
-
-def _in_range(a: _Arguments) -> Tensor:
-    """A bad index would stop the GPU for the whole process."""
-    return a.faces.clamp(0, a.vertices.shape[-2] - 1)
 
 
 sample_op = _SampleSurface()
@@ -99,7 +83,8 @@ def sample_surface(
 ) -> SurfaceSamples:
     """`count` points per mesh, uniform by area. They move with the vertices; the choice of faces is constant.
 
-    A packed topology adds an axis of meshes: the points are (..., meshes, N, 3).
+    A packed topology adds an axis of meshes: the points are (..., meshes, N, 3). A mesh without a finite,
+    positive area raises on CPU. On a GPU its points are NaN, and other meshes are not affected.
     """
     vertices, count = widened("vertices", vertices, topology), as_count("count", count)
     meshes, batch, device = len(topology.sizes), vertices.shape[:-2], vertices.device

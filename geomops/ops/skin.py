@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -24,12 +24,13 @@ from .kinematics import convert_joints
 from .point_queries import same_precision
 from .sparse_product import check_pattern
 
-_VERTICES_PER_PART = 128  # On CUDA, how many vertices one thread sums a pose's gradient over.
+_TILE_VERTICES, _TILE_ITEMS = 128, 4  # What a CUDA block takes at once; see csrc/skin/tile.h.
+_BLOCKS = 1024  # Enough to fill a GPU.
 
 
 class _Arguments(NamedTuple):
     vertices: Tensor
-    poses: Tensor  # (..., J, 16) matrices or (..., J, 8) dual quaternions.
+    poses: Tensor  # (..., J, 4, 4) matrices or (..., J, 2, 4) dual quaternions.
     weights: Tensor | None  # Dense; or else the three arrays of sparse rows.
     starts: Tensor | None
     columns: Tensor | None
@@ -47,10 +48,10 @@ class _Skin(Op[_Arguments]):
         dtype = accumulation_dtype(a.vertices.dtype)
         check_exact("vertices", a.vertices, dtype, ..., "V", 3)
         *batch, count, _ = a.vertices.shape
-        check_exact("poses", a.poses, dtype, *batch, "J", 8 if a.poses.shape[-1:] == (8,) else 16)
-        if not 0 < a.poses.shape[-2] < 2**24:
+        check_exact("poses", a.poses, dtype, *batch, "J", 2 if a.poses.shape[-2:] == (2, 4) else 4, 4)
+        if not 0 < a.poses.shape[-3] < 2**24:
             raise ValueError(f"there must be 1 to 2²⁴ joints, got poses of shape {tuple(a.poses.shape)}")
-        check_exact("weights", a.weights, dtype, count, a.poses.shape[-2])
+        check_exact("weights", a.weights, dtype, count, a.poses.shape[-3])
         if any((part is None) == (a.weights is None) for part in a[3:]):
             raise TypeError("skin takes either weights, or starts, columns and values")
         if a.starts is not None and a.columns is not None:
@@ -59,30 +60,35 @@ class _Skin(Op[_Arguments]):
         return ((a.vertices.shape, dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        vertices, poses = (
-            x if x.dim() == 3 else x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]) for x in a[:2]
-        )
+        vertices = a.vertices
+        if vertices.dim() != 3:
+            vertices = vertices.reshape(math.prod(vertices.shape[:-2]), *vertices.shape[-2:])
         if vertices.stride()[1:] != (3, 1):
             vertices = packed(vertices)  # Vertices that were only expanded stay shared.
-        return vertices, *contiguous(poses, a.values if a.weights is None else a.weights, a.starts, a.columns)
+        weights = a.values if a.weights is None else a.weights
+        return vertices, *contiguous(a.poses, weights, a.starts, a.columns)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        by_vertices, _, by_weights = self.new_gradients(a, (needs[0], False, needs[2]))
-        count = -(-a.vertices.shape[-2] // _VERTICES_PER_PART) if native.on_gpu(a.vertices) else 1
-        parts = a.poses.new_empty((count, *a.poses.shape)) if needs[1] else None
-        native.run_native(
-            "skin_backward",
-            *self.kernel_inputs(a),
-            gradients[0].contiguous(),
-            by_vertices,
-            parts,
-            by_weights,
-        )
-        return by_vertices, None if parts is None else parts.sum(0) if count != 1 else parts[0], by_weights
+        inputs, found = self.kernel_inputs(a), self.new_gradients(a, needs)
+        scratch = _partial_sums(inputs[0], found[1], found[2]) if native.on_gpu(a.vertices) else (None, None)
+        native.run_native("skin_backward", *inputs, gradients[0].contiguous(), *found, *scratch)
+        return found
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
-        weights = dense_weights(*a[3:], a.poses.shape[-2]) if a.weights is None else a.weights  # type: ignore[arg-type]
-        return (formula(a.vertices, a.poses, weights),)
+        weights = dense_weights(*a[3:], a.poses.shape[-3]) if a.weights is None else a.weights  # type: ignore[arg-type]
+        return (formula(a.vertices, a.poses.flatten(-2), weights),)
+
+
+def _partial_sums(vertices: Tensor, by_poses: Tensor | None, by_weights: Tensor | None) -> Tensors:
+    """Room for the GPU to sum the poses' gradient over parts of the vertices, and the weights' over parts of the batch."""
+    items, count, _ = vertices.shape
+    tiles, groups = -(-count // _TILE_VERTICES) or 1, -(-items // _TILE_ITEMS) or 1
+    vertex_parts = min(tiles, -(-_BLOCKS // groups) if by_weights is None else _BLOCKS)
+    item_parts = min(groups, -(-_BLOCKS // tiles))
+    return (
+        None if by_poses is None else vertices.new_empty((vertex_parts, by_poses.numel())),
+        None if by_weights is None else vertices.new_empty((item_parts, by_weights.numel())),
+    )
 
 
 _skin = _Skin()
@@ -108,18 +114,20 @@ def skin(
     check_shape("vertices", vertices, ..., "V", 3)
     transforms = same_precision("transforms", transforms, "vertices", vertices)
     check_shape("transforms", transforms, ..., "J", 4, 4)
-    vertices, poses = at_least_float32(vertices), transforms.flatten(-2)
+    vertices, sizes = at_least_float32(vertices), (vertices.shape[-2], transforms.shape[-3])
+    if not isinstance(weights, SparseMatrix):
+        weights = same_precision("weights", weights, "vertices", vertices)
+    if weights.shape != sizes:
+        raise ValueError(f"weights must have shape (V, J) = {sizes}, got {tuple(weights.shape)}")
+    return skin_checked(vertices, transforms, weights, method)
+
+
+def skin_checked(vertices: Tensor, transforms: Tensor, weights: Tensor | SparseMatrix, method: str) -> Tensor:
+    """`skin` of arguments that have the right shapes, and one dtype of at least float32."""
+    poses = transforms if method == "linear" else convert_joints(transforms)[0]
+    if vertices.shape[:-2] != poses.shape[:-3]:
+        batch = broadcast_batches(vertices=vertices.shape[:-2], transforms=poses.shape[:-3])
+        vertices, poses = vertices.expand(*batch, -1, 3), poses.expand(*batch, -1, -1, 4)
     if isinstance(weights, SparseMatrix):
-        rows: tuple[Any, ...] = None, *weights.rows.arguments(vertices)
-    else:
-        rows = same_precision("weights", weights, "vertices", vertices), None, None, None
-    if tuple(weights.shape) != (vertices.shape[-2], poses.shape[-2]):
-        raise ValueError(
-            f"weights must have shape (V, J) = {vertices.shape[-2], poses.shape[-2]}, got {tuple(weights.shape)}"
-        )
-    if method == "dual_quaternion":
-        poses = convert_joints(poses)[0]
-    if vertices.shape[:-2] != poses.shape[:-2]:
-        batch = broadcast_batches(vertices=vertices.shape[:-2], transforms=poses.shape[:-2])
-        vertices, poses = vertices.expand(*batch, -1, 3), poses.expand(*batch, -1, -1)
-    return _skin(vertices, poses, *rows)[0]
+        return _skin(vertices, poses, None, *weights.rows.arguments(vertices))[0]
+    return _skin(vertices, poses, weights, None, None, None)[0]

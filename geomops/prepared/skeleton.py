@@ -1,11 +1,13 @@
 """The tree of a kinematic chain."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime.checks import as_tensor, check_integer, check_shape
+from .._runtime.native import signature
 from .base import Prepared, builder
 
 
@@ -13,7 +15,8 @@ class Skeleton(Prepared):
     """Each joint's parent, in any order. Joint 0 is the root, whatever its entry; -1 marks further roots."""
 
     parents: Tensor  # (J,) int64, with -1 at each root
-    links: Tensor  # (J, 2) int32: (joint, parent), with parents first
+    links: Tensor  # (J, 2) int32: (joint, parent) in breadth-first order, so siblings are neighbours
+    levels: Tensor  # (depth + 1,) int32: where the links of each depth start, and then J
 
     def __init__(self, parents: Any) -> None:
         self._rebuild(parents=parents)
@@ -26,7 +29,7 @@ class Skeleton(Prepared):
         given = as_tensor(parents)
         check_integer("parents", given)
         check_shape("parents", given, "J")
-        above, order = [-1, *given.tolist()[1:]], [-1]
+        above = [-1, *given.tolist()[1:]]
         children: dict[int, list[int]] = {}
         for joint, parent in enumerate(above):
             if not -1 <= parent < len(given) or not len(given):
@@ -34,12 +37,38 @@ class Skeleton(Prepared):
                     f"parents gives joint {joint} the parent {parent}, but there are {len(given)} joints"
                 )
             children.setdefault(parent, []).append(joint)
-        for joint in order:
-            order.extend(children.pop(joint, ()))
+        order, levels, level = [], [0], [-1]
+        while level := [child for joint in level for child in children.pop(joint, ())]:
+            order += level
+            levels.append(len(order))
         if children:
             raise ValueError(f"parents has a cycle: joint {min(children)} never leads to a root")
-        links = [[joint, above[joint]] for joint in order[1:]]
+        links = [[joint, above[joint]] for joint in order]
         self._set(
             parents=torch.tensor(above, device=given.device),
             links=torch.tensor(links, dtype=torch.int32, device=given.device),
+            levels=torch.tensor(levels, dtype=torch.int32, device=given.device),
         )
+
+
+# A copy to a GPU waits for it, so each is made once. None is freed, since a CUDA graph may point to it.
+_kept: dict[Hashable, Skeleton] = {}
+_MOST_KEPT = 1024
+
+
+def as_skeleton(skeleton: Any, device: torch.device) -> Skeleton:
+    """A Skeleton as it is, or one on `device` from the parents."""
+    return skeleton if isinstance(skeleton, Skeleton) else _from_parents(skeleton, device)
+
+
+@builder
+def _from_parents(parents: Any, device: torch.device) -> Skeleton:
+    given = as_tensor(parents)
+    check_integer("parents", given)
+    check_shape("parents", given, "J")
+    key = device, *given.tolist()
+    skeleton = _kept.get(key) or Skeleton(given).to(device)
+    # The tensors of a tracer or a transform have no signature, and must not outlive it.
+    if len(_kept) < _MOST_KEPT and signature((skeleton.links,)):
+        _kept[key] = skeleton
+    return skeleton

@@ -74,3 +74,22 @@ def kinematic_chain(rotations: Tensor, joints: Tensor, skeleton: Skeleton) -> tu
     """`geomops.kinematic_chain` in plain PyTorch."""
     dtype = accumulation_dtype(joints.dtype)
     return chain_formula(rotations.to(dtype), joints.to(dtype), skeleton.links)
+
+
+def body_skeleton(
+    pose: Tensor,
+    betas: Tensor,
+    translation: Tensor | None,
+    joint_template: Tensor,
+    joint_basis: Tensor,
+    links: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The coefficients of a body's blend shapes, its posed joints, and its transforms."""
+    rotations = axis_angle_to_matrix(pose.unflatten(-1, (links.shape[0], 3)))
+    bends = rotations[..., 1:, :, :] - torch.eye(3, dtype=pose.dtype, device=pose.device)
+    rest = joint_template + (betas[..., None, None] * joint_basis[: betas.shape[-1]]).sum(-3)
+    posed, transforms = chain_formula(rotations, rest, links)
+    if translation is not None:
+        shift = translation.unsqueeze(-2)
+        posed, transforms = posed + shift, transforms + pad(shift.unsqueeze(-1), (3, 0, 0, 1))
+    return torch.cat([bends.flatten(-3), betas], dim=-1), posed, transforms

@@ -2,6 +2,8 @@ import torch
 
 import geomops
 from geomops.ops.basis_product import combine, project
+from geomops.ops.body_skeleton import body_skeleton
+from geomops.reference import kinematics
 from geomops.reference.basis_product import basis_product
 
 from .case import Case, normal, uniform
@@ -63,7 +65,37 @@ def in_basis(projects, shape, count, main=False):
     )
 
 
+def body_arrays():
+    weights = normal(VERTICES, JOINTS).softmax(1)
+    arrays = normal(VERTICES, 3), normal(VERTICES, 3, 4), 0.1 * normal(VERTICES, 3, 9 * JOINTS - 9), weights.T
+    return geomops.nn.BodyModel(*arrays, [-1, 3, 0, 0, 3], weights, pose_mean=normal(3 * JOINTS)).arrays
+
+
+def posed_skeleton(api, arrays, pose, betas, translation):
+    dtype = torch.promote_types(pose.dtype, torch.float32)
+    pose, betas, translation, mean, template, basis = (
+        x.to(dtype) for x in (pose, betas, translation, arrays.pose_mean, arrays.joint_template, arrays.joint_basis)
+    )
+    links, levels = arrays.skeleton.links, arrays.skeleton.levels
+    if api is geomops:
+        found = body_skeleton(pose, betas, translation, mean, template, basis, links, levels)
+    else:
+        found = kinematics.body_skeleton(pose + mean, betas, translation, template, basis, links)
+    features, posed, transforms = found
+    # The suite expects each result to depend on every input, and the first one on the root.
+    return transforms, posed, features + translation[..., :1]
+
+
 CASES = [
+    Case(
+        "body_skeleton",
+        "translated",
+        lambda batch: [normal(*batch, 3 * JOINTS), normal(*batch, 3), normal(*batch, 3)],
+        posed_skeleton,
+        body_arrays,
+        cuda_module=True,
+        main=True,
+    ),
     in_basis(True, (29, 3), 7, main=True),
     in_basis(False, (71,), 5),
     skinning("linear", sparse=True),
