@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .._runtime.checks import as_dtype
+
 
 def basis_product(
     x: Tensor,
@@ -13,19 +15,25 @@ def basis_product(
     divide: bool,
     out: Tensor,
 ) -> None:
-    rows, apply_scale = basis.flatten(1), torch.div if divide else torch.mul
-    items = (out if projects else x).shape[:-1].numel()
+    apply_scale, items = torch.div if divide else torch.mul, (out if projects else x).shape[:-1].numel()
+    if scale is not None and basis.shape[0] < items:  # The basis is then smaller than the samples.
+        basis, scale = apply_scale(basis, scale), None
+    rows = basis.flatten(1)
     codes_shape, samples_shape = (items, rows.shape[0]), (items, rows.shape[1])
     # Calls with `out` keep their precision under autocast.
     if projects:
-        x = x.to(basis.dtype) if mean is None else x - mean
+        x = as_dtype(x, basis.dtype) if mean is None else x - mean
         x = x if scale is None else apply_scale(x, scale)
-        torch.mm(x.reshape(samples_shape), rows.T, out=out.view(codes_shape))
+        torch.mm(_shaped(x, samples_shape), rows.T, out=_shaped(out, codes_shape))
     elif mean is not None and scale is None:
-        torch.addmm(mean.flatten(), x.view(codes_shape), rows, out=out.view(samples_shape))
+        torch.addmm(mean.flatten(), _shaped(x, codes_shape), rows, out=_shaped(out, samples_shape))
     else:
-        torch.mm(x.view(codes_shape), rows, out=out.view(samples_shape))
-        if scale is not None:
+        torch.mm(_shaped(x, codes_shape), rows, out=_shaped(out, samples_shape))
+        if scale is not None and mean is not None:
+            (torch.addcdiv if divide else torch.addcmul)(mean, out, scale, out=out)
+        elif scale is not None:
             apply_scale(out, scale, out=out)
-        if mean is not None:
-            out.add_(mean)
+
+
+def _shaped(x: Tensor, shape: tuple[int, int]) -> Tensor:
+    return x if x.shape == shape else x.view(shape)

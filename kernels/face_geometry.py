@@ -10,7 +10,7 @@ from torch import Tensor
 from .launch import block_range, ceil_div, exact_sqrt, launch
 from .sparse_product import PLAIN, sparse_product
 
-HALF_COTANGENTS, NORMAL, AREA_VECTOR, AREA = map(tl.constexpr, range(4))
+HALF_COTANGENTS, NORMAL, AREA = map(tl.constexpr, range(3))
 _FACES_PER_PROGRAM = 128
 
 
@@ -57,9 +57,22 @@ def _max_abs(a: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def load_corner(vertices: tl.tensor, vertex_count: tl.tensor, address: tl.tensor, live: tl.tensor) -> tl.tuple:
+def load_corner(
+    vertices: tl.tensor, vertex_count: tl.tensor, address: tl.tensor, live: tl.tensor
+) -> tl.tuple:
     index = tl.load(address, mask=live, other=0).to(tl.int64)
     return load_vector(vertices + 3 * index, live & (index >= 0) & (index < vertex_count))
+
+
+@triton.jit
+def _cross_of_shorter(side: tl.tuple, length: tl.tuple) -> tl.tuple:
+    """The two shorter sides give a needle's area without cancellation."""
+    longest = _max_abs(length)
+    first, second = length[0] == longest, length[1] == longest
+    return _cross(
+        _select(first, side[1], _select(second, side[2], side[0])),
+        _select(first, side[2], _select(second, side[0], side[1])),
+    )
 
 
 @triton.jit
@@ -91,12 +104,7 @@ def _faces(
         scaled_by(plus(b, a, -1), inverse_size),
     )
     square = _dot(side[0], side[0]), _dot(side[1], side[1]), _dot(side[2], side[2])
-    longest = _max_abs(square)
-    first, second = square[0] == longest, square[1] == longest
-    cross = _cross(
-        _select(first, side[1], _select(second, side[2], side[0])),
-        _select(first, side[2], _select(second, side[0], side[1])),
-    )
+    longest, cross = _max_abs(square), _cross_of_shorter(side, square)
     doubled_area = exact_sqrt(_dot(cross, cross)) + 0 * (square[0] + square[1])
     doubled_area = tl.where(doubled_area <= 4 * EPSILON * longest, 0, doubled_area)
     inverse_area = tl.where(doubled_area == 0, 0, 1 / doubled_area)
@@ -108,8 +116,6 @@ def _faces(
     if upstream is None:
         if QUANTITY == AREA:
             tl.store(out + index, doubled_area * size * size / 2, mask=live)
-        elif QUANTITY == AREA_VECTOR:
-            store_vector(out + 3 * index, scaled_by(cross, size * size / 2), live)
         elif QUANTITY == NORMAL:
             store_vector(out + 3 * index, normal, live)
         else:
@@ -117,8 +123,6 @@ def _faces(
     else:
         if QUANTITY == AREA:
             by_cross = scaled_by(normal, tl.load(upstream + index, mask=live, other=0) * size / 2)
-        elif QUANTITY == AREA_VECTOR:
-            by_cross = scaled_by(load_vector(upstream + 3 * index, live), size / 2)
         else:
             g = scaled_by(load_vector(upstream + 3 * index, live), inverse_size * inverse_area)
             if QUANTITY == NORMAL:
@@ -134,27 +138,128 @@ def _faces(
 
 
 @triton.jit
-def _units(
-    vectors: tl.tensor, upstream: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    index = block_range(tl.program_id(0), BLOCK)
-    vector = load_vector(vectors + 3 * index, index < count)
+def _unit(vector: tl.tuple) -> tl.tuple:
+    """The direction, and one over the length. Both are zero for a zero vector."""
     size = _max_abs(vector)
     shrink = tl.where(size == 0, 0, 1 / size)
     scaled = scaled_by(vector, shrink)
     inverse = tl.where(size == 0, 0, 1 / exact_sqrt(_dot(scaled, scaled)))
-    result = scaled_by(scaled, inverse)
-    if upstream is not None:
-        g = load_vector(upstream + 3 * index, index < count)
-        result = scaled_by(plus(g, result, -_dot(result, g)), inverse * shrink)
-    store_vector(out + 3 * index, result, index < count)
+    return scaled_by(scaled, inverse), inverse * shrink
 
 
-def unit_vectors(vectors: Tensor, upstream: Tensor | None, out: Tensor) -> None:
-    count = vectors.numel() // 3
-    launch(
-        _units, ceil_div(count, _FACES_PER_PROGRAM), vectors, upstream, out, count, BLOCK=_FACES_PER_PROGRAM
+@triton.jit(do_not_specialize=["count"])
+def _unit_gradients(
+    vectors: tl.tensor, upstream: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    index = block_range(tl.program_id(0), BLOCK)
+    unit, inverse = _unit(load_vector(vectors + 3 * index, index < count))
+    g = load_vector(upstream + 3 * index, index < count)
+    store_vector(out + 3 * index, scaled_by(plus(g, unit, -_dot(unit, g)), inverse), index < count)
+
+
+@triton.jit(do_not_specialize=["vertex_count", "face_count", "entries", "items"])
+def _around_vertices(
+    vertices: tl.tensor,
+    faces: tl.tensor,
+    corner_starts: tl.tensor,
+    corner_columns: tl.tensor,
+    by_sums: tl.tensor,
+    normals: tl.tensor,
+    out: tl.tensor,
+    vertex_count: tl.tensor,
+    face_count: tl.tensor,
+    entries: tl.tensor,
+    items: tl.tensor,
+    ITEMS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    """Sums the cross products of each vertex's faces, SLOTS at a time. With `by_sums`, the gradient of that."""
+    blocks = tl.cdiv(vertex_count, BLOCK)
+    vertex = block_range(tl.program_id(0) % blocks, BLOCK)[None, :, None]
+    item = block_range(tl.program_id(0) // blocks, ITEMS)[None, None, :]
+    base, live = tl.minimum(item, items - 1) * vertex_count * 3, vertex < vertex_count
+    first = tl.load(corner_starts + vertex, mask=live, other=0)
+    end = tl.load(corner_starts + vertex + 1, mask=live, other=0)
+    length = tl.where((first < 0) | (end < first) | (end > entries), 0, end - first)
+    own = load_vector((vertices if by_sums is None else by_sums) + base + 3 * vertex, live)
+    zeros = tl.zeros((SLOTS, BLOCK, ITEMS), out.dtype.element_ty)
+    total = zeros, zeros, zeros
+    for step in range(0, tl.max(length), SLOTS):
+        slot = step + tl.arange(0, SLOTS)[:, None, None]
+        corner = tl.load(corner_columns + first + slot, mask=slot < length, other=-1)
+        valid, place = (corner >= 0) & (corner // 3 < face_count), corner % 3
+        ahead, behind = (
+            faces + corner + tl.where(place == 2, -2, 1),
+            faces + corner + tl.where(place == 0, 2, -1),
+        )
+        b = load_corner(vertices + base, vertex_count, ahead, valid)
+        c = load_corner(vertices + base, vertex_count, behind, valid)
+        if by_sums is None:
+            side = plus(c, b, -1), plus(own, c, -1), plus(b, own, -1)
+            term = _cross_of_shorter(
+                side, (_dot(side[0], side[0]), _dot(side[1], side[1]), _dot(side[2], side[2]))
+            )
+        else:
+            by_cross = plus(own, load_corner(by_sums + base, vertex_count, ahead, valid), 1)
+            by_cross = plus(by_cross, load_corner(by_sums + base, vertex_count, behind, valid), 1)
+            term = _cross(by_cross, plus(c, b, -1))
+        total = _select(slot < length, plus(total, term, 1), total)
+    sums = (
+        tl.sum(total[0], 0, keep_dims=True),
+        tl.sum(total[1], 0, keep_dims=True),
+        tl.sum(total[2], 0, keep_dims=True),
     )
+    store_vector(out + base + 3 * vertex, sums, live & (item < items))
+    if normals is not None:
+        store_vector(normals + base + 3 * vertex, _unit(sums)[0], live & (item < items))
+
+
+TUNE = {"ITEMS": 1, "BLOCK": 128, "SLOTS": 1, "num_warps": 4}
+
+
+def _run_vertices(
+    mesh: tuple[Tensor, ...], by_sums: Tensor | None, normals: Tensor | None, out: Tensor
+) -> None:
+    vertices, faces, _, corner_columns = mesh
+    count, items = vertices.shape[-2], math.prod(vertices.shape[:-2])
+    programs = ceil_div(count, TUNE["BLOCK"]) * ceil_div(items, TUNE["ITEMS"])
+    sizes = count, faces.shape[0], corner_columns.shape[0], items
+    launch(_around_vertices, programs, *mesh, by_sums, normals, out, *sizes, **TUNE)
+
+
+def vertex_normals(
+    vertices: Tensor,
+    faces: Tensor,
+    corner_starts: Tensor,
+    corner_columns: Tensor,
+    normals: Tensor,
+    sums: Tensor,
+) -> None:
+    _run_vertices((vertices, faces, corner_starts, corner_columns), None, normals, sums)
+
+
+def vertex_normals_backward(
+    vertices: Tensor,
+    faces: Tensor,
+    corner_starts: Tensor,
+    corner_columns: Tensor,
+    sums: Tensor,
+    upstream: Tensor,
+    by_sums: Tensor,
+    out: Tensor,
+) -> None:
+    count = sums.numel() // 3
+    launch(
+        _unit_gradients,
+        ceil_div(count, _FACES_PER_PROGRAM),
+        sums,
+        upstream,
+        by_sums,
+        count,
+        BLOCK=_FACES_PER_PROGRAM,
+    )
+    _run_vertices((vertices, faces, corner_starts, corner_columns), by_sums, None, out)
 
 
 def _run_faces(vertices: Tensor, faces: Tensor, quantity: int, upstream: Tensor | None, out: Tensor) -> None:

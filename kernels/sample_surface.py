@@ -154,7 +154,9 @@ def _spread(
         row = surface // meshes * vertex_count + tl.where(valid, corner, 0)
         term = gradient * tl.load(barycentric + 3 * sample + k, mask=own < count, other=0)
         if places is None:
-            tl.atomic_add(out + 3 * row + axis, term.to(out.dtype.element_ty), mask=live & valid, sem="relaxed")
+            tl.atomic_add(
+                out + 3 * row + axis, term.to(out.dtype.element_ty), mask=live & valid, sem="relaxed"
+            )
         else:
             tl.store(out + 9 * sample + 3 * k + axis, tl.where(valid, term, 0), mask=live)
             tl.store(places + 3 * sample + k, row, mask=own < count)

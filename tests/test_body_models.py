@@ -189,7 +189,8 @@ def test_transforms_at_an_odd_address(device_backend):
 @pytest.mark.parametrize("shape", ["rope", "star", "random"])
 def test_skeletons_of_every_shape_and_size(device_backend, joints, shape):
     parents = [
-        {"rope": joint - 1, "star": 0, "random": int(torch.randint(-1, joint, ()))}[shape] for joint in range(joints)
+        {"rope": joint - 1, "star": 0, "random": int(torch.randint(-1, joint, ()))}[shape]
+        for joint in range(joints)
     ]
 
     def one_joint_at_a_time(rotations, rest):
@@ -205,7 +206,9 @@ def test_skeletons_of_every_shape_and_size(device_backend, joints, shape):
         return posed, transforms[..., :3, :3]
 
     inputs = rigid(3, joints)[..., :3, :3], torch.randn(3, joints, 3)
-    assert_matches_reference(ours, one_joint_at_a_time, [device_backend.tensor(x, torch.float64) for x in inputs])
+    assert_matches_reference(
+        ours, one_joint_at_a_time, [device_backend.tensor(x, torch.float64) for x in inputs]
+    )
 
 
 @pytest.mark.parametrize("joints", [1, 33, 129])
@@ -240,7 +243,9 @@ def test_an_argument_on_another_device_is_named(name):
 
 
 def test_parents_are_prepared_once_for_each_device():
-    first, again = (as_skeleton(parents, torch.device("cpu")) for parents in ([-1, 0, 1], np.array([-1, 0, 1])))
+    first, again = (
+        as_skeleton(parents, torch.device("cpu")) for parents in ([-1, 0, 1], np.array([-1, 0, 1]))
+    )
     assert first is again
     assert as_skeleton([-1, 0, 0], torch.device("cpu")).parents.tolist() == [-1, 0, 0]
     assert as_skeleton([-1, 0, 1], torch.device("meta")).links.is_meta

@@ -53,7 +53,13 @@ def body(setting, name, batch):
     def smplx():
         from smplx.lbs import lbs
 
-        arrays = template, shapes, poses.flatten(0, 1).T.contiguous(), regressor, Parents(parents, template.device)
+        arrays = (
+            template,
+            shapes,
+            poses.flatten(0, 1).T.contiguous(),
+            regressor,
+            Parents(parents, template.device),
+        )
         return lambda betas, pose, shift: lbs(betas, pose, *arrays, weights)[0] + shift.unsqueeze(1)
 
     prepare = {
@@ -61,7 +67,11 @@ def body(setting, name, batch):
         "smplx": smplx,
         "smplx, compiled": lambda: compiled(smplx()),
     }
-    inputs = [setting.normal(batch, betas), 0.4 * setting.normal(batch, 3 * len(parents)), setting.normal(batch, 3)]
+    inputs = [
+        setting.normal(batch, betas),
+        0.4 * setting.normal(batch, 3 * len(parents)),
+        setting.normal(batch, 3),
+    ]
     floor = nbytes(poses, shapes) + batch * nbytes(template), 2 * batch * (poses.numel() + shapes.numel())
     return Problem(inputs, prepare, (floor, floor), tolerance=1e-5)
 
@@ -80,11 +90,15 @@ def quaternion_blend(vertices, transforms, weights):
     skew = (turn - turn.mT).flatten(-2)
     axis = torch.stack([skew[..., 7], skew[..., 2], skew[..., 3]], -1)
     symmetric = turn + turn.mT + (1 - trace).unsqueeze(-1) * torch.eye(3, device=turn.device)
-    outer = torch.cat([torch.cat([1 + trace, axis], -1).unsqueeze(-2), torch.cat([axis.unsqueeze(-1), symmetric], -1)], -2)
+    outer = torch.cat(
+        [torch.cat([1 + trace, axis], -1).unsqueeze(-2), torch.cat([axis.unsqueeze(-1), symmetric], -1)], -2
+    )
     largest = outer.diagonal(dim1=-2, dim2=-1).argmax(-1)
     real = functional.normalize(outer.take_along_dim(largest[..., None, None], -2).squeeze(-2), dim=-1)
     w, xyz = real.split([1, 3], -1)
-    poses = torch.cat([real, -(half * xyz).sum(-1, keepdim=True), half * w + torch.linalg.cross(half, xyz)], -1)
+    poses = torch.cat(
+        [real, -(half * xyz).sum(-1, keepdim=True), half * w + torch.linalg.cross(half, xyz)], -1
+    )
     opposite = (real.detach() @ real.detach().mT < 0)[:, weights.argmax(1)]
     blend = torch.where(opposite, -weights, weights) @ poses
     w, xyz, dual_w, dual = (blend / blend[..., :4].norm(dim=-1, keepdim=True)).split([1, 3, 1, 3], -1)

@@ -101,16 +101,18 @@ void launch_teams(int64_t count, size_t scratch_bytes, double /* cycles */, cons
   if (context.device < 0) {
     std::vector<char> scratch(scratch_bytes);
     for (int64_t i = count - 1; i >= 0; --i) {
-      std::fill(scratch.begin(), scratch.end(), -1);  // Numbers that are read before they are written are NaN.
+      std::fill(scratch.begin(), scratch.end(),
+                -1);  // Numbers that are read before they are written are NaN.
       body(Team{scratch.data()}, i);
     }
   } else if (count > 0) {
     check_cuda(cudaSetDevice(context.device));
     if (scratch_bytes > 48 << 10) {
-      check_cuda(cudaFuncSetAttribute(each_team<Threads, Teams, Body>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      kMostScratch));
+      check_cuda(cudaFuncSetAttribute(each_team<Threads, Teams, Body>,
+                                      cudaFuncAttributeMaxDynamicSharedMemorySize, kMostScratch));
     }
-    each_team<Threads, Teams><<<count, Threads, scratch_bytes, static_cast<cudaStream_t>(context.stream)>>>(body);
+    each_team<Threads, Teams>
+        <<<count, Threads, scratch_bytes, static_cast<cudaStream_t>(context.stream)>>>(body);
     check_cuda(cudaGetLastError());
   }
 }
@@ -119,12 +121,12 @@ void launch_teams(int64_t count, size_t scratch_bytes, double /* cycles */, cons
 
 template <int Threads, int Teams = 1, class Body>
 void launch_teams(int64_t count, size_t scratch_bytes, double cycles, const Body& body) {
-  parallel_ranges(
-      count, workers_for(count, cycles), [&](int64_t begin, int64_t end, int) __attribute__((flatten)) {
-        Buffer<char> scratch(scratch_bytes);
-        const Body own = body;
-        for (int64_t i = begin; i < end; ++i) own(Team{scratch.data()}, i);
-      });
+  parallel_ranges(count, workers_for(count, cycles),
+                  [&](int64_t begin, int64_t end, int) __attribute__((flatten)) {
+                    Buffer<char> scratch(scratch_bytes);
+                    const Body own = body;
+                    for (int64_t i = begin; i < end; ++i) own(Team{scratch.data()}, i);
+                  });
 }
 
 #endif

@@ -6,7 +6,7 @@
 namespace geomops {
 namespace {
 
-enum class Quantity { HalfCotangents, Normal, AreaVector, Area };
+enum class Quantity { HalfCotangents, Normal, Area };
 
 // A triangle scaled to about unit size, so that no product overflows or underflows.
 template <class V>
@@ -67,10 +67,7 @@ void face_geometry(const Tensor& vertices, const Tensor& faces, Quantity quantit
       const int64_t index = item * size + own;
       if (quantity == Quantity::Area) return store_first(target + index, face.doubled_area * to_area, count);
       store_triples(target + 3 * index,
-                    quantity == Quantity::HalfCotangents ? face.half_cotangents()
-                    : quantity == Quantity::Normal       ? face.normal()
-                                                         : face.cross_product * to_area,
-                    count);
+                    quantity == Quantity::HalfCotangents ? face.half_cotangents() : face.normal(), count);
     };
     for_faces(vertices.item<T>(item, 2), corners, begin, std::min(begin + kBlock, size), write);
   });
@@ -85,8 +82,6 @@ GEOMOPS_INLINE void pull_back(const Face<V>& face, Quantity quantity, const Lane
   const Vec3<V> normal = face.normal();
   if (quantity == Quantity::Area) {
     by_cross = normal * (load_first<V>(upstream, count) * face.size * T(0.5));
-  } else if (quantity == Quantity::AreaVector) {
-    by_cross = load_triples<V>(upstream, count) * (face.size * T(0.5));
   } else {
     const Vec3<V> g = load_triples<V>(upstream, count) * (face.inverse_size * face.inverse_doubled_area);
     if (quantity == Quantity::Normal) {
@@ -104,20 +99,17 @@ GEOMOPS_INLINE void pull_back(const Face<V>& face, Quantity quantity, const Lane
   });
 }
 
-// Each worker adds its faces into sums of its own, which stay in cache. Only the GPU needs the lists of
-// corners.
-template <class T>
-void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantity quantity,
-                            const Tensor& upstream, const Tensor& /* corner_starts */,
-                            const Tensor& /* corner_columns */, const Tensor& grad_vertices) {
+// Sums, at each vertex, what terms(face, item, index, count, by_corner) gives its corners: one term
+// for all of them, or three. Each worker adds its
+// faces into sums of its own, which stay in cache. Only the GPU needs the lists of corners.
+template <class T, int Corners, class Terms>
+void sum_at_vertices(const Tensor& vertices, const Tensor& faces, const Tensor& out, Terms terms) {
   using V = Vec<T>;
   using Row = Vec<T, 4>;
-  const int64_t size = faces.size(0), count = vertices.size(-2), items = vertices.items(2),
-                width = upstream.size(-1);
+  const int64_t size = faces.size(0), count = vertices.size(-2), items = vertices.items(2);
   const int32_t* corners = faces.data<int32_t>();
   check_indices("faces", corners, 3 * size, count);
-  const T* source = upstream.data<T>();
-  T* target = grad_vertices.output<T>();
+  T* target = out.output<T>();
   parallel_ranges(items, outer_workers(items, 30.0 * size), [&](int64_t first_item, int64_t last_item, int) {
     const int workers = std::min(workers_for(ceil_div(size, kBlock), 30 * kBlock),
                                  8);  // More would spend their time on the sums.
@@ -130,13 +122,13 @@ void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantit
             128;  // The additions wait in a loop of their own, and hold up no arithmetic.
         for (int64_t begin = size * worker / workers, last = size * (worker + 1) / workers; begin < last;
              begin += kRun) {
-          alignas(64) T rows[3][4 * kRun];
+          alignas(64) T rows[Corners][4 * kRun];
           const int64_t end = std::min(begin + kRun, last);
           for_faces(vertices.item<T>(item, 2), corners, begin, end,
                     [&](const Face<V>& face, int64_t index, auto lanes) GEOMOPS_LAMBDA {
-                      Vec3<V> by[3];
-                      pull_back(face, quantity, source + width * (item * size + index), lanes, by);
-                      unroll<3>([&](auto k) GEOMOPS_LAMBDA {
+                      Vec3<V> by[Corners];
+                      terms(face, item, index, lanes, by);
+                      unroll<Corners>([&](auto k) GEOMOPS_LAMBDA {
                         store_interleaved(rows[k] + 4 * (index - begin), {by[k].x, by[k].y, by[k].z, V{}});
                       });
                     });
@@ -144,7 +136,7 @@ void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantit
           for (int64_t face = 0; face < end - begin; ++face) {
             unroll<3>([&](auto k) GEOMOPS_LAMBDA {
               T* sum = sums + int64_t{4} * corner[3 * face + k];
-              store(sum, load<Row>(sum) + load<Row>(rows[k] + 4 * face));
+              store(sum, load<Row>(sum) + load<Row>(rows[k % Corners] + 4 * face));
             });
           }
         }
@@ -159,6 +151,18 @@ void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantit
       });
     }
   });
+}
+
+template <class T>
+void face_geometry_backward(const Tensor& vertices, const Tensor& faces, Quantity quantity,
+                            const Tensor& upstream, const Tensor& /* corner_starts */,
+                            const Tensor& /* corner_columns */, const Tensor& grad_vertices) {
+  const int64_t size = faces.size(0), width = quantity == Quantity::Area ? 1 : 3;
+  const T* source = upstream.data<T>();
+  sum_at_vertices<T, 3>(
+      vertices, faces, grad_vertices,
+      [=](const auto& face, int64_t item, int64_t index, auto lanes, auto& by)
+          GEOMOPS_LAMBDA { pull_back(face, quantity, source + width * (item * size + index), lanes, by); });
 }
 
 // Without `upstream`, each vector over its length, or zero; with it, the gradient by the vector.
@@ -182,7 +186,39 @@ void unit_vectors(const Tensor& vectors, const Tensor& upstream, const Tensor& o
   });
 }
 
-GEOMOPS_REAL_KERNEL(unit_vectors);
+// `sums` receives the sum of the cross products of the faces around each vertex.
+template <class T>
+void vertex_normals(const Tensor& vertices, const Tensor& faces, const Tensor& /* corner_starts */,
+                    const Tensor& /* corner_columns */, const Tensor& normals, const Tensor& sums) {
+  sum_at_vertices<T, 1>(vertices, faces, sums,
+                        [](const auto& face, int64_t, int64_t, auto, auto& by)
+                            GEOMOPS_LAMBDA { by[0] = face.cross_product * (face.size * face.size); });
+  unit_vectors<T>(sums, Tensor{}, normals);
+}
+
+// `grad_sums` is scratch.
+template <class T>
+void vertex_normals_backward(const Tensor& vertices, const Tensor& faces, const Tensor& /* corner_starts */,
+                             const Tensor& /* corner_columns */, const Tensor& sums, const Tensor& upstream,
+                             const Tensor& grad_sums, const Tensor& grad_vertices) {
+  using V = Vec<T>;
+  unit_vectors<T>(sums, upstream, grad_sums);
+  const T* source = grad_sums.data<T>();
+  const int32_t* corners = faces.data<int32_t>();
+  const int64_t count = vertices.size(-2);
+  sum_at_vertices<T, 3>(
+      vertices, faces, grad_vertices,
+      [=](const Face<V>& face, int64_t item, int64_t index, auto lanes, auto& by) GEOMOPS_LAMBDA {
+        Vec3<V> by_cross{};
+        unroll<3>([&](auto k) GEOMOPS_LAMBDA {
+          by_cross += gather_indexed<V>(source + 3 * item * count, corners + 3 * index + k, 3, lanes);
+        });
+        unroll<3>([&](auto k) GEOMOPS_LAMBDA { by[k] = cross(by_cross * face.size, face.side[k]); });
+      });
+}
+
+GEOMOPS_REAL_KERNEL(vertex_normals);
+GEOMOPS_REAL_KERNEL(vertex_normals_backward);
 GEOMOPS_REAL_KERNEL(face_geometry);
 GEOMOPS_REAL_KERNEL(face_geometry_backward);
 

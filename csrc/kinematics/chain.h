@@ -6,39 +6,79 @@
 
 namespace geomops {
 
-// The three rows of a rigid motion, each as a direction and an offset.
+// A row of a 4 x 4 matrix. On a CPU it fills one vector register.
+#ifdef __CUDACC__
+template <class T>
+struct Row {
+  T values[4];
+
+  GEOMOPS_INLINE T operator[](int k) const { return values[k]; }
+  GEOMOPS_INLINE Row operator+(Row b) const {
+    return {values[0] + b[0], values[1] + b[1], values[2] + b[2], values[3] + b[3]};
+  }
+  GEOMOPS_INLINE Row operator*(T b) const {
+    return {values[0] * b, values[1] * b, values[2] * b, values[3] * b};
+  }
+};
+#else
+template <class T>
+using Row = Vec<T, 4>;
+#endif
+
+// The top three rows of a rigid motion's matrix.
 template <class T>
 struct Motion {
-  Vec3<T> rows[3], offset;
+  Row<T> rows[3];
 
-  static GEOMOPS_INLINE Motion identity() { return {{{1, 0, 0}, {0, 1, 0}, {0, 0, 1}}, {}}; }
+  static GEOMOPS_INLINE Motion identity() {
+    return {{Row<T>{1, 0, 0, 0}, Row<T>{0, 1, 0, 0}, Row<T>{0, 0, 1, 0}}};
+  }
 
   static GEOMOPS_INLINE Motion read(const T* m) {
-    return {{read3<T>(m), read3<T>(m + 4), read3<T>(m + 8)}, {m[3], m[7], m[11]}};
+    Motion result;
+    for (int i = 0; i < 3; ++i) result.rows[i] = Row<T>{m[4 * i], m[4 * i + 1], m[4 * i + 2], m[4 * i + 3]};
+    return result;
   }
 
-  GEOMOPS_INLINE void write(T* m) const {
-    for (int i = 0; i < 3; ++i) write3(m + 4 * i, rows[i]), m[4 * i + 3] = offset[i];
-    m[12] = m[13] = m[14] = 0, m[15] = 1;
+  // The matrix of this motion followed by a shift.
+  GEOMOPS_INLINE void write(T* m, Vec3<T> shift) const {
+    for (int i = 0; i < 4; ++i) {
+      const Row<T> row = i < 3 ? rows[i] + Row<T>{0, 0, 0, shift[i]} : Row<T>{0, 0, 0, 1};
+      for (int k = 0; k < 4; ++k) m[4 * i + k] = row[k];
+    }
   }
 
-  GEOMOPS_INLINE Vec3<T> turn(Vec3<T> v) const { return {dot(rows[0], v), dot(rows[1], v), dot(rows[2], v)}; }
-  GEOMOPS_INLINE Vec3<T> turn_back(Vec3<T> v) const { return rows[0] * v.x + rows[1] * v.y + rows[2] * v.z; }
+  GEOMOPS_INLINE Vec3<T> direction(int i) const { return {rows[i][0], rows[i][1], rows[i][2]}; }
+  GEOMOPS_INLINE Vec3<T> column(int k) const { return {rows[0][k], rows[1][k], rows[2][k]}; }
+  GEOMOPS_INLINE Vec3<T> offset() const { return column(3); }
+
+  // The product of a row vector with the three rows.
+  GEOMOPS_INLINE Row<T> mixed(Vec3<T> v) const { return rows[0] * v.x + rows[1] * v.y + rows[2] * v.z; }
+
+  GEOMOPS_INLINE Vec3<T> turn(Vec3<T> v) const {
+    return {dot(direction(0), v), dot(direction(1), v), dot(direction(2), v)};
+  }
+  GEOMOPS_INLINE Vec3<T> turn_back(Vec3<T> v) const {
+    const Row<T> row = mixed(v);
+    return {row[0], row[1], row[2]};
+  }
 };
 
 // What a team keeps of each joint. ops/kinematics.py knows its size.
 template <class T>
 struct Joint {
-  T rotation[9], rest[3];
   Motion<T> motion;     // From rest to posed.
   Motion<T> by_motion;  // The gradient by it, through all descendants too.
+  T rotation[9], rest[3];
   Vec3<T> by_posed;
-  T padding[2];  // An odd size spreads the joints over the banks of shared memory.
 
   // The turn about the joint.
   GEOMOPS_INLINE Motion<T> own() const {
-    Motion<T> result{{read3<T>(rotation), read3<T>(rotation + 3), read3<T>(rotation + 6)}, {}};
-    result.offset = read3<T>(rest) - result.turn(read3<T>(rest));
+    Motion<T> result;
+    for (int i = 0; i < 3; ++i) {
+      const Vec3<T> row = read3<T>(rotation + 3 * i);
+      result.rows[i] = Row<T>{row.x, row.y, row.z, rest[i] - dot(row, read3<T>(rest))};
+    }
     return result;
   }
 };
@@ -69,30 +109,30 @@ struct Chain {
     return spilled ? spilled + item * joints : reinterpret_cast<Joint<T>*>(team.scratch);
   }
 
-  // Finds the motions from the rotations and the rest positions.
-  GEOMOPS_INLINE void compose(Team team, Joint<T>* all) const {
+  // Finds the motions, once read(index, joint) has given a joint its rotation and rest position. With `posed`
+  // and `transforms`, it also writes one item's results there, moved by `shift`.
+  template <class Read>
+  GEOMOPS_INLINE void compose(Team team, Joint<T>* all, Read read, T* posed = nullptr,
+                              T* transforms = nullptr, Vec3<T> shift = {}) const {
+    // A GPU reads all joints first, to wait for memory only once. A CPU keeps what it reads in registers.
+    if constexpr (kIsCudaModule) team.each(joints, [&](int index) { read(index, all[index]); });
     for (int level = 0; level < depth; ++level) {
       const int first = start_of(level);
       team.each(start_of(level + 1) - first, [&](int i) {
-        Joint<T>& joint = all[joint_at(first + i)];
+        const int64_t index = joint_at(first + i);
+        Joint<T>& joint = all[index];
+        if constexpr (!kIsCudaModule) read(index, joint);
         const Motion<T> own = joint.own(), above = motion_above(first + i, all);
-        Motion<T> motion{{}, above.turn(own.offset) + above.offset};
-        for (int row = 0; row < 3; ++row) motion.rows[row] = own.turn_back(above.rows[row]);
+        const Vec3<T> position = above.turn(read3<T>(joint.rest)) + above.offset();
+        Motion<T> motion;
+        for (int row = 0; row < 3; ++row)
+          motion.rows[row] = own.mixed(above.direction(row)) + Row<T>{0, 0, 0, above.rows[row][3]};
         joint.motion = motion;
+        if (!posed) return;
+        write3(posed + 3 * index, position + shift);
+        motion.write(transforms + 16 * index, shift);
       });
     }
-  }
-
-  // Writes one item's results, moved by `shift`.
-  GEOMOPS_INLINE void write(Team team, const Joint<T>* all, Vec3<T> shift, T* posed, T* transforms) const {
-    team.each(joints, [&](int link) {
-      const int index = joint_at(link);
-      const Motion<T> above = motion_above(link, all);
-      Motion<T> motion = all[index].motion;
-      motion.offset += shift;
-      motion.write(transforms + int64_t{16} * index);
-      write3(posed + int64_t{3} * index, above.turn(read3<T>(all[index].rest)) + above.offset + shift);
-    });
   }
 
   // Reads the gradients by the results, either of which may be absent, for the joint at `place` in the batch.
@@ -115,10 +155,12 @@ struct Chain {
           const Joint<T>& child = all[joint_at(link)];
           const Motion<T> own = child.own(), by = child.by_motion;
           for (int row = 0; row < 3; ++row) {
-            sum.rows[row] +=
-                own.turn(by.rows[row]) + own.offset * by.offset[row] + read3<T>(child.rest) * child.by_posed[row];
+            const T by_offset = by.rows[row][3], by_position = child.by_posed[row];
+            const Vec3<T> by_direction =
+                own.turn(by.direction(row)) + own.offset() * by_offset + read3<T>(child.rest) * by_position;
+            sum.rows[row] = sum.rows[row] +
+                            Row<T>{by_direction.x, by_direction.y, by_direction.z, by_offset + by_position};
           }
-          sum.offset += by.offset + child.by_posed;
         }
         all[parent].by_motion = sum;
       });
@@ -126,10 +168,9 @@ struct Chain {
     team.each(joints, [&](int link) {
       Joint<T>& joint = all[joint_at(link)];
       const Motion<T> own = joint.own(), above = motion_above(link, all), by = joint.by_motion;
-      const Vec3<T> by_own_offset = above.turn_back(by.offset), rest = read3<T>(joint.rest);
+      const Vec3<T> by_own_offset = above.turn_back(by.offset()), rest = read3<T>(joint.rest);
       for (int i = 0; i < 3; ++i) {
-        write3(joint.rotation + 3 * i,
-               by.turn_back({above.rows[0][i], above.rows[1][i], above.rows[2][i]}) - rest * by_own_offset[i]);
+        write3(joint.rotation + 3 * i, by.turn_back(above.column(i)) - rest * by_own_offset[i]);
       }
       write3(joint.rest, by_own_offset - own.turn_back(by_own_offset) + above.turn_back(joint.by_posed));
     });

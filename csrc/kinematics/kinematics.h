@@ -19,8 +19,9 @@ void convert_each(const T* source, int64_t count, const T* upstream, T* target) 
         });
   } else {
     launch(
-        count, 40,
-        GEOMOPS_BODY(int64_t joint) { convert<Conversion>(source + joint * kInputs, target + joint * kOutputs); });
+        count, 40, GEOMOPS_BODY(int64_t joint) {
+          convert<Conversion>(source + joint * kInputs, target + joint * kOutputs);
+        });
   }
 }
 
@@ -28,7 +29,8 @@ void convert_each(const T* source, int64_t count, const T* upstream, T* target) 
 template <class T>
 void convert_joints(const Tensor& source, const Tensor& upstream, const Tensor& out) {
   const bool is_vector = source.size(-1) == 3;
-  const auto run = is_vector ? convert_each<AxisAngleToMatrix<T>, T> : convert_each<RigidToDualQuaternion<T>, T>;
+  const auto run =
+      is_vector ? convert_each<AxisAngleToMatrix<T>, T> : convert_each<RigidToDualQuaternion<T>, T>;
   run(source.data<T>(), source.items(is_vector ? 1 : 2), upstream.data<T>(), out.output<T>());
 }
 
@@ -38,8 +40,11 @@ struct GivenJoints {
   const T *rotations, *rest;
 
   GEOMOPS_INLINE void read(int64_t place, Joint<T>& joint) const {
-    for (int k = 0; k < 9; ++k) joint.rotation[k] = rotations[9 * place + k];
+    // All loads come before the stores, which the compiler must assume could change them.
+    const T* source = rotations + 9 * place;
+    const Vec3<T> rows[3] = {read3<T>(source), read3<T>(source + 3), read3<T>(source + 6)};
     write3(joint.rest, read3<T>(rest + 3 * place));
+    for (int i = 0; i < 3; ++i) write3(joint.rotation + 3 * i, rows[i]);
   }
 };
 
@@ -53,9 +58,8 @@ void kinematic_chain(const Tensor& rotations, const Tensor& rest, const Tensor& 
       rest.items(2), 60, GEOMOPS_BODY(Team team, int64_t item) {
         Joint<T>* all = chain.joints_of(team, item);
         const int64_t first = item * chain.joints;
-        team.each(chain.joints, [&](int j) { given.read(first + j, all[j]); });
-        chain.compose(team, all);
-        chain.write(team, all, {}, positions + 3 * first, motions + 16 * first);
+        const auto read = [&](int j, Joint<T>& joint) { given.read(first + j, joint); };
+        chain.compose(team, all, read, positions + 3 * first, motions + 16 * first);
       });
 }
 
@@ -72,11 +76,10 @@ void kinematic_chain_backward(const Tensor& rotations, const Tensor& rest, const
       rest.items(2), 200, GEOMOPS_BODY(Team team, int64_t item) {
         Joint<T>* all = chain.joints_of(team, item);
         const int64_t first = item * chain.joints;
-        team.each(chain.joints, [&](int j) {
-          given.read(first + j, all[j]);
-          Chain<T>::read_upstream(by_posed, by_transforms, first + j, all[j]);
+        chain.compose(team, all, [&](int j, Joint<T>& joint) {
+          given.read(first + j, joint);
+          Chain<T>::read_upstream(by_posed, by_transforms, first + j, joint);
         });
-        chain.compose(team, all);
         chain.pull_back(team, all);
         team.each(chain.joints, [&](int j) {
           for (int k = 0; by_rotations && k < 9; ++k) by_rotations[9 * (first + j) + k] = all[j].rotation[k];
@@ -134,10 +137,10 @@ struct BodyJoints {
 };
 
 template <class T>
-void body_skeleton(const Tensor& pose, const Tensor& betas, const Tensor& translation, const Tensor& pose_mean,
-                   const Tensor& joint_template, const Tensor& joint_basis, const Tensor& links,
-                   const Tensor& levels, const Tensor& scratch, const Tensor& features, const Tensor& posed,
-                   const Tensor& transforms) {
+void body_skeleton(const Tensor& pose, const Tensor& betas, const Tensor& translation,
+                   const Tensor& pose_mean, const Tensor& joint_template, const Tensor& joint_basis,
+                   const Tensor& links, const Tensor& levels, const Tensor& scratch, const Tensor& features,
+                   const Tensor& posed, const Tensor& transforms) {
   const Chain<T> chain(links, levels, scratch);
   const BodyJoints<T> body(pose, betas, pose_mean, joint_template, joint_basis);
   const T* shifts = translation.data<T>();
@@ -150,11 +153,11 @@ void body_skeleton(const Tensor& pose, const Tensor& betas, const Tensor& transl
         const int turns = 9 * (chain.joints - 1);
         body.read(team, item, all, [](int) {});
         team.each(body.features(), [&](int i) {
-          all_features[item * body.features() + i] = i < turns ? all[1 + i / 9].rotation[i % 9] - (i % 9 % 4 == 0)
-                                                               : body.betas[item * body.coefficients + i - turns];
+          all_features[item * body.features() + i] = i < turns
+                                                         ? all[1 + i / 9].rotation[i % 9] - (i % 9 % 4 == 0)
+                                                         : body.betas[item * body.coefficients + i - turns];
         });
-        chain.compose(team, all);
-        chain.write(team, all, shift, positions + 3 * first, motions + 16 * first);
+        chain.compose(team, all, [](int, Joint<T>&) {}, positions + 3 * first, motions + 16 * first, shift);
       });
 }
 
@@ -162,35 +165,40 @@ template <class T>
 void body_skeleton_backward(const Tensor& pose, const Tensor& betas, const Tensor& /* translation */,
                             const Tensor& pose_mean, const Tensor& joint_template, const Tensor& joint_basis,
                             const Tensor& links, const Tensor& levels, const Tensor& scratch,
-                            const Tensor& grad_features, const Tensor& grad_posed, const Tensor& grad_transforms,
-                            const Tensor& grad_pose, const Tensor& grad_betas, const Tensor& grad_translation) {
+                            const Tensor& grad_features, const Tensor& grad_posed,
+                            const Tensor& grad_transforms, const Tensor& grad_pose, const Tensor& grad_betas,
+                            const Tensor& grad_translation) {
   using Rotation = AxisAngleToMatrix<T>;
   const Chain<T> chain(links, levels, scratch);
   const BodyJoints<T> body(pose, betas, pose_mean, joint_template, joint_basis);
   const T *by_features = grad_features.data<T>(), *by_posed = grad_posed.data<T>(),
           *by_transforms = grad_transforms.data<T>();
-  T *by_pose = grad_pose.output<T>(), *by_betas = grad_betas.output<T>(), *by_shifts = grad_translation.output<T>();
+  T *by_pose = grad_pose.output<T>(), *by_betas = grad_betas.output<T>(),
+    *by_shifts = grad_translation.output<T>();
   chain.launch(
       pose.items(1), 400 + 4 * body.coefficients, GEOMOPS_BODY(Team team, int64_t item) {
         Joint<T>* all = chain.joints_of(team, item);
         const int64_t first = item * chain.joints;
-        const auto by_feature = [&](int64_t i) { return by_features ? by_features[item * body.features() + i] : 0; };
+        const auto by_feature = [&](int64_t i) {
+          return by_features ? by_features[item * body.features() + i] : 0;
+        };
         body.read(team, item, all,
                   [&](int j) { Chain<T>::read_upstream(by_posed, by_transforms, first + j, all[j]); });
         team.each_sum<T, 3, 32>(
             by_shifts ? 1 : 0,
             [&](int, int lane, int stride, T* sums) {
               for (int j = lane; j < chain.joints; j += stride)
-                write3(sums, read3<T>(sums) + all[j].by_posed + all[j].by_motion.offset);
+                write3(sums, read3<T>(sums) + all[j].by_posed + all[j].by_motion.offset());
             },
             [&](int, int axis, T total) { by_shifts[3 * item + axis] = total; });
-        chain.compose(team, all);
+        chain.compose(team, all, [](int, Joint<T>&) {});
         chain.pull_back(team, all);
         team.each(by_pose ? kShares<Rotation> * chain.joints : 0, [&](int task) {
           const int j = task / kShares<Rotation>;
           T vector[3], by_rotation[9];
           body.axis_angle(item, j, vector);
-          for (int k = 0; k < 9; ++k) by_rotation[k] = all[j].rotation[k] + (j ? by_feature(9 * (j - 1) + k) : 0);
+          for (int k = 0; k < 9; ++k)
+            by_rotation[k] = all[j].rotation[k] + (j ? by_feature(9 * (j - 1) + k) : 0);
           pull_back<Rotation>(vector, by_rotation, task % kShares<Rotation>, by_pose + 3 * (first + j));
         });
         team.each_sum<T, 1, 8>(

@@ -89,7 +89,8 @@ struct AxisAngleToMatrix {
   template <class Number>
   static GEOMOPS_INLINE void by_series(Number square, Number& sine, Number& versine) {
     constexpr int kTerms = sizeof(T) == 4 ? 11 : 16;
-    const auto odd = alternating_series<1, kTerms>(square.value), even = alternating_series<2, kTerms>(square.value);
+    const auto odd = alternating_series<1, kTerms>(square.value),
+               even = alternating_series<2, kTerms>(square.value);
     sine = square.mapped(odd.value, odd.slopes[0]), versine = square.mapped(even.value, even.slopes[0]);
   }
 

@@ -110,8 +110,8 @@ struct Tile {
     });
   }
 
-  // Calls body(item) with items that the compiler knows, so that arrays over them stay in registers. Items past
-  // the end of the batch repeat the last one: without a branch, the loads of all items overlap.
+  // Calls body(item) with items that the compiler knows, so that arrays over them stay in registers. Items
+  // past the end of the batch repeat the last one: without a branch, the loads of all items overlap.
   template <class Body>
   GEOMOPS_INLINE void for_items(Body body) const {
     GEOMOPS_DEVICE_UNROLL()
@@ -175,7 +175,8 @@ struct Tile {
       GEOMOPS_DEVICE_UNROLL(1)
       for (int joint = 0; joint < int(rig.joints); ++joint) body(joint, row[joint]);
     } else {
-      rig.for_entries(first_vertex + vertex, [&](int64_t entry, int joint) { body(joint, rig.weights[entry]); });
+      rig.for_entries(first_vertex + vertex,
+                      [&](int64_t entry, int joint) { body(joint, rig.weights[entry]); });
     }
   }
 };

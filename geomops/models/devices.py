@@ -6,4 +6,6 @@ from torch import Tensor
 
 def check_device(name: str, tensor: Tensor, owner: str, device: torch.device) -> None:
     if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but {owner} is on {device}. Move one with .to(device).")
+        raise ValueError(
+            f"{name} is on {tensor.device}, but {owner} is on {device}. Move one with .to(device)."
+        )

@@ -17,6 +17,7 @@ from .._runtime.checks import (
 )
 from ..files import PathLike
 from ..models.body_files import read_body_file
+from ..models.devices import check_device
 from ..ops.basis_product import combine
 from ..ops.body_skeleton import body_skeleton
 from ..ops.skin import skin_checked
@@ -24,7 +25,6 @@ from ..prepared.base import Prepared, builder
 from ..prepared.skeleton import Skeleton
 from ..prepared.sparse_matrix import SparseMatrix
 from ..prepared.topology import as_faces
-from ..models.devices import check_device
 from .base import PreparedModule
 
 

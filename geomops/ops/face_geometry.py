@@ -8,13 +8,20 @@ from torch import Tensor
 
 from .._runtime import native
 from .._runtime.checks import accumulation_dtype, at_least_float32, check_exact, check_option
-from .._runtime.layout import contiguous, packed
+from .._runtime.layout import contiguous
 from .._runtime.op import Op, Spec, Tensors
 from ..prepared.topology import Topology, check_has_faces, check_on_topology
-from ..reference.face_geometry import formula, unit_vectors
+from ..reference.face_geometry import formula, normals_at_vertices
 from .sparse_product import check_pattern, multiply
 
-_QUANTITIES = ("half_cotangents", "normal", "area_vector", "area")
+_QUANTITIES = ("half_cotangents", "normal", "area")
+
+
+class _Mesh(NamedTuple):
+    vertices: Tensor
+    faces: Tensor
+    corner_starts: Tensor
+    corner_columns: Tensor
 
 
 class _Arguments(NamedTuple):
@@ -25,6 +32,12 @@ class _Arguments(NamedTuple):
     quantity: str
 
 
+def _check_mesh(a: _Mesh | _Arguments) -> None:
+    check_exact("vertices", a.vertices, accumulation_dtype(a.vertices.dtype), ..., "V", 3)
+    check_exact("faces", a.faces, torch.int32, "F", 3)
+    check_pattern("corner_", a.corner_starts, a.corner_columns, a.vertices.shape[-2])
+
+
 class _FaceGeometry(Op[_Arguments]):
     name = "face_geometry"
     Arguments = _Arguments
@@ -32,9 +45,7 @@ class _FaceGeometry(Op[_Arguments]):
     differentiable = batched = ("vertices",)
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
-        check_exact("vertices", a.vertices, accumulation_dtype(a.vertices.dtype), ..., "V", 3)
-        check_exact("faces", a.faces, torch.int32, "F", 3)
-        check_pattern("corner_", a.corner_starts, a.corner_columns, a.vertices.shape[-2])
+        _check_mesh(a)
         check_option("quantity", a.quantity, _QUANTITIES)
         return (
             ((*a.vertices.shape[:-2], a.faces.shape[0], 1 if a.quantity == "area" else 3), a.vertices.dtype),
@@ -53,41 +64,42 @@ class _FaceGeometry(Op[_Arguments]):
         return (formula(a.vertices, a.faces, a.quantity),)
 
 
-class _Vectors(NamedTuple):
-    vectors: Tensor
-
-
-class _UnitVectors(Op[_Vectors]):
-    name = "unit_vectors"
-    Arguments = _Vectors
+class _VertexNormals(Op[_Mesh]):
+    name = "vertex_normals"
+    Arguments = _Mesh
     kernel = native.Kernel(name, family="face_geometry")
-    differentiable = batched = ("vectors",)
+    notes = ("sums",)  # The normals before they are scaled to unit length.
+    differentiable = batched = ("vertices",)
 
-    def describe(self, a: _Vectors) -> Sequence[Spec]:
-        check_exact("vectors", a.vectors, accumulation_dtype(a.vectors.dtype), ..., 3)
-        return ((a.vectors.shape, a.vectors.dtype),)
+    def describe(self, a: _Mesh) -> Sequence[Spec]:
+        _check_mesh(a)
+        return [(a.vertices.shape, a.vertices.dtype)] * 2
 
-    def kernel_inputs(self, a: _Vectors) -> Tensors:
-        return packed(a.vectors), None
+    def kernel_inputs(self, a: _Mesh) -> Tensors:
+        return contiguous(*a)
 
-    def backward(self, a: _Vectors, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        found = (self.new_gradient("vectors", a.vectors),)
-        self.kernel(contiguous(a.vectors, *gradients), found)
-        return found
+    def backward(self, a: _Mesh, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        by_sums, by_vertex = (self.new_gradient("vertices", a.vertices) for _ in range(2))
+        given = contiguous(*a, results[1], gradients[0])
+        native.run("face_geometry", "vertex_normals_backward", *given, by_sums, by_vertex)
+        return (by_vertex,)
 
-    def formula(self, a: _Vectors, notes: Tensors) -> Tensors:
-        return (unit_vectors(a.vectors),)
+    def formula(self, a: _Mesh, notes: Tensors) -> Tensors:
+        return (normals_at_vertices(a.vertices, a.faces),)
 
 
-_face_geometry, _unit_vectors = _FaceGeometry(), _UnitVectors()
+_face_geometry, _vertex_normals = _FaceGeometry(), _VertexNormals()
+
+
+def _mesh(vertices: Tensor, topology: Topology, purpose: str) -> Tensors:
+    check_on_topology("vertices", vertices, topology, 3)
+    check_has_faces(purpose, topology)
+    corners = topology.vertex_corners
+    return at_least_float32(vertices), topology.triangles, corners.starts, corners.columns
 
 
 def face_quantity(vertices: Tensor, topology: Topology, quantity: str, purpose: str) -> Tensor:
-    check_on_topology("vertices", vertices, topology, 3)
-    check_has_faces(purpose, topology)
-    faces, corners = topology.triangles, topology.vertex_corners
-    vertices = at_least_float32(vertices)
-    return _face_geometry(vertices, faces, corners.starts, corners.columns, quantity)[0]
+    return _face_geometry(*_mesh(vertices, topology, purpose), quantity)[0]
 
 
 def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
@@ -102,8 +114,7 @@ def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
 
 def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
     """Area-weighted unit normals (..., V, 3); zero at a vertex in no face."""
-    area_vectors = face_quantity(vertices, topology, "area_vector", "vertex_normals")
-    return _unit_vectors(multiply(topology.vertex_faces, topology.face_vertices, area_vectors))[0]
+    return _vertex_normals(*_mesh(vertices, topology, "vertex_normals"))[0]
 
 
 def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:

@@ -22,7 +22,7 @@ from ..reference import kinematics as reference
 from .point_queries import same_precision
 
 _MOST_SHARED_JOINTS = 128  # A GPU works on a skeleton of up to so many joints in shared memory.
-_SCRATCH_PER_JOINT = 41  # The numbers in a Joint of csrc/kinematics/chain.h.
+_SCRATCH_PER_JOINT = 39  # The numbers in a Joint of csrc/kinematics/chain.h.
 
 
 class _Source(NamedTuple):

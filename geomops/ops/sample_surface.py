@@ -88,11 +88,13 @@ def sample_surface(
     """
     vertices, count = widened("vertices", vertices, topology), as_count("count", count)
     meshes, batch, device = len(topology.sizes), vertices.shape[:-2], vertices.device
+    areas = face_areas(vertices.detach(), topology)
+    if generator is not None and generator.device.type != device.type:
+        raise ValueError(f"generator is on {generator.device}, but vertices is on {device}")
     shares = torch.rand(
         (*batch, meshes * count), generator=generator, dtype=_share_dtype(vertices), device=device
     )
     offsets = torch.rand((*shares.shape, 2), generator=generator, dtype=vertices.dtype, device=device)
-    areas = face_areas(vertices.detach(), topology)
     parts = sample_op(vertices, areas, shares, offsets, topology.triangles, topology.face_starts)
     return SurfaceSamples(
         *(parts if meshes == 1 else (x.unflatten(len(batch), (meshes, count)) for x in parts))

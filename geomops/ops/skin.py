@@ -80,7 +80,7 @@ class _Skin(Op[_Arguments]):
 
 
 def _partial_sums(vertices: Tensor, by_poses: Tensor | None, by_weights: Tensor | None) -> Tensors:
-    """Room for the GPU to sum the poses' gradient over parts of the vertices, and the weights' over parts of the batch."""
+    """Room for partial sums on a GPU: the poses' over parts of the vertices, and the weights' over the batch."""
     items, count, _ = vertices.shape
     tiles, groups = -(-count // _TILE_VERTICES) or 1, -(-items // _TILE_ITEMS) or 1
     vertex_parts = min(tiles, -(-_BLOCKS // groups) if by_weights is None else _BLOCKS)

@@ -43,9 +43,15 @@ def formula(vertices: Tensor, faces: Tensor, quantity: str) -> Tensor:
     return -(sides.roll(1, -2) * sides.roll(-1, -2)).sum(-1) * safe_inverse(doubled) / 2
 
 
-def _sum_around_vertices(per_face: Tensor, topology: Topology) -> Tensor:
-    total = per_face.new_zeros((*per_face.shape[:-2], topology.num_vertices, per_face.shape[-1]))
-    return total.index_add(-2, topology.faces.flatten(), per_face.repeat_interleave(3, dim=-2))
+def _sum_around_vertices(per_face: Tensor, faces: Tensor, count: int) -> Tensor:
+    total = per_face.new_zeros((*per_face.shape[:-2], count, per_face.shape[-1]))
+    return total.index_add(-2, faces.flatten().long(), per_face.repeat_interleave(3, dim=-2))
+
+
+def normals_at_vertices(vertices: Tensor, faces: Tensor) -> Tensor:
+    return unit_vectors(
+        _sum_around_vertices(formula(vertices, faces, "area_vector"), faces, vertices.shape[-2])
+    )
 
 
 def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
@@ -60,9 +66,14 @@ def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
 
 def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
     """`geomops.vertex_normals` in plain PyTorch."""
-    return unit_vectors(_sum_around_vertices(formula(vertices, topology.faces, "area_vector"), topology))
+    return normals_at_vertices(vertices, topology.faces)
 
 
 def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
     """`geomops.vertex_areas` in plain PyTorch."""
-    return _sum_around_vertices(formula(vertices, topology.faces, "area"), topology)[..., 0] / 3
+    return (
+        _sum_around_vertices(
+            formula(vertices, topology.faces, "area"), topology.faces, topology.num_vertices
+        )[..., 0]
+        / 3
+    )

@@ -28,5 +28,7 @@ def choose(areas: Tensor, shares: Tensor, offsets: Tensor, face_starts: Tensor) 
 
 def formula(vertices: Tensor, faces: Tensor, face: Tensor, barycentric: Tensor) -> Tensor:
     rows = faces[face].long().flatten(-2)
-    corners = vertices.gather(-2, rows.unsqueeze(-1).expand(*rows.shape, 3)).unflatten(-2, (face.shape[-1], 3))
+    corners = vertices.gather(-2, rows.unsqueeze(-1).expand(*rows.shape, 3)).unflatten(
+        -2, (face.shape[-1], 3)
+    )
     return (corners * barycentric.unsqueeze(-1)).sum(-2)

@@ -74,7 +74,8 @@ def body_arrays():
 def posed_skeleton(api, arrays, pose, betas, translation):
     dtype = torch.promote_types(pose.dtype, torch.float32)
     pose, betas, translation, mean, template, basis = (
-        x.to(dtype) for x in (pose, betas, translation, arrays.pose_mean, arrays.joint_template, arrays.joint_basis)
+        x.to(dtype)
+        for x in (pose, betas, translation, arrays.pose_mean, arrays.joint_template, arrays.joint_basis)
     )
     links, levels = arrays.skeleton.links, arrays.skeleton.levels
     if api is geomops:
