@@ -5,7 +5,7 @@ import torch
 import geomops
 
 from ..setting import shape_name
-from ..work import BOTH, FORWARD, OURS, Problem, Work, nbytes
+from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
 
 # Batch, vertices, channels, and the targets of the forward and of both passes.
 PRODUCTS = [(32, 3000, 3, 4, 6), (1, 160_000, 3, 2, 10), (16, 10_000, 64, 3, 8), (1, 468, 3, 1, 1.5)]
@@ -135,24 +135,46 @@ def loss(setting, weights):
     return Problem([vertices], prepare, ((nbytes(vertices), 0), (2 * nbytes(vertices), 0)), tolerance=1e-2)
 
 
-def eager_vertex_normals(corners, vertices):
+def eager_crosses(corners, vertices):
     a, b, c = (vertices.index_select(1, corner) for corner in corners)
-    cross, total = torch.linalg.cross(b - a, c - a), torch.zeros_like(vertices)
+    return torch.linalg.cross(b - a, c - a)
+
+
+def eager_face_areas(corners, vertices):
+    return eager_crosses(corners, vertices).norm(dim=-1) / 2
+
+
+def eager_face_normals(corners, vertices):
+    cross = eager_crosses(corners, vertices)
+    return cross / cross.norm(dim=-1, keepdim=True)
+
+
+def eager_vertex_normals(corners, vertices):
+    cross, total = eager_crosses(corners, vertices), torch.zeros_like(vertices)
     for corner in corners:
         total = total.index_add(1, corner, cross)
     return total / total.norm(dim=-1, keepdim=True)
 
 
-def normals(setting):
-    mesh = setting.mesh_of(13_000)
-    topology = geomops.Topology(mesh.faces.to(setting.device))
-    vertices = mesh.vertices.to(setting.device) * (1 + 0.01 * setting.normal(setting.size(32, 2), 1, 3))
+GEOMETRY = {
+    "vertex_normals": eager_vertex_normals,
+    "face_normals": eager_face_normals,
+    "face_areas": eager_face_areas,
+}
 
-    eager = functools.partial(eager_vertex_normals, topology.faces.T.contiguous())
-    prepare = {OURS: lambda: lambda v: geomops.vertex_normals(v, topology), "eager": lambda: eager}
-    return Problem(
-        [vertices], prepare, ((2 * nbytes(vertices), 0), (3 * nbytes(vertices), 0)), tolerance=1e-3
-    )
+
+def geometry(setting, op, batch, count):
+    mesh = setting.mesh_of(count)
+    topology = geomops.Topology(mesh.faces.to(setting.device))
+    vertices = mesh.vertices.to(setting.device) * (1 + 0.01 * setting.normal(setting.size(batch, 2), 1, 3))
+    eager = functools.partial(GEOMETRY[op], topology.faces.T.contiguous())
+    prepare = {
+        OURS: lambda: lambda v: getattr(geomops, op)(v, topology),
+        "eager": lambda: eager,
+        "compiled": lambda: compiled(eager),
+    }
+    moved = nbytes(vertices, topology.triangles, prepare[OURS]()(vertices))
+    return Problem([vertices], prepare, ((moved, 0), (moved + nbytes(vertices), 0)), tolerance=1e-3)
 
 
 def works(setting):
@@ -187,6 +209,15 @@ def works(setting):
         lambda: loss(setting, "cotangent"),
         name,
     )
-    yield Work(
-        "vertex_normals", "32 × 13,000", ("eager",), {FORWARD: 2, BOTH: 2}, lambda: normals(setting), name
-    )
+    on_gpu = setting.device == "cuda"
+    larger = [("vertex_normals", 1, 500_000), ("face_normals", 32, 13_000), ("face_areas", 32, 13_000)]
+    for op, batch, count in [("vertex_normals", 32, 13_000), *(larger if on_gpu else [])]:
+        yield Work(
+            op,
+            shape_name(batch, count),
+            ("eager", "compiled") if on_gpu else ("eager",),
+            {FORWARD: 2, BOTH: 2},
+            functools.partial(geometry, setting, op, batch, count),
+            setting.mesh_near(count).name,
+            small=True,
+        )

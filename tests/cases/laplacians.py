@@ -73,7 +73,6 @@ def geometry(name, power, op="face_geometry"):
         lambda api, mesh, v: getattr(api, name)(v, mesh),
         topology,
         units=((1,), (power,)),
-        kernels=("face_geometry", "face_geometry_backward", op),
         main=name != "face_normals",
     )
 
@@ -133,7 +132,6 @@ CASES = [
         lambda batch: [normal(*batch, len(VERTICES) + 8, 3)],
         surface_points,
         packed,
-        gpu_kernels=False,
         units=((1,), (1,)),
         main=True,
     ),
@@ -152,7 +150,7 @@ CASES = [
     loss("target", 2, weights="cotangent"),
     loss("packed", 2, packed, torch.cat([VERTICES, cube(torch.float64)[0]]), squared=True, normalize=None),
     geometry("face_normals", 0),
-    geometry("vertex_normals", 0, "unit_vectors"),
+    geometry("vertex_normals", 0, "vertex_normals"),
     geometry("vertex_areas", 2),
     Case(
         "sparse_product",
@@ -189,6 +187,7 @@ FULL_SIZE = [
         [_MESHES, (8, len(SPHERE.edges))],
         (torch.float32,),
     ),
+    ("sample_surface", lambda v: geomops.sample_surface(v, SPHERE, 5000).points, [_MESHES], (torch.float32,)),
     (
         "face_geometry",
         lambda v: (geomops.face_normals(v, SPHERE), geomops.vertex_normals(v, SPHERE)),
