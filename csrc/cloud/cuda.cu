@@ -1,0 +1,1 @@
+#include "cloud/kernels.h"

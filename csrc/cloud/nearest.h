@@ -1,0 +1,149 @@
+// The steps of nearest_points and chamfer_distance. Queries come in the order of a tree of their own.
+#pragma once
+
+#include "cloud/packet.h"
+
+namespace geomops::cloud {
+
+// The points of one batch of clouds, paired with the clouds of another.
+template <class T>
+struct Direction {
+  Clouds<T> from, to;
+  Broadcast from_items, to_items;
+
+  Direction() = default;
+  Direction(const Clouds<T>& a, const Tensor& a_tensor, const Clouds<T>& b, const Tensor& b_tensor)
+      : from(a), to(b), from_items(a_tensor, b_tensor), to_items(b_tensor, a_tensor) {}
+  GEOMOPS_INLINE int64_t pairs() const { return from_items.pairs; }
+};
+
+// What the searches share: a call takes one slice of a leaf of queries.
+template <class T>
+struct SliceOfQueries {
+  static constexpr Team kTeam = Team::kWarp;
+  static constexpr int kThreads = 128;
+  Direction<T> direction;
+  int slice_bits = kWidthBits;
+
+  GEOMOPS_INLINE int slices() const { return direction.from.count(0) << (kWidthBits - slice_bits); }
+  int64_t count() const { return direction.pairs() * slices(); }
+
+  struct Slice {
+    int64_t pair;
+    const Leaf<T>& queries;
+    Tree<T> tree;
+    unsigned lanes, answerable;
+  };
+
+  GEOMOPS_INLINE Slice slice(int64_t call) const {
+    const Place place(call, slices());
+    const int first = place.within << slice_bits;
+    const Leaf<T>& queries = direction.from.tree(direction.from_items.item(place.item)).leaves[first / kWidth];
+    const Tree<T> tree = direction.to.tree(direction.to_items.item(place.item));
+    const unsigned lanes = kAllLanes >> (kWidth - (1 << slice_bits)) << first % kWidth;
+    const unsigned finite = ballot<T>([&](int p) GEOMOPS_LAMBDA {
+      const Vec3<Wide<T>> zero = queries.points(p) * T{};
+      return zero.x + zero.y + zero.z == 0;
+    });
+    return {place.item, queries, tree, lanes, tree.is_spoiled() ? 0 : lanes & finite};
+  }
+};
+
+template <class T>
+struct FindNearest : SliceOfQueries<T> {
+  T* distance;     // Of each query, if wanted.
+  int64_t* index;  // Rows beyond a length are left as they are.
+  double* sums;    // Each slice's part of the mean, if wanted.
+  bool squared;
+  int dense = getenv("CLOUD_DENSE") ? atoi(getenv("CLOUD_DENSE")) : 16;
+
+  double cycles() const { return 5000; }
+
+  GEOMOPS_INLINE void operator()(int64_t call) const {
+    const auto slice = this->slice(call);
+    const Clouds<T>& from = this->direction.from;
+    LaneNeighbors<T> found = find_nearest(slice.tree, slice.queries, slice.answerable, dense);
+    Lanes<T> terms = same_lanes(T{});
+    each_lane([&](int lane) GEOMOPS_LAMBDA {
+      const uint64_t row = slice.queries.index[lane];
+      if (!(slice.lanes >> lane & 1) || row >= uint64_t(from.rows)) return;
+      const bool exists = slice.answerable >> lane & 1 && own(found.index, lane) != kLargest<T>;
+      const T square = exists ? bit_cast<T>(own(found.square, lane)) : kNaN<T>;
+      own(terms, lane) = squared ? square : vsqrt(square);
+      index[slice.pair * from.rows + row] = exists ? own(found.index, lane) : -1;
+      if (distance) distance[slice.pair * from.rows + row] = own(terms, lane);
+    });
+    if (!sums) return;
+    const T sum = total(terms) / from.length(this->direction.from_items.item(slice.pair));
+    if (is_leader()) sums[call] = sum;
+  }
+};
+
+// More than 32 neighbours take several searches, each of which starts where the last one ended.
+template <class T>
+struct FindSeveral : SliceOfQueries<T> {
+  T* distance;
+  int64_t* index;
+  int k;
+
+  double cycles() const { return 2000.0 * k; }
+
+  GEOMOPS_INLINE void operator()(int64_t call) const {
+    const auto slice = this->slice(call);
+    const int rows = this->direction.from.rows;
+    const bool enough = this->direction.to.length(this->direction.to_items.item(slice.pair)) >= k;
+    for (unsigned lanes = slice.lanes; lanes; lanes &= lanes - 1) {
+      const int query = lowest_bit(lanes);
+      const uint64_t row = slice.queries.index[query];
+      if (row >= uint64_t(rows)) continue;
+      Found<T> floor{-1, 0};
+      for (int done = 0; done < k; done += kWidth) {
+        NearestMany<T> search{{slice.queries.point(query)}, vmin(k - done, int{kWidth}), floor};
+        if (enough && slice.answerable >> query & 1) walk(slice.tree, search);
+        floor = search.limit;
+        const int64_t first = (slice.pair * rows + row) * k + done;
+        each_lane([&](int lane) GEOMOPS_LAMBDA {
+          if (lane >= search.count) return;
+          const bool exists = own(search.index, lane) != kLargest<T>;
+          distance[first + lane] = exists ? vsqrt(bit_cast<T>(own(search.square, lane))) : kNaN<T>;
+          index[first + lane] = exists ? own(search.index, lane) : -1;
+        });
+      }
+    }
+  }
+};
+
+// Adds the parts of both directions in a fixed order.
+template <class T>
+struct SumParts {
+  static constexpr Team kTeam = Team::kBlock;
+  static constexpr int kThreads = 1024;
+  const double* parts[2];
+  int64_t each[2], results;
+  double scale;
+  T* result;
+
+  int64_t count() const { return results; }
+  double cycles() const { return 2000 + each[0] + each[1]; }
+
+  GEOMOPS_INLINE void operator()(int64_t index) const {
+    GEOMOPS_BLOCK_SHARED double sums[kWidth];
+    by_warps(kWidth, [&](int warp) {
+      Lanes<double> sum = same_lanes(0.0);
+      each_lane([&](int lane) {
+        for (int side = 0; side < 2; ++side) {
+          for (int64_t i = warp * kWidth + lane; i < each[side]; i += kWidth * kWidth)
+            own(sum, lane) += parts[side][index * each[side] + i];
+        }
+      });
+      const double whole = total(sum);
+      if (is_leader()) sums[warp] = whole;
+    });
+    by_warps(1, [&](int) {
+      const double whole = total(load_lanes(sums));
+      if (is_leader()) result[index] = whole * scale;
+    });
+  }
+};
+
+}  // namespace geomops::cloud

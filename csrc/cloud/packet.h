@@ -1,0 +1,118 @@
+// The nearest point to each of up to 32 queries that lie close together, found in one walk of the tree.
+#pragma once
+
+#include "cloud/search.h"
+
+namespace geomops::cloud {
+
+// One neighbour in each lane.
+template <class T>
+struct LaneNeighbors {
+  using I = Integer<T>;
+  Lanes<I> square = same_lanes(nothing_found<T>().square), index = same_lanes(kLargest<T>);
+
+  GEOMOPS_INLINE WideFound<T> operator[](int p) const { return {square[p], index[p]}; }
+  GEOMOPS_INLINE void set(int lane, Found<T> found) {
+    each_part<T>([&](int p) GEOMOPS_LAMBDA {
+      const auto chosen = lane_numbers<I>(p) == lane;
+      square[p] = chosen ? found.square : square[p], index[p] = chosen ? found.index : index[p];
+    });
+  }
+  GEOMOPS_INLINE void keep_nearer(int p, WideFound<T> other) {
+    const auto nearer = other < (*this)[p];
+    square[p] = nearer ? other.square : square[p], index[p] = nearer ? other.index : index[p];
+  }
+};
+
+template <class T>
+class Packet {
+  using I = Integer<T>;
+
+ public:
+  Found<T> limit = nothing_found<T>();  // No lane's best is beyond it.
+  LaneNeighbors<T> best;
+  int budget;  // How many more boxes it may try.
+  int dense;
+
+  GEOMOPS_INLINE Packet(const Leaf<T>& queries, unsigned lanes, int given_budget, int given_dense) : budget(given_budget), dense(given_dense), queries_(queries) {
+    // Other lanes copy a query, and have a best that nothing beats.
+    const Vec3<T> any = queries.point(lowest_bit(lanes));
+    each_part<T>([&](int p) GEOMOPS_LAMBDA {
+      const auto used = (splat<Wide<I>>(lanes) >> lane_numbers<I>(p) & 1) != 0;
+      const Vec3<Wide<T>> point = select(used, queries.points(p), splat3<Wide<T>>(any));
+      for (int axis = 0; axis < 3; ++axis) position_[axis][p] = point[axis];
+      best.square[p] = used ? best.square[p] : -1, best.index[p] = used ? best.index[p] : -1;
+    });
+    region_ = {{least(position_[0]), least(position_[1]), least(position_[2])},
+               {greatest(position_[0]), greatest(position_[1]), greatest(position_[2])}};
+  }
+
+  GEOMOPS_INLINE Box<T> region() const { return region_; }
+
+  GEOMOPS_INLINE bool wants(const Node<T>& node, int child) {
+    if (--budget < 0) return limit = {-1, -1}, false;
+    const Box<Wide<T>> box = widen(node.box(child));
+    const Wide<I> lowest = splat<Wide<I>>(node.lowest[child]);
+    wanting_ = ballot<T>([&](int p) GEOMOPS_LAMBDA {
+      return WideFound<T>{ordered(box.squared_distance({points(p), points(p)})), lowest} < best[p];
+    });
+    return wanting_;
+  }
+
+  GEOMOPS_INLINE void visit(const Leaf<T>& leaf) {
+    if (count_bits(wanting_) >= dense) {
+      each_part<T>([&](int p) GEOMOPS_LAMBDA {
+        if (part_bits<T>(wanting_, p)) best.keep_nearer(p, lanes_across_queries(leaf, p));
+      });
+    } else {
+      LaneNeighbors<T> found;
+      for (unsigned lanes = wanting_; lanes; lanes &= lanes - 1) {
+        const Lanes<I> square = squares_to(leaf, queries_.point(lowest_bit(lanes)));
+        found.set(lowest_bit(lanes), first_with(square, least(square), leaf));
+      }
+      each_part<T>([&](int p) GEOMOPS_LAMBDA { best.keep_nearer(p, found[p]); });
+    }
+    limit = {greatest(best.square), greatest(best.index)};
+  }
+
+ private:
+  GEOMOPS_INLINE Vec3<Wide<T>> points(int p) const { return {position_[0][p], position_[1][p], position_[2][p]}; }
+
+  GEOMOPS_INLINE WideFound<T> lanes_across_queries(const Leaf<T>& leaf, int p) const {
+    WideFound<T> found{splat<Wide<I>>(kLargest<T>), splat<Wide<I>>(kLargest<T>)};
+    GEOMOPS_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      const Wide<I> square = ordered(squared_length(splat3<Wide<T>>(leaf.point(i)) - points(p)));
+      found.index = square < found.square ? leaf.index[i] : found.index;
+      found.square = vmin(found.square, square);
+    }
+    return found;
+  }
+
+  const Leaf<T>& queries_;
+  Lanes<T> position_[3];
+  Box<T> region_;
+  unsigned wanting_ = 0;
+};
+
+// The nearest point to each of a leaf's queries in `lanes`.
+template <class T>
+GEOMOPS_INLINE LaneNeighbors<T> find_nearest(const Tree<T>& tree, const Leaf<T>& queries, unsigned lanes, int dense) {
+  LaneNeighbors<T> found;
+  for (bool is_first = dense > 0; lanes; is_first = false) {
+    const int lane = lowest_bit(lanes);
+    NearestOne<T> search{{queries.point(lane)}};
+    walk(tree, search);
+    found.set(lane, search.limit);
+    if (is_first) {
+      // Scattered queries share no boxes. The first one's search shows what it costs to take them one by one.
+      Packet<T> packet(queries, lanes, search.boxes * count_bits(lanes) / 2, dense);
+      walk(tree, packet);
+      if (packet.budget >= 0) return packet.best;
+    }
+    lanes &= lanes - 1;
+  }
+  return found;
+}
+
+}  // namespace geomops::cloud

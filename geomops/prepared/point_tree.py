@@ -1,0 +1,148 @@
+"""A search tree over a fixed cloud, and the checks of clouds that all their ops share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import native
+from .._runtime.checks import (
+    all_finite,
+    as_dtype,
+    as_tensor,
+    at_least_float32,
+    check_floating,
+    check_integer,
+    expand_to,
+)
+from .._runtime.layout import new_tensor
+from .._runtime.op import KERNEL_DEVICES
+from .base import Prepared, builder
+
+_WIDTH = 32  # The points of a leaf, and the children of a node, as in csrc/cloud/tree.h.
+
+
+def tree_words(cloud: Tensor) -> int:
+    """The int32 entries of each cloud's tree."""
+    count = (cloud.shape[-2] + _WIDTH - 1) // _WIDTH
+    numbers = 4 * _WIDTH * count
+    while True:
+        count = (count + _WIDTH - 1) // _WIDTH
+        numbers += 7 * _WIDTH * count
+        if count <= 1:
+            return numbers * (cloud.dtype.itemsize // 4)
+
+
+def sort_scratch(cloud: Tensor) -> int:
+    """The int64 entries that sorting a batch of clouds takes, with room to align what follows."""
+    return 2 * (cloud.numel() // cloud.shape[-1]) + 16
+
+
+def check_cloud(name: str, cloud: Tensor, *, may_be_empty: bool = False) -> None:
+    check_floating(name, cloud)
+    if cloud.dim() < 2 or cloud.shape[-1] not in (2, 3):
+        raise ValueError(f"{name} must have shape (..., N, 3) or (..., N, 2), got {tuple(cloud.shape)}")
+    if cloud.shape[-2] == 0 and not may_be_empty:
+        raise ValueError(f"{name} is empty: its shape is {tuple(cloud.shape)}")
+
+
+def check_length_values(name: str, lengths: Tensor, rows: int, fewest: int = 1) -> None:
+    if lengths.numel() > 0:
+        low, high = map(int, torch.aminmax(lengths))
+        if low < fewest or high > rows:
+            bad = low if low < fewest else high
+            raise ValueError(f"{name} must be from {fewest} to the {rows} rows of the cloud, got {bad}")
+
+
+def as_lengths(name: str, lengths: Any, cloud: Tensor, fewest: int = 1) -> Tensor:
+    """int64 lengths in the cloud's batch shape. Those from the host are checked on their way to a GPU."""
+    if isinstance(lengths, list | tuple | int):
+        lengths = torch.tensor(lengths, device="cpu")
+    lengths = as_tensor(lengths)
+    check_integer(name, lengths)
+    lengths = as_dtype(lengths, torch.int64)
+    if lengths.is_cpu and not cloud.is_cpu:
+        if not torch.compiler.is_compiling():
+            check_length_values(name, lengths, cloud.shape[-2], fewest)
+        lengths = lengths.to(cloud.device)
+    return expand_to(name, lengths, cloud.shape[:-2])
+
+
+def counted_rows(cloud: Tensor, lengths: Tensor | None) -> Tensor:
+    """(..., N) booleans. A bad length counts no rows."""
+    if lengths is None:
+        return torch.ones_like(cloud[..., 0], dtype=torch.bool)
+    rows = cloud.shape[-2]
+    return (torch.arange(rows, device=cloud.device) < lengths[..., None]) & (lengths[..., None] <= rows)
+
+
+class PointTree(Prepared):
+    """A cloud with its search tree. It stands in for the cloud in every cloud op, which then builds none.
+
+    It keeps a copy of the points, so later changes in place do not reach it. Gradients still reach `cloud`.
+
+    Args:
+        cloud: (..., N, 3) or (..., N, 2), finite in the rows that count.
+        lengths: (...,) integers: how many leading rows of each cloud count. By default all do.
+
+    Attributes:
+        points: the copy, in at least float32.
+        lengths: int64 in the batch shape, or None.
+    """
+
+    points: Tensor
+    lengths: Tensor | None
+    tree: Tensor | None
+
+    def __init__(self, cloud: Tensor, *, lengths: Any = None) -> None:
+        self._rebuild(cloud, lengths)
+
+    @builder
+    def _rebuild(self, points: Tensor, lengths: Any) -> None:  # type: ignore[override]
+        check_cloud("cloud", points)
+        points = at_least_float32(points).clone(memory_format=torch.contiguous_format)
+        if lengths is not None:
+            lengths = as_lengths("lengths", lengths, points).clone(memory_format=torch.contiguous_format)
+            check_length_values("lengths", lengths, points.shape[-2])
+        _check_finite(points.detach(), lengths)
+        tree = None
+        if points.device.type in KERNEL_DEVICES:
+            tree = new_tensor(points, (*points.shape[:-2], tree_words(points)), torch.int32)
+            scratch = new_tensor(points, (sort_scratch(points),), torch.int64)
+            native.run_native("point_tree", points, lengths, tree, scratch)
+        self._set(points=points, lengths=lengths, tree=tree)
+
+    def _sources(self) -> dict[str, Any]:
+        return {"points": self.points, "lengths": self.lengths}
+
+    def to(self, device: torch.device | str | int) -> "PointTree":
+        """The same object on another device."""
+        moved = super().to(device)
+        # A device without float64 rounds the points, which the tree must follow.
+        return moved if moved.points.dtype == self.points.dtype else PointTree(moved.points, lengths=moved.lengths)
+
+    def __repr__(self) -> str:
+        return f"PointTree(shape={tuple(self.points.shape)}, dtype={self.points.dtype}, device={self.device})"
+
+
+def _check_finite(points: Tensor, lengths: Tensor | None) -> None:
+    if all_finite(points):
+        return
+    bad = ~points.isfinite().all(-1) & counted_rows(points, lengths)
+    if bad.any():
+        place = tuple(bad.nonzero()[0].tolist())
+        raise ValueError(f"cloud must be finite, but point {place[-1]} is {points[place].tolist()}")
+
+
+def unpack_cloud(
+    name: str, cloud: Tensor | PointTree, lengths_name: str, lengths: Any, fewest: int = 1
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The points in at least float32, their lengths, and their tree if they have one."""
+    if isinstance(cloud, PointTree):
+        if lengths is not None:
+            raise ValueError(f"{name} is a PointTree, which has its own lengths; leave out {lengths_name}")
+        return cloud.points, cloud.lengths, cloud.tree
+    check_cloud(name, cloud)
+    if lengths is not None:
+        lengths = as_lengths(lengths_name, lengths, cloud, fewest)
+    return at_least_float32(cloud), lengths, None
