@@ -5,8 +5,9 @@
 
 namespace geomops::cloud {
 
-// A place on the curve in the high bits, and the row in the low ones. So no two keys are equal.
+// From the high bits down: a frame, a place on its curve, and the row. So no two keys are equal.
 using Key = uint64_t;
+constexpr int kFrameBits = 4;
 
 struct KeyFormat {
   int row_bits = 0, levels = 0;
@@ -14,51 +15,62 @@ struct KeyFormat {
   KeyFormat() = default;
   explicit KeyFormat(int rows) {
     while (int64_t{1} << row_bits < rows) ++row_bits;
-    levels = std::min((64 - row_bits) / 3, row_bits + 1);
+    levels = std::min((64 - kFrameBits - row_bits) / 3, row_bits + 1);
   }
   GEOMOPS_INLINE int row(Key key) const { return key & ((Key{1} << row_bits) - 1); }
 };
 
-// The cube that the curve fills. Points outside it take the nearest cell, which costs only time.
+// The cubes that curves fill, chosen from a sample. One cube around everything would lose all its resolution
+// to a far outlier, or to a second cluster. A point belongs to the first that holds it. Any choice is exact.
 template <class T>
-struct Frame {
-  Vec3<T> corner;
-  T cells_per_unit;
+struct Frames {
+  static constexpr int kMost = (1 << kFrameBits) - 1;
+  int count;
+  Vec3<T> origin, corner[kMost];
+  T cells_per_unit[kMost];
+
+  GEOMOPS_INLINE void choose(const Clouds<T>& clouds, int64_t item, int levels) {
+    const uint64_t length = clouds.length(item);
+    LanePoints<T> samples = LanePoints<T>::from([&](int lane) GEOMOPS_LAMBDA {
+      const uint32_t golden = uint32_t(lane + 1) * 0x9E3779B9u;
+      return clouds.point(item, golden * length >> 32);
+    });
+    const auto distances_to = [&](Vec3<T> point) GEOMOPS_LAMBDA {
+      return from_parts<T>([&](int p) GEOMOPS_LAMBDA { return max_abs(samples[p] - splat3<Wide<T>>(point)); });
+    };
+    Lanes<T> spacing = same_lanes(kInfinity<T>);  // To the nearest sample that differs.
+    for (int other = 0; other < kWidth; ++other) {
+      const Lanes<T> distance = distances_to(samples.at(other));
+      each_part<T>([&](int p) GEOMOPS_LAMBDA {
+        spacing[p] = (distance[p] > 0) & (distance[p] < spacing[p]) ? distance[p] : spacing[p];
+      });
+    }
+    const Vec3<T> any = samples.at(0);
+    if (is_leader()) origin = any;
+    int chosen = 0;
+    // The densest sample that has no cube yet gets one, for all that lie within 200 of its spacings.
+    for (T densest; chosen < kMost && (densest = least(spacing)) < kInfinity<T>; ++chosen) {
+      const Vec3<T> seed =
+          samples.at(lowest_bit(ballot<T>([&](int p) GEOMOPS_LAMBDA { return spacing[p] == densest; })));
+      Lanes<T> distance = distances_to(seed);
+      each_part<T>([&](int p) GEOMOPS_LAMBDA {
+        const auto near = distance[p] <= 200 * densest;
+        spacing[p] = near ? kInfinity<T> : spacing[p], distance[p] = near ? distance[p] : 0;
+      });
+      // Five twelfths keep a flat cloud off the boundaries of cells, where noise would split it in two sheets.
+      const T side = 4 * greatest(distance), margin = side * (T(5) / 12);
+      if (!is_leader()) continue;
+      if (chosen == 0) origin = seed;
+      corner[chosen] = seed - Vec3<T>{margin, margin, margin}, cells_per_unit[chosen] = T(1 << levels) / side;
+    }
+    if (is_leader()) count = chosen;
+  }
 };
 
-// Each lane bounds a few samples, and the most extreme lanes are dropped: an outlier must not set the scale.
-template <class T>
-GEOMOPS_INLINE Frame<T> frame_of(const Clouds<T>& clouds, int64_t item, int levels) {
-  constexpr int kSamples = 8, kDropped = 2;
-  const int length = clouds.length(item);
-  if (length <= kWidth) return {};
-  Lanes<T> reach[6];  // Along -x, -y, -z, x, y and z.
-  for (Lanes<T>& lanes : reach) lanes = same_lanes(-kHuge<T>);
-  each_lane([&](int lane) GEOMOPS_LAMBDA {
-    for (int sample = 0; sample < kSamples; ++sample) {
-      const uint32_t golden = uint32_t(lane * kSamples + sample + 1) * 0x9E3779B9u;
-      const Vec3<T> point = clouds.point(item, uint64_t{golden} * length >> 32);
-      for (int axis = 0; axis < 3; ++axis) {
-        own(reach[axis], lane) = vmax(-point[axis], own(reach[axis], lane));
-        own(reach[3 + axis], lane) = vmax(point[axis], own(reach[3 + axis], lane));
-      }
-    }
-  });
-  T limit[6];
-  for (int side = 0; side < 6; ++side) {
-    limit[side] = greatest(reach[side]);
-    for (int dropped = 0; dropped < kDropped; ++dropped) {
-      const int extreme = lowest_bit(ballot<T>([&](int p) { return reach[side][p] == limit[side]; }));
-      each_part<T>([&](int p) {
-        reach[side][p] = lane_numbers<Integer<T>>(p) == extreme ? -kHuge<T> : reach[side][p];
-      });
-      limit[side] = greatest(reach[side]);
-    }
-  }
-  const Vec3<T> low = -read3<T>(limit);
-  const T extent = max_abs(read3<T>(limit + 3) - low), margin = extent / 3;
-  // A third keeps a flat cloud off the boundaries of cells, where its noise would split it into two sheets.
-  return {low - Vec3<T>{margin, margin, margin}, T(1 << levels) / 2 * inverse_or_zero(extent)};
+// Points outside every cube share a last frame, whose cells grow with their distance from the origin.
+GEOMOPS_INLINE int32_t logarithmic_cell(float offset, int levels) {
+  const uint32_t bits = bit_cast<uint32_t>(offset);
+  return (bits >> 31 ? ~bits : bits | 1u << 31) >> (32 - levels);
 }
 
 // Two zeros between each two of ten bits.
@@ -94,23 +106,38 @@ GEOMOPS_INLINE void hilbert_code(Vec3<I> cell, int levels, I& low, I& high) {
 
 // Writes the keys of up to 32 rows from `first` on. Rows beyond the length sort last.
 template <class T>
-GEOMOPS_INLINE void write_keys(const Clouds<T>& clouds, int64_t item, const Frame<T>& frame, KeyFormat format,
+GEOMOPS_INLINE void write_keys(const Clouds<T>& clouds, int64_t item, const Frames<T>& frames, KeyFormat format,
                                int first, Key* keys) {
-  const int length = clouds.length(item);
-  const T last = T((1 << format.levels) - 1);
+  const int length = clouds.length(item), count = frames.count;
+  const T cells = T(1 << format.levels);
+  LanePoints<T> points = LanePoints<T>::from(
+      [&](int lane) GEOMOPS_LAMBDA { return clouds.point(item, vmin(first + lane, clouds.rows - 1)); });
+  LanePoints<T> place{};
+  Lanes<T> frame = same_lanes(T(count));
+  for (int i = count - 1; i >= 0; --i) {
+    each_part<T>([&](int p) GEOMOPS_LAMBDA {
+      const Vec3<Wide<T>> at = (points[p] - splat3<Wide<T>>(frames.corner[i])) * frames.cells_per_unit[i];
+      const auto inside = (at.x >= 0) & (at.y >= 0) & (at.z >= 0) & (max_abs(at) < cells);
+      place.set(p, select(inside, at, place[p])), frame[p] = inside ? T(i) : frame[p];
+    });
+  }
   Lanes<int32_t> cell[3], low, high;
-  each_lane([&](int lane) GEOMOPS_LAMBDA {
-    const int row = vmin(first + lane, clouds.rows - 1);
-    const Vec3<T> place = (clouds.point(item, row) - frame.corner) * frame.cells_per_unit;
-    for (int axis = 0; axis < 3; ++axis) own(cell[axis], lane) = vmin(vmax(place[axis], T{}), last);
-  });
+  for (int axis = 0; axis < 3; ++axis)
+    each_lane([&](int lane) GEOMOPS_LAMBDA { own(cell[axis], lane) = own(place.axis[axis], lane); });
+  if (ballot<T>([&](int p) GEOMOPS_LAMBDA { return frame[p] == T(count); })) {
+    each_lane([&](int lane) GEOMOPS_LAMBDA {
+      for (int axis = 0; axis < 3 && own(frame, lane) == T(count); ++axis)
+        own(cell[axis], lane) = logarithmic_cell(own(points.axis[axis], lane) - frames.origin[axis], format.levels);
+    });
+  }
   each_part<int32_t>([&](int p) GEOMOPS_LAMBDA {
     hilbert_code<Wide<int32_t>>({cell[0][p], cell[1][p], cell[2][p]}, format.levels, low[p], high[p]);
   });
+  const int rows = clouds.rows;
   each_lane([&](int lane) GEOMOPS_LAMBDA {
     const int row = first + lane;
-    const Key code = row < length ? Key(own(high, lane)) << 30 | own(low, lane) : (Key{1} << 3 * format.levels) - 1;
-    if (row < clouds.rows) keys[lane] = code << format.row_bits | row;
+    const Key code = Key(int(own(frame, lane))) << 3 * format.levels | Key(own(high, lane)) << 30 | own(low, lane);
+    if (row < rows) keys[lane] = (row < length ? code : ~Key{0}) << format.row_bits | row;
   });
 }
 

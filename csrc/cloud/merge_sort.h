@@ -37,16 +37,13 @@ struct SortChunk {
 
   GEOMOPS_INLINE void operator()(int64_t index) const {
     GEOMOPS_BLOCK_SHARED Key keys[2][kChunk];
-    GEOMOPS_BLOCK_SHARED Frame<T> frame;
+    GEOMOPS_BLOCK_SHARED Frames<T> frames;
     const Clouds<T>& clouds = build.clouds;
     const Place place(index, chunks());
     const int first = place.within * kChunk, size = vmin(clouds.rows - first, int{kChunk});
-    by_warps(1, [&](int) {
-      const Frame<T> found = frame_of(clouds, place.item, build.format.levels);
-      if (is_leader()) frame = found;
-    });
+    by_warps(1, [&](int) { frames.choose(clouds, place.item, build.format.levels); });
     by_warps(ceil_div(size, kWidth), [&](int group) {
-      write_keys(clouds, place.item, frame, build.format, first + group * kWidth, keys[0] + group * kWidth);
+      write_keys(clouds, place.item, frames, build.format, first + group * kWidth, keys[0] + group * kWidth);
     });
     int bits = 0;
     for (; 1 << bits < size; ++bits)

@@ -39,12 +39,11 @@ class Packet {
     const Vec3<T> any = queries.point(lowest_bit(lanes));
     each_part<T>([&](int p) GEOMOPS_LAMBDA {
       const auto used = (splat<Wide<I>>(lanes) >> lane_numbers<I>(p) & 1) != 0;
-      const Vec3<Wide<T>> point = select(used, queries.points(p), splat3<Wide<T>>(any));
-      for (int axis = 0; axis < 3; ++axis) position_[axis][p] = point[axis];
+      points_.set(p, select(used, queries.points(p), splat3<Wide<T>>(any)));
       best.square[p] = used ? best.square[p] : -1, best.index[p] = used ? best.index[p] : -1;
     });
-    region_ = {{least(position_[0]), least(position_[1]), least(position_[2])},
-               {greatest(position_[0]), greatest(position_[1]), greatest(position_[2])}};
+    const auto& [x, y, z] = points_.axis;
+    region_ = {{least(x), least(y), least(z)}, {greatest(x), greatest(y), greatest(z)}};
   }
 
   GEOMOPS_INLINE Box<T> region() const { return region_; }
@@ -54,7 +53,7 @@ class Packet {
     const Box<Wide<T>> box = widen(node.box(child));
     const Wide<I> lowest = splat<Wide<I>>(node.lowest[child]);
     wanting_ = ballot<T>([&](int p) GEOMOPS_LAMBDA {
-      return WideFound<T>{ordered(box.squared_distance({points(p), points(p)})), lowest} < best[p];
+      return WideFound<T>{ordered(box.squared_distance({points_[p], points_[p]})), lowest} < best[p];
     });
     return wanting_;
   }
@@ -76,13 +75,11 @@ class Packet {
   }
 
  private:
-  GEOMOPS_INLINE Vec3<Wide<T>> points(int p) const { return {position_[0][p], position_[1][p], position_[2][p]}; }
-
   GEOMOPS_INLINE WideFound<T> lanes_across_queries(const Leaf<T>& leaf, int p) const {
     WideFound<T> found{splat<Wide<I>>(kLargest<T>), splat<Wide<I>>(kLargest<T>)};
     GEOMOPS_UNROLL
     for (int i = 0; i < kWidth; ++i) {
-      const Wide<I> square = ordered(squared_length(splat3<Wide<T>>(leaf.point(i)) - points(p)));
+      const Wide<I> square = ordered(squared_length(splat3<Wide<T>>(leaf.point(i)) - points_[p]));
       found.index = square < found.square ? leaf.index[i] : found.index;
       found.square = vmin(found.square, square);
     }
@@ -90,7 +87,7 @@ class Packet {
   }
 
   const Leaf<T>& queries_;
-  Lanes<T> position_[3];
+  LanePoints<T> points_;
   Box<T> region_;
   unsigned wanting_ = 0;
 };

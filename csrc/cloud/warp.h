@@ -130,6 +130,25 @@ GEOMOPS_INLINE To bit_cast(From value) {
   return result;
 }
 
+// A point in each lane.
+template <class T>
+struct LanePoints {
+  Lanes<T> axis[3];
+
+  template <class Source>
+  static GEOMOPS_INLINE LanePoints from(Source point_of_lane) {
+    LanePoints result;
+    each_lane([&](int lane) GEOMOPS_LAMBDA {
+      const Vec3<T> point = point_of_lane(lane);
+      for (int i = 0; i < 3; ++i) own(result.axis[i], lane) = point[i];
+    });
+    return result;
+  }
+  GEOMOPS_INLINE Vec3<Wide<T>> operator[](int p) const { return {axis[0][p], axis[1][p], axis[2][p]}; }
+  GEOMOPS_INLINE Vec3<T> at(int lane) const { return {axis[0].at(lane), axis[1].at(lane), axis[2].at(lane)}; }
+  GEOMOPS_INLINE void set(int p, Vec3<Wide<T>> to) { axis[0][p] = to.x, axis[1][p] = to.y, axis[2][p] = to.z; }
+};
+
 // Bit i is set where lane i of condition(p) holds.
 template <class T, class Condition>
 GEOMOPS_INLINE unsigned ballot(Condition condition) {
