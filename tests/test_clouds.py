@@ -88,7 +88,9 @@ def test_sizes_on_both_sides_of_each_level(backend, size):
     assert_nearest(geomops.nearest_points(points, cloud), points, cloud)
     assert_nearest(geomops.nearest_points(cloud, points), cloud, points)
     assert_nearest(geomops.nearest_points(points[:9], cloud, min(size, 5)), points[:9], cloud)
-    assert_close(geomops.chamfer_distance(cloud, points, squared=False), expected_chamfer(cloud, points, 0.5), 1e-6)
+    assert_close(
+        geomops.chamfer_distance(cloud, points, squared=False), expected_chamfer(cloud, points, 0.5), 1e-6
+    )
     assert geomops.farthest_points(cloud, min(size, 33)).tolist() == plain_farthest(cloud, min(size, 33))
 
 
@@ -121,9 +123,14 @@ def test_distances_that_overflow_tie_by_index(backend):
 
 
 @pytest.mark.small
-@pytest.mark.parametrize("batches", [((2, 1, 3), (4, 1)), ((), (3,)), ((3,), ()), ((2, 3), (2, 3)), ((1,), (2, 2))])
+@pytest.mark.parametrize(
+    "batches", [((2, 1, 3), (4, 1)), ((), (3,)), ((3,), ()), ((2, 3), (2, 3)), ((1,), (2, 2))]
+)
 def test_batches_broadcast(device_backend, batches):
-    a, b = (torch.randn(*batch, n, 3).to(device_backend.device) for batch, n in zip(batches, (37, 45), strict=True))
+    a, b = (
+        torch.randn(*batch, n, 3).to(device_backend.device)
+        for batch, n in zip(batches, (37, 45), strict=True)
+    )
     batch = torch.broadcast_shapes(*batches)
     found, each = geomops.nearest_points(a, b, 2), geomops.chamfer_distance(a, b, reduction="none")
     for item in np.ndindex(*batch):
@@ -145,7 +152,10 @@ def test_rows_beyond_a_length_may_hold_anything(device_backend, prepared):
         a[i, a_lengths[i] :], b[i, b_lengths[i] :] = math.nan, (math.inf, 0, 0.0)[i]
     a, b = device_backend.tensor(a, grad=True), device_backend.tensor(b, grad=True)
     cloud, lengths = (geomops.PointTree(b, lengths=b_lengths), None) if prepared else (b, b_lengths)
-    found, chosen = geomops.nearest_points(a, cloud, 4, lengths=lengths), geomops.farthest_points(cloud, 4, lengths=lengths)
+    found, chosen = (
+        geomops.nearest_points(a, cloud, 4, lengths=lengths),
+        geomops.farthest_points(cloud, 4, lengths=lengths),
+    )
     loss = geomops.chamfer_distance(a, cloud, a_lengths=torch.tensor(a_lengths).int(), b_lengths=lengths)
     expected = 0
     for i, (n, m) in enumerate(zip(a_lengths, b_lengths, strict=True)):
@@ -166,9 +176,13 @@ def test_a_bad_query_spoils_only_its_own_row(backend, k, bad):
     points[spoiled, 1] = bad
     found = geomops.nearest_points(points.requires_grad_(), cloud, k)
     assert found.distance[spoiled].isnan().all() and (found.index[spoiled] == -1).all()
-    assert_nearest(geomops.Neighbors(found.distance[~spoiled], found.index[~spoiled]), points[~spoiled], cloud)
+    assert_nearest(
+        geomops.Neighbors(found.distance[~spoiled], found.index[~spoiled]), points[~spoiled], cloud
+    )
     mine = torch.autograd.grad(found.distance.nansum(), (points, cloud))
-    clean = torch.autograd.grad(geomops.nearest_points(points[~spoiled], cloud, k).distance.sum(), (points, cloud))
+    clean = torch.autograd.grad(
+        geomops.nearest_points(points[~spoiled], cloud, k).distance.sum(), (points, cloud)
+    )
     assert_close(mine, clean)
 
 
@@ -190,7 +204,10 @@ def test_a_bad_cloud_spoils_only_its_own_batch_item(device_backend, api):
 
 def test_the_gradient_is_zero_at_zero_distance(backend):
     cloud = backend.tensor(surface(50), grad=True)
-    for loss in geomops.nearest_points(cloud, cloud).distance.sum(), geomops.chamfer_distance(cloud, cloud, squared=False):
+    for loss in (
+        geomops.nearest_points(cloud, cloud).distance.sum(),
+        geomops.chamfer_distance(cloud, cloud, squared=False),
+    ):
         assert loss == 0 and not torch.autograd.grad(loss, cloud)[0].any()
     assert not torch.func.jacfwd(lambda x: geomops.nearest_points(x, cloud.detach()).distance)(cloud).any()
 
@@ -199,8 +216,12 @@ def test_a_bad_length_raises_on_cpu_and_gives_nan_on_a_gpu(device_backend):
     cloud = device_backend.tensor(torch.randn(2, 40, 3))
     calls = {
         "lengths": lambda lengths: geomops.nearest_points(cloud, cloud, 3, lengths=lengths).distance,
-        "a_lengths": lambda lengths: geomops.chamfer_distance(cloud, cloud, a_lengths=lengths, reduction="none"),
-        "b_lengths": lambda lengths: geomops.chamfer_distance(cloud, cloud, b_lengths=lengths, reduction="none"),
+        "a_lengths": lambda lengths: geomops.chamfer_distance(
+            cloud, cloud, a_lengths=lengths, reduction="none"
+        ),
+        "b_lengths": lambda lengths: geomops.chamfer_distance(
+            cloud, cloud, b_lengths=lengths, reduction="none"
+        ),
         "count, lengths": lambda lengths: geomops.farthest_points(cloud, 3, lengths=lengths).float().sqrt(),
     }
     for name, call in calls.items():
@@ -230,16 +251,28 @@ CLOUD = torch.zeros(4, 3)
         (lambda: geomops.nearest_points(CLOUD, CLOUD.numpy()), TypeError, "cloud must be a torch.Tensor"),
         (lambda: geomops.nearest_points(CLOUD, CLOUD, lengths=[1, 2]), ValueError, "lengths must broadcast"),
         (lambda: geomops.nearest_points(CLOUD, CLOUD, lengths=2.0), TypeError, "lengths must hold integers"),
-        (lambda: geomops.nearest_points(CLOUD, geomops.PointTree(CLOUD), lengths=2), ValueError, "own lengths"),
+        (
+            lambda: geomops.nearest_points(CLOUD, geomops.PointTree(CLOUD), lengths=2),
+            ValueError,
+            "own lengths",
+        ),
         (lambda: geomops.PointTree(CLOUD, lengths=5), ValueError, "lengths must be from 1 to the 4 rows"),
         (lambda: geomops.PointTree(torch.zeros(4, 4)), ValueError, "cloud must have shape"),
         (lambda: geomops.chamfer_distance(CLOUD[:0], CLOUD), ValueError, "a is empty"),
         (lambda: geomops.chamfer_distance(CLOUD, CLOUD[:0]), ValueError, "b is empty"),
-        (lambda: geomops.chamfer_distance(CLOUD.expand(2, 4, 3), CLOUD.expand(3, 4, 3)), ValueError, "broadcast"),
+        (
+            lambda: geomops.chamfer_distance(CLOUD.expand(2, 4, 3), CLOUD.expand(3, 4, 3)),
+            ValueError,
+            "broadcast",
+        ),
         (lambda: geomops.chamfer_distance(CLOUD, CLOUD, reduction="sum"), ValueError, "reduction must be"),
         (lambda: geomops.farthest_points(CLOUD, 5), ValueError, "count must be from 0 to the 4 points"),
         (lambda: geomops.farthest_points(CLOUD, 2, start=4), ValueError, "start must be one of the 4 rows"),
-        (lambda: geomops.farthest_points(CLOUD, 2, start=3, lengths=2), ValueError, "start must be one of the 2"),
+        (
+            lambda: geomops.farthest_points(CLOUD, 2, start=3, lengths=2),
+            ValueError,
+            "start must be one of the 2",
+        ),
     ],
 )
 def test_errors_name_the_argument(call, error, message):
@@ -267,14 +300,12 @@ def test_a_tree_keeps_its_points_and_passes_gradients_on(device_backend):
 
 
 def test_a_tree_serves_the_other_device(device_backend):
-    if not geomops._runtime.native.is_built("cuda"):
-        pytest.skip("the CUDA module is not built")
     points, cloud = surface(50), surface(3000, 1)
     tree = geomops.PointTree(cloud)
-    with geomops._runtime.native.rehearse_gpu():
-        assert_nearest(geomops.nearest_points(points, tree, 2), points, cloud)
     found = geomops.nearest_points(points.to(device_backend.device), tree.to(device_backend.device))
     assert_nearest(found, points, cloud)
+    tree = geomops.PointTree(cloud.to(device_backend.device)).to("cpu")
+    assert_nearest(geomops.nearest_points(points, tree, 2), points, cloud)
 
 
 def test_farthest_points_take_a_start_for_each_cloud_and_can_be_traced(device_backend):
@@ -293,10 +324,20 @@ def test_farthest_points_take_a_start_for_each_cloud_and_can_be_traced(device_ba
 
 def test_deterministic_mode_gives_the_same_gradients(device_backend):
     inputs = [device_backend.tensor(torch.randn(shape)) for shape in ((3, 300, 3), (40, 3))]
-    for call in lambda a, b: geomops.nearest_points(a, b, 3), lambda a, b: geomops.chamfer_distance(a, b, b_lengths=33):
+    for call in (
+        lambda a, b: geomops.nearest_points(a, b, 3),
+        lambda a, b: geomops.chamfer_distance(a, b, b_lengths=33),
+    ):
         expected = with_gradients(call, inputs)
         torch.use_deterministic_algorithms(True)
         try:
             assert_close(with_gradients(call, inputs), expected)
         finally:
             torch.use_deterministic_algorithms(False)
+
+
+def test_a_point_that_is_the_neighbour_of_very_many_keeps_its_digits(fast_backend, threads):
+    points = fast_backend.tensor([[0.3, 0.4]]).expand(200_000, 2)
+    cloud = fast_backend.tensor([[9, 9], [0, 0]], grad=True)
+    (gradient,) = torch.autograd.grad(geomops.nearest_points(points, cloud).distance.mean(), cloud)
+    assert_close(gradient, [[0, 0], [-0.6, -0.8]], 2e-4 if fast_backend.is_gpu else 1e-6)

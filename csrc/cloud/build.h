@@ -125,7 +125,8 @@ struct FitTop {
   GEOMOPS_INLINE void operator()(int64_t item) const {
     const Tree<T> tree = clouds.tree(item);
     for (int level = 2; level < tree.depth; ++level)
-      by_warps(tree.count(level), [&](int index) GEOMOPS_LAMBDA { FillLeaves<T>::enter(tree, level, index); });
+      by_warps(tree.count(level),
+               [&](int index) GEOMOPS_LAMBDA { FillLeaves<T>::enter(tree, level, index); });
   }
 };
 

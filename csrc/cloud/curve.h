@@ -36,7 +36,8 @@ struct Frames {
       return clouds.point(item, golden * length >> 32);
     });
     const auto distances_to = [&](Vec3<T> point) GEOMOPS_LAMBDA {
-      return from_parts<T>([&](int p) GEOMOPS_LAMBDA { return max_abs(samples[p] - splat3<Wide<T>>(point)); });
+      return from_parts<T>([&](int p)
+                               GEOMOPS_LAMBDA { return max_abs(samples[p] - splat3<Wide<T>>(point)); });
     };
     Lanes<T> spacing = same_lanes(kInfinity<T>);  // To the nearest sample that differs.
     for (int other = 0; other < kWidth; ++other) {
@@ -57,7 +58,8 @@ struct Frames {
         const auto near = distance[p] <= 200 * densest;
         spacing[p] = near ? kInfinity<T> : spacing[p], distance[p] = near ? distance[p] : 0;
       });
-      // Five twelfths keep a flat cloud off the boundaries of cells, where noise would split it in two sheets.
+      // Five twelfths keep a flat cloud off the boundaries of cells, where noise would split it in two
+      // sheets.
       const T side = 4 * greatest(distance), margin = side * (T(5) / 12);
       if (!is_leader()) continue;
       if (chosen == 0) origin = seed;
@@ -106,8 +108,8 @@ GEOMOPS_INLINE void hilbert_code(Vec3<I> cell, int levels, I& low, I& high) {
 
 // Writes the keys of up to 32 rows from `first` on. Rows beyond the length sort last.
 template <class T>
-GEOMOPS_INLINE void write_keys(const Clouds<T>& clouds, int64_t item, const Frames<T>& frames, KeyFormat format,
-                               int first, Key* keys) {
+GEOMOPS_INLINE void write_keys(const Clouds<T>& clouds, int64_t item, const Frames<T>& frames,
+                               KeyFormat format, int first, Key* keys) {
   const int length = clouds.length(item), count = frames.count;
   const T cells = T(1 << format.levels);
   LanePoints<T> points = LanePoints<T>::from(
@@ -127,7 +129,8 @@ GEOMOPS_INLINE void write_keys(const Clouds<T>& clouds, int64_t item, const Fram
   if (ballot<T>([&](int p) GEOMOPS_LAMBDA { return frame[p] == T(count); })) {
     each_lane([&](int lane) GEOMOPS_LAMBDA {
       for (int axis = 0; axis < 3 && own(frame, lane) == T(count); ++axis)
-        own(cell[axis], lane) = logarithmic_cell(own(points.axis[axis], lane) - frames.origin[axis], format.levels);
+        own(cell[axis], lane) =
+            logarithmic_cell(own(points.axis[axis], lane) - frames.origin[axis], format.levels);
     });
   }
   each_part<int32_t>([&](int p) GEOMOPS_LAMBDA {
@@ -136,7 +139,8 @@ GEOMOPS_INLINE void write_keys(const Clouds<T>& clouds, int64_t item, const Fram
   const int rows = clouds.rows;
   each_lane([&](int lane) GEOMOPS_LAMBDA {
     const int row = first + lane;
-    const Key code = Key(int(own(frame, lane))) << 3 * format.levels | Key(own(high, lane)) << 30 | own(low, lane);
+    const Key code =
+        Key(int(own(frame, lane))) << 3 * format.levels | Key(own(high, lane)) << 30 | own(low, lane);
     if (row < rows) keys[lane] = (row < length ? code : ~Key{0}) << format.row_bits | row;
   });
 }

@@ -1,5 +1,6 @@
-// Farthest point sampling. A new sample changes only the boxes that are nearer to it than their farthest point
-// is to the earlier ones, so each round lists those from the root down, and then refits them from the leaves up.
+// Farthest point sampling. A new sample changes only the boxes that are nearer to it than their farthest
+// point is to the earlier ones, so each round lists those from the root down, and then refits them from the
+// leaves up.
 #pragma once
 
 #include "cloud/search.h"
@@ -26,7 +27,8 @@ struct Peaks {
 GEOMOPS_INLINE void append(unsigned bits, int first, int* list, int& size) {
 #ifdef __CUDA_ARCH__
   if (!bits) return;
-  const int lane = first_lane<int>(0), at = __shfl_sync(kAllLanes, lane ? 0 : atomicAdd(&size, __popc(bits)), 0);
+  const int lane = first_lane<int>(0),
+            at = __shfl_sync(kAllLanes, lane ? 0 : atomicAdd(&size, __popc(bits)), 0);
   if (bits >> lane & 1) list[at + __popc(bits & ((1u << lane) - 1))] = first + lane;
 #else
   for (; bits; bits &= bits - 1) list[size++] = first + lowest_bit(bits);
@@ -56,7 +58,8 @@ struct Farthest {
   void check_starts() const {
     for (int64_t item = 0; !kIsCudaModule && item < clouds.items; ++item) {
       if (first_row(item) < 0)
-        fail("start must be one of the ", clouds.length(item), " rows that count, got ", starts ? starts[item] : start);
+        fail("start must be one of the ", clouds.length(item), " rows that count, got ",
+             starts ? starts[item] : start);
     }
   }
 
@@ -114,7 +117,8 @@ struct Farthest {
       int first = root;
       for (int level = tree.depth - 1; level > 0; --level) {
         first -= tree.count(level);
-        by_warps(listed[level], [&](int i) GEOMOPS_LAMBDA { list_children(level, first, lists[first + i], point); });
+        by_warps(listed[level],
+                 [&](int i) GEOMOPS_LAMBDA { list_children(level, first, lists[first + i], point); });
       }
       by_warps(listed[0], [&](int i) GEOMOPS_LAMBDA {
         const int leaf = leaf_list[i];

@@ -1,108 +1,70 @@
-// The gradients of distances between paired points.
+// The gradients of distances between paired points: each query and its neighbour pull on one another.
 #pragma once
 
 #include "cloud/nearest.h"
 
 namespace geomops::cloud {
 
-template <class T>
-GEOMOPS_INLINE void add_to(T* target, T value) {
-#ifdef __CUDA_ARCH__
-  atomicAdd(target, value);
-#else
-  *target += value;
-#endif
-}
-
-// Where one cloud's gradient goes: added in any order, or listed for torch to add in a fixed one.
-template <class T>
-struct Sink {
-  T* values = nullptr;
-  int64_t* rows = nullptr;
-
-  GEOMOPS_INLINE void add(int64_t entry, int64_t row, Vec3<T> value, int ndim) const {
-    if (!values) return;
-    if (rows) rows[entry] = row;
-    for (int axis = 0; axis < ndim; ++axis) add_to(values + (rows ? entry : row) * ndim + axis, value[axis]);
-  }
-};
+// Whose upstream gradient is given: each distance, the mean over each pair of clouds, or the batch's mean.
+enum class Upstream { kOfEach, kOfPair, kOfBatch };
 
 template <class T>
-struct PullPoints {
-  static constexpr Team kTeam = Team::kThread;
-  static constexpr int kThreads = 256;
+struct Pulls {
   Direction<T> direction;
-  const int64_t* index;
-  int k;
-  // The upstream gradient is that of each distance, or of a mean over each pair or over all of them.
-  const T* upstream;
-  enum { kOfEach, kOfPair, kOfBatch } kind;
-  bool squared;
-  Sink<T> from, to;
-  int64_t first_entry;
+  const int64_t* index = nullptr;
+  int k = 1;
+  const T* upstream = nullptr;
+  Upstream kind = Upstream::kOfEach;
+  bool squared = false;
 
-  int64_t count() const { return index ? direction.pairs() * direction.from.rows : 0; }
+  struct Pair {
+    int64_t number, from, to;
+    int length;
+    T weight;
+  };
 
-  GEOMOPS_INLINE void operator()(int64_t query) const {
-    const Clouds<T>&points = direction.from, &cloud = direction.to;
-    const Place place(query, points.rows);
-    const int64_t item = direction.from_items.item(place.item), other = direction.to_items.item(place.item);
-    const int length = points.length(item);
-    if (place.within >= length) return;
-    const Vec3<T> point = points.point(item, place.within);
-    const T mean = kind == kOfEach   ? T{}
-                   : kind == kOfPair ? upstream[place.item] / length
-                                     : upstream[0] / length / direction.pairs();
+  GEOMOPS_INLINE Pair pair(int64_t number) const {
+    const int64_t from = direction.from_items.item(number);
+    const int length = direction.from.length(from);
+    const T weight = kind == Upstream::kOfEach   ? T{}
+                     : kind == Upstream::kOfPair ? upstream[number] / length
+                                                 : upstream[0] / (T(length) * direction.pairs());
+    return {number, from, direction.to_items.item(number), length, weight};
+  }
+
+  // The gradient of one query. Each neighbour's goes to on_neighbor(entry, row of the batch, gradient).
+  template <class OnNeighbor>
+  GEOMOPS_INLINE Vec3<T> of_query(const Pair& pair, int row, OnNeighbor on_neighbor) const {
+    const Clouds<T>& cloud = direction.to;
+    const Vec3<T> point = direction.from.point(pair.from, row);
+    const int64_t first = (pair.number * direction.from.rows + row) * k;
     Vec3<T> sum{};
-    for (int64_t entry = query * k; entry < (query + 1) * k; ++entry) {
-      const T weight = kind == kOfEach ? upstream[entry] : mean;
-      if (uint64_t(index[entry]) >= uint64_t(cloud.rows)) {
+    for (int64_t entry = first; entry < first + k; ++entry) {
+      const T weight = kind == Upstream::kOfEach ? upstream[entry] : pair.weight;
+      const int64_t neighbor = index[entry];
+      if (uint64_t(neighbor) >= uint64_t(cloud.rows)) {
         if (weight != 0) sum = {kNaN<T>, kNaN<T>, kNaN<T>};  // A row that the loss leaves out spoils nothing.
         continue;
       }
-      const Vec3<T> offset = point - cloud.point(other, index[entry]);
+      const Vec3<T> offset = point - cloud.point(pair.to, neighbor);
       const Vec3<T> pull = squared ? offset * (2 * weight) : offset * inverse_or_zero(norm(offset)) * weight;
       sum += pull;
-      to.add(first_entry + entry, other * cloud.rows + index[entry], -pull, cloud.ndim);
+      on_neighbor(entry, pair.to * cloud.rows + neighbor, -pull);
     }
-    from.add(first_entry + query * k, item * points.rows + place.within, sum, points.ndim);
+    return sum;
   }
 };
 
-#ifdef __CUDACC__
-
+// A cloud's gradient. With `rows`, it is a list of additions that torch makes in a fixed order.
 template <class T>
-void clear(T* values, int64_t count) {
-  if (context.device < 0) return void(std::fill_n(values, count, T{}));
-  check_cuda(cudaSetDevice(context.device));
-  if (count) check_cuda(cudaMemsetAsync(values, 0, count * sizeof(T), static_cast<cudaStream_t>(context.stream)));
-}
+struct Sink {
+  T* values;
+  int64_t* rows;
 
-template <class T>
-void pull_both(const PullPoints<T>& first, const PullPoints<T>& second) {
-  launch_both(first, second);
-}
-
-#else
-
-template <class T>
-void clear(T* values, int64_t count) {
-  std::fill_n(values, count, T{});
-}
-
-template <class T>
-void pull_both(const PullPoints<T>& first, const PullPoints<T>& second) {
-  for (auto* step : {&first, &second})
-    for (int64_t i = 0, n = step->count(); i < n; ++i) (*step)(i);
-}
-
-#endif
-
-template <class T>
-Sink<T> sink_of(const Tensor& values, const Tensor& rows) {
-  const Sink<T> sink{values.output<T>(), rows.output<int64_t>()};
-  clear(sink.values, values.numel()), clear(sink.rows, rows.numel());
-  return sink;
-}
+  Sink(const Tensor& given_values, const Tensor& given_rows)
+      : values(given_values.output<T>()), rows(given_rows.output<int64_t>()) {
+    clear(values, given_values.numel()), clear(rows, given_rows.numel());
+  }
+};
 
 }  // namespace geomops::cloud

@@ -3,7 +3,12 @@
 
 #include "cloud/build.h"
 #include "cloud/farthest.h"
-#include "cloud/gradient.h"
+
+#ifdef __CUDACC__
+#include "cloud/atomic_sums.h"
+#else
+#include "cloud/ordered_sums.h"
+#endif
 
 namespace geomops::cloud {
 
@@ -24,8 +29,8 @@ inline int slice_bits_for(int64_t queries) {
 }
 
 template <class T>
-void nearest_points(const Tensor& points, const Tensor& cloud, const Tensor& lengths, const Tensor& tree, const Tensor& memory,
-                    const Tensor& distance, const Tensor& index) {
+void nearest_points(const Tensor& points, const Tensor& cloud, const Tensor& lengths, const Tensor& tree,
+                    const Tensor& memory, const Tensor& distance, const Tensor& index) {
   Clouds<T> queries(points, {}, {}), clouds(cloud, lengths, tree);
   const int k = index.size(-1);
   clouds.check_lengths(k > 1 ? "with this k, lengths" : "lengths", k);
@@ -37,10 +42,9 @@ void nearest_points(const Tensor& points, const Tensor& cloud, const Tensor& len
 }
 
 template <class T>
-void chamfer_distance(const Tensor& a, const Tensor& a_lengths, const Tensor& a_tree,
-                      const Tensor& b, const Tensor& b_lengths, const Tensor& b_tree,
-                      bool squared, const Tensor& memory, const Tensor& result, const Tensor& a_index,
-                      const Tensor& b_index) {
+void chamfer_distance(const Tensor& a, const Tensor& a_lengths, const Tensor& a_tree, const Tensor& b,
+                      const Tensor& b_lengths, const Tensor& b_tree, bool squared, const Tensor& memory,
+                      const Tensor& result, const Tensor& a_index, const Tensor& b_index) {
   Clouds<T> first(a, a_lengths, a_tree), second(b, b_lengths, b_tree);
   first.check_lengths("a_lengths", 1), second.check_lengths("b_lengths", 1);
   Scratch scratch(memory);
@@ -66,20 +70,21 @@ void nearest_points_backward(const Tensor& points, const Tensor& cloud, const Te
                              const Tensor& upstream, const Tensor& by_points, const Tensor& points_rows,
                              const Tensor& by_cloud, const Tensor& cloud_rows) {
   const Clouds<T> queries(points, {}, {}), clouds(cloud, {}, {});
-  pull_both<T>({{queries, points, clouds, cloud}, index.data<int64_t>(), int(index.size(-1)), upstream.data<T>(),
-                PullPoints<T>::kOfEach, false, sink_of<T>(by_points, points_rows), sink_of<T>(by_cloud, cloud_rows)},
-               {});
+  const Pulls<T> pulls{
+      {queries, points, clouds, cloud}, index.data<int64_t>(), int(index.size(-1)), upstream.data<T>()};
+  add_pulls<T>(pulls, {}, {by_points, points_rows}, {by_cloud, cloud_rows});
 }
 
 template <class T>
-void chamfer_distance_backward(const Tensor& a, const Tensor& a_lengths, const Tensor& b, const Tensor& b_lengths,
-                               const Tensor& a_index, const Tensor& b_index, const Tensor& upstream, bool squared,
-                               const Tensor& by_a, const Tensor& a_rows, const Tensor& by_b, const Tensor& b_rows) {
+void chamfer_distance_backward(const Tensor& a, const Tensor& a_lengths, const Tensor& b,
+                               const Tensor& b_lengths, const Tensor& a_index, const Tensor& b_index,
+                               const Tensor& upstream, bool squared, const Tensor& by_a, const Tensor& a_rows,
+                               const Tensor& by_b, const Tensor& b_rows) {
   const Clouds<T> first(a, a_lengths, {}), second(b, b_lengths, {});
-  const Sink<T> to_a = sink_of<T>(by_a, a_rows), to_b = sink_of<T>(by_b, b_rows);
-  const auto kind = upstream.ndim ? PullPoints<T>::kOfPair : PullPoints<T>::kOfBatch;
-  pull_both<T>({{first, a, second, b}, a_index.data<int64_t>(), 1, upstream.data<T>(), kind, squared, to_a, to_b},
-               {{second, b, first, a}, b_index.data<int64_t>(), 1, upstream.data<T>(), kind, squared, to_b, to_a, a_index.numel()});
+  const Upstream kind = upstream.ndim ? Upstream::kOfPair : Upstream::kOfBatch;
+  const Pulls<T> there{{first, a, second, b}, a_index.data<int64_t>(), 1, upstream.data<T>(), kind, squared};
+  const Pulls<T> back{{second, b, first, a}, b_index.data<int64_t>(), 1, upstream.data<T>(), kind, squared};
+  add_pulls<T>(there, back, {by_a, a_rows}, {by_b, b_rows});
 }
 
 template <class T>

@@ -59,7 +59,9 @@ struct MergeRuns {
   Build<T> build;
   int bits;
 
-  int64_t count() const { return build.clouds.rows > int64_t{1} << bits ? build.clouds.items * build.clouds.rows : 0; }
+  int64_t count() const {
+    return build.clouds.rows > int64_t{1} << bits ? build.clouds.items * build.clouds.rows : 0;
+  }
 
   GEOMOPS_INLINE void operator()(int64_t index) const {
     const Place place(index, build.clouds.rows);

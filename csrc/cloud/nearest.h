@@ -38,7 +38,8 @@ struct SliceOfQueries {
   GEOMOPS_INLINE Slice slice(int64_t call) const {
     const Place place(call, slices());
     const int first = place.within << slice_bits;
-    const Leaf<T>& queries = direction.from.tree(direction.from_items.item(place.item)).leaves[first / kWidth];
+    const Leaf<T>& queries =
+        direction.from.tree(direction.from_items.item(place.item)).leaves[first / kWidth];
     const Tree<T> tree = direction.to.tree(direction.to_items.item(place.item));
     const unsigned lanes = kAllLanes >> (kWidth - (1 << slice_bits)) << first % kWidth;
     const unsigned finite = ballot<T>([&](int p) GEOMOPS_LAMBDA {
@@ -79,7 +80,8 @@ struct FindNearest : SliceOfQueries<T> {
   }
 };
 
-// More than 32 neighbours take several searches, each of which starts where the last one ended.
+// A search starts with a limit guessed from the last query, which spares it most insertions. One that finds
+// too few is followed by another from where it ended, which also gives any number of neighbours beyond 32.
 template <class T>
 struct FindSeveral : SliceOfQueries<T> {
   T* distance;
@@ -92,24 +94,45 @@ struct FindSeveral : SliceOfQueries<T> {
     const auto slice = this->slice(call);
     const int rows = this->direction.from.rows;
     const bool enough = this->direction.to.length(this->direction.to_items.item(slice.pair)) >= k;
+    T usual = kInfinity<T>;  // The recent squares of the k-th neighbour.
     for (unsigned lanes = slice.lanes; lanes; lanes &= lanes - 1) {
       const int query = lowest_bit(lanes);
       const uint64_t row = slice.queries.index[query];
       if (row >= uint64_t(rows)) continue;
+      const bool answerable = enough && slice.answerable >> query & 1;
       Found<T> floor{-1, 0};
-      for (int done = 0; done < k; done += kWidth) {
-        NearestMany<T> search{{slice.queries.point(query)}, vmin(k - done, int{kWidth}), floor};
-        if (enough && slice.answerable >> query & 1) walk(slice.tree, search);
-        floor = search.limit;
+      bool guesses = answerable;
+      for (int done = 0; done < k;) {
+        const int wanted = vmin(k - done, int{kWidth});
+        NearestMany<T> search{{slice.queries.point(query)}, wanted, floor};
+        // The square of the n-th neighbour on a surface grows as n, and varies as its root.
+        const T reach = T(done + wanted);
+        if (guesses) search.limit.square = ordered(usual * ((reach + 2 * vsqrt(reach)) / k));
+        if (answerable) walk(slice.tree, search);
+        const unsigned found =
+            ballot<T>([&](int p) GEOMOPS_LAMBDA { return search.index[p] != kLargest<T>; });
+        const int settled = guesses ? vmin(count_bits(found), wanted) : wanted;
         const int64_t first = (slice.pair * rows + row) * k + done;
-        each_lane([&](int lane) GEOMOPS_LAMBDA {
-          if (lane >= search.count) return;
-          const bool exists = own(search.index, lane) != kLargest<T>;
-          distance[first + lane] = exists ? vsqrt(bit_cast<T>(own(search.square, lane))) : kNaN<T>;
-          index[first + lane] = exists ? own(search.index, lane) : -1;
-        });
+        write(search, first, settled);
+        if (settled) floor = {search.square.at(settled - 1), search.index.at(settled - 1)};
+        guesses = guesses && settled == wanted, done += settled;
       }
+      const T square = bit_cast<T>(floor.square);
+      if (answerable) usual = usual < 4 * square ? (usual + square) / 2 : square;
     }
+  }
+
+  GEOMOPS_INLINE void write(NearestMany<T>& search, int64_t first, int count) const {
+    Lanes<T> roots = from_parts<T>([&](int p) GEOMOPS_LAMBDA {
+      return search.index[p] == kLargest<T> ? kNaN<T> : vsqrt(bit_cast<Wide<T>>(search.square[p]));
+    });
+    each_part<T>([&](int p) GEOMOPS_LAMBDA {
+      search.index[p] = search.index[p] == kLargest<T> ? -1 : search.index[p];
+    });
+    each_lane([&](int lane) GEOMOPS_LAMBDA {
+      if (lane < count)
+        distance[first + lane] = own(roots, lane), index[first + lane] = own(search.index, lane);
+    });
   }
 };
 

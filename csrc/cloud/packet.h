@@ -34,7 +34,8 @@ class Packet {
   int budget;  // How many more boxes it may try.
   int dense;
 
-  GEOMOPS_INLINE Packet(const Leaf<T>& queries, unsigned lanes, int given_budget, int given_dense) : budget(given_budget), dense(given_dense), queries_(queries) {
+  GEOMOPS_INLINE Packet(const Leaf<T>& queries, unsigned lanes, int given_budget, int given_dense)
+      : budget(given_budget), dense(given_dense), queries_(queries) {
     // Other lanes copy a query, and have a best that nothing beats.
     const Vec3<T> any = queries.point(lowest_bit(lanes));
     each_part<T>([&](int p) GEOMOPS_LAMBDA {
@@ -94,7 +95,8 @@ class Packet {
 
 // The nearest point to each of a leaf's queries in `lanes`.
 template <class T>
-GEOMOPS_INLINE LaneNeighbors<T> find_nearest(const Tree<T>& tree, const Leaf<T>& queries, unsigned lanes, int dense) {
+GEOMOPS_INLINE LaneNeighbors<T> find_nearest(const Tree<T>& tree, const Leaf<T>& queries, unsigned lanes,
+                                             int dense) {
   LaneNeighbors<T> found;
   for (bool is_first = dense > 0; lanes; is_first = false) {
     const int lane = lowest_bit(lanes);

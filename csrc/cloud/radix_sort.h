@@ -32,7 +32,8 @@ inline void sort_in_cache(Key* keys, Key* spare, int count, int row_bits) {
     std::fill_n(lows, size, 0), std::fill_n(highs, size, 0);
     for (int i = 0; i < count; ++i) ++lows[low(keys[i])], ++highs[high(keys[i])];
     for (int value = 0, low_total = 0, high_total = 0; value < size; ++value)
-      low_total += std::exchange(lows[value], low_total), high_total += std::exchange(highs[value], high_total);
+      low_total += std::exchange(lows[value], low_total),
+          high_total += std::exchange(highs[value], high_total);
     for (int i = 0; i < count; ++i) spare[lows[low(keys[i])]++] = keys[i];
     for (int i = 0; i < count; ++i) keys[highs[high(spare[i])]++] = spare[i];
   }
@@ -66,7 +67,8 @@ inline void sort_on_threads(Key* keys, Key* spare, int count, int row_bits) {
   };
   each_key([](Key, int& size) { ++size; });
   for (int bucket = 0, total = 0; bucket < kBuckets; starts[++bucket] = total) {
-    for (int worker = 0; worker < workers; ++worker) total += std::exchange(places[worker * kBuckets + bucket], total);
+    for (int worker = 0; worker < workers; ++worker)
+      total += std::exchange(places[worker * kBuckets + bucket], total);
   }
   each_key([spare](Key key, int& place) { spare[place++] = key; });
 
@@ -101,7 +103,8 @@ void sort_keys(Build<T>& a, Build<T>& b) {
   const int64_t first = a.clouds.items, items = first + b.clouds.items;
   const auto sort_item = [&](int64_t i, int) { i < first ? sort_keys(a, i) : sort_keys(b, i - first); };
   const auto sort_items = [&](int64_t begin, int64_t end, int rows) {
-    parallel_queue(end - begin, outer_workers(end - begin, 25.0 * rows), [&](int64_t i, int) { sort_item(begin + i, 0); });
+    parallel_queue(end - begin, outer_workers(end - begin, 25.0 * rows),
+                   [&](int64_t i, int) { sort_item(begin + i, 0); });
   };
   // Clouds of like sizes share the threads as one batch.
   const auto [fewer, more] = std::minmax(a.clouds.rows, b.clouds.rows);

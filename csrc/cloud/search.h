@@ -17,7 +17,7 @@ struct Neighbor {
   I square, index;
 
   GEOMOPS_INLINE auto operator<(const Neighbor& other) const {
-    return (square < other.square) | ((square == other.square) & (index < other.index));
+    return (index < other.index ? square - 1 : square) < other.square;
   }
 };
 
@@ -96,7 +96,8 @@ GEOMOPS_INLINE Lanes<Integer<T>> squares_to(const Leaf<T>& leaf, Vec3<T> query) 
 // Of the leaf's points that have this square, the one with the lowest index.
 template <class T>
 GEOMOPS_INLINE Found<T> first_with(const Lanes<Integer<T>>& squares, Integer<T> square, const Leaf<T>& leaf) {
-  return {square, leaf.index[lowest_bit(ballot<T>([&](int p) GEOMOPS_LAMBDA { return squares[p] == square; }))]};
+  return {square,
+          leaf.index[lowest_bit(ballot<T>([&](int p) GEOMOPS_LAMBDA { return squares[p] == square; }))]};
 }
 
 template <class T>
@@ -149,8 +150,10 @@ struct NearestMany : PointSearch<T> {
       return (found < widen<T>(this->limit)) & (widen<T>(floor) < found);
     });
     if (!better) return;
-    for (; better; better &= better - 1) insert({squares.at(lowest_bit(better)), indices.at(lowest_bit(better))});
-    this->limit = {square.at(count - 1), index.at(count - 1)};
+    for (; better; better &= better - 1)
+      insert({squares.at(lowest_bit(better)), indices.at(lowest_bit(better))});
+    const Found<T> last{square.at(count - 1), index.at(count - 1)};
+    if (last < this->limit) this->limit = last;
   }
 };
 

@@ -93,7 +93,23 @@ void launch_both(const Step& first, const Step& second) {
   }
 }
 
+template <class T>
+void clear(T* values, int64_t count) {
+  if (context.device < 0) {
+    std::fill_n(values, count, T{});
+  } else if (count > 0) {
+    check_cuda(cudaSetDevice(context.device));
+    check_cuda(cudaMemsetAsync(values, 0, count * sizeof(T), static_cast<cudaStream_t>(context.stream)));
+  }
+}
+
 #else
+
+template <class T>
+void clear(T* values, int64_t count) {
+  parallel_ranges(count, workers_for(count, 0.2),
+                  [&](int64_t begin, int64_t end, int) { std::fill(values + begin, values + end, T{}); });
+}
 
 // A step's `cycles()` estimates one call.
 template <class Step>

@@ -97,7 +97,7 @@ GEOMOPS_INLINE unsigned part_bits(unsigned bits, [[maybe_unused]] int p) {
 #ifdef __CUDA_ARCH__
   return bits;
 #else
-  return bits >> first_lane<T>(p) & ((1u << kLanes<Wide<T>>) - 1);
+  return bits >> first_lane<T>(p) & ((1u << kLanes<Wide<T>>)-1);
 #endif
 }
 
@@ -146,7 +146,9 @@ struct LanePoints {
   }
   GEOMOPS_INLINE Vec3<Wide<T>> operator[](int p) const { return {axis[0][p], axis[1][p], axis[2][p]}; }
   GEOMOPS_INLINE Vec3<T> at(int lane) const { return {axis[0].at(lane), axis[1].at(lane), axis[2].at(lane)}; }
-  GEOMOPS_INLINE void set(int p, Vec3<Wide<T>> to) { axis[0][p] = to.x, axis[1][p] = to.y, axis[2][p] = to.z; }
+  GEOMOPS_INLINE void set(int p, Vec3<Wide<T>> to) {
+    axis[0][p] = to.x, axis[1][p] = to.y, axis[2][p] = to.z;
+  }
 };
 
 // Bit i is set where lane i of condition(p) holds.
@@ -175,7 +177,8 @@ template <class T, class Combine>
 GEOMOPS_INLINE T combine_lanes(const Lanes<T>& lanes, Combine combine) {
   Wide<T> value = lanes[0];
 #ifdef __CUDA_ARCH__
-  for (int step = kWidth / 2; step; step /= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
+  for (int step = kWidth / 2; step; step /= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
 #else
   GEOMOPS_UNROLL
   for (int p = 1; p < kParts<T>; ++p) value = combine(value, lanes[p]);

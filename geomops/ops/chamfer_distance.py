@@ -50,7 +50,9 @@ class _ChamferDistance(Op[_Arguments]):
         sums = a_index.numel() + b_index.numel() + 2 * _LEAF_PADDING * a_index.shape[:-1].numel()
         size = common.build_scratch(x.a, x.a_tree) + common.build_scratch(x.b, x.b_tree) + sums
         inputs = contiguous(x.a, x.a_lengths, x.a_tree, x.b, x.b_lengths, x.b_tree)
-        native.run_native("chamfer_distance", *inputs, x.squared, new_tensor(x.a, (size,), torch.int64), *results)
+        native.run_native(
+            "chamfer_distance", *inputs, x.squared, new_tensor(x.a, (size,), torch.int64), *results
+        )
 
     def backward(self, x: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         _, a_index, b_index = results
@@ -65,7 +67,9 @@ class _ChamferDistance(Op[_Arguments]):
         return (batch_mean(there + back) if x.reduction == "mean" else there + back,)
 
     def reference_notes(self, x: _Arguments) -> Tensors:
-        return nearest_index(x.a, x.b, x.b_lengths, 1)[..., 0], nearest_index(x.b, x.a, x.a_lengths, 1)[..., 0]
+        return nearest_index(x.a, x.b, x.b_lengths, 1)[..., 0], nearest_index(x.b, x.a, x.a_lengths, 1)[
+            ..., 0
+        ]
 
 
 _op = _ChamferDistance()

@@ -44,10 +44,14 @@ class _FarthestPoints(Op[_Arguments]):
         # The distances and the peak of each box take less room than the tree.
         size = common.build_scratch(a.cloud, a.tree) + a.cloud.shape[:-2].numel() * tree_words(a.cloud) // 2
         inputs = contiguous(a.cloud, a.lengths, a.tree, a.starts)
-        native.run_native("farthest_points", *inputs, a.start, new_tensor(a.cloud, (size,), torch.int64), *results)
+        native.run_native(
+            "farthest_points", *inputs, a.start, new_tensor(a.cloud, (size,), torch.int64), *results
+        )
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
-        starts = a.cloud.new_full(a.cloud.shape[:-2], a.start, dtype=torch.int64) if a.starts is None else a.starts
+        starts = (
+            a.cloud.new_full(a.cloud.shape[:-2], a.start, dtype=torch.int64) if a.starts is None else a.starts
+        )
         return (farthest_index(a.cloud, a.lengths, starts, a.count),)
 
 

@@ -68,7 +68,9 @@ def _with_axes(tensor: Tensor | None, extra: int) -> Any:
     return tensor if tensor is None or extra <= 0 else tensor[(None,) * extra]
 
 
-def nearest_points(points: Tensor, cloud: Tensor | PointTree, k: int = 1, *, lengths: Any = None) -> Neighbors:
+def nearest_points(
+    points: Tensor, cloud: Tensor | PointTree, k: int = 1, *, lengths: Any = None
+) -> Neighbors:
     """The k points of the cloud that are nearest to each query, exactly: nearest first, and ties by index.
 
     Distances are differentiable in both clouds, with a zero gradient at zero distance. A query that is not

@@ -119,7 +119,11 @@ class PointTree(Prepared):
         """The same object on another device."""
         moved = super().to(device)
         # A device without float64 rounds the points, which the tree must follow.
-        return moved if moved.points.dtype == self.points.dtype else PointTree(moved.points, lengths=moved.lengths)
+        return (
+            moved
+            if moved.points.dtype == self.points.dtype
+            else PointTree(moved.points, lengths=moved.lengths)
+        )
 
     def __repr__(self) -> str:
         return f"PointTree(shape={tuple(self.points.shape)}, dtype={self.points.dtype}, device={self.device})"

@@ -41,7 +41,9 @@ def nearest_index(points: Tensor, cloud: Tensor, lengths: Tensor | None, k: int)
     for some in points.split(max(_PAIRS_AT_ONCE // max(pairs, 1), 1), -2):
         squares = _squared_length(some[..., :, None, :] - cloud[..., None, :, :])
         squares = torch.where(counted[..., None, :], squares, math.inf)
-        parts.append(squares.argmin(-1, keepdim=True) if k == 1 else squares.argsort(stable=True)[..., :k].clone())
+        parts.append(
+            squares.argmin(-1, keepdim=True) if k == 1 else squares.argsort(stable=True)[..., :k].clone()
+        )
     answerable = points.isfinite().all(-1) & _is_usable(cloud, counted, k)[..., None]
     return torch.where(answerable[..., None], torch.cat(parts, -2), -1)
 
@@ -57,7 +59,9 @@ def distances_to(points: Tensor, cloud: Tensor, index: Tensor, squared: bool = F
     return torch.where(found, squares, math.nan)
 
 
-def mean_distance(points: Tensor, lengths: Tensor | None, cloud: Tensor, index: Tensor, squared: bool) -> Tensor:
+def mean_distance(
+    points: Tensor, lengths: Tensor | None, cloud: Tensor, index: Tensor, squared: bool
+) -> Tensor:
     counted = counted_rows(points, lengths)
     distances = distances_to(points, cloud, torch.where(counted, index, -1)[..., None], squared)[..., 0]
     return torch.where(counted, distances, 0).sum(-1) / counted.sum(-1)
@@ -80,7 +84,9 @@ def farthest_index(cloud: Tensor, lengths: Tensor | None, start: Tensor, count: 
     return torch.where(usable[..., None], torch.stack(chosen, -1)[..., :count], -1)
 
 
-def nearest_points(points: Tensor, cloud: Tensor | PointTree, k: int = 1, *, lengths: Any = None) -> Neighbors:
+def nearest_points(
+    points: Tensor, cloud: Tensor | PointTree, k: int = 1, *, lengths: Any = None
+) -> Neighbors:
     cloud, lengths, _ = unpack_cloud("cloud", cloud, "lengths", lengths)
     points = at_least_float32(points)
     index = nearest_index(points, cloud, lengths, k)

@@ -36,7 +36,9 @@ def nearest(variant, inputs, call, **options):
 
 
 def chamfer(variant, inputs, call, power, **options):
-    return Case("chamfer_distance", variant, inputs, call, units=((1, 1), (power,)), cuda_module=True, **options)
+    return Case(
+        "chamfer_distance", variant, inputs, call, units=((1, 1), (power,)), cuda_module=True, **options
+    )
 
 
 def ragged_chamfer(api, _, a, b):
