@@ -71,8 +71,7 @@ struct Frames {
 
 // Points outside every cube share a last frame, whose cells grow with their distance from the origin.
 GEOMOPS_INLINE int32_t logarithmic_cell(float offset, int levels) {
-  const uint32_t bits = bit_cast<uint32_t>(offset);
-  return (bits >> 31 ? ~bits : bits | 1u << 31) >> (32 - levels);
+  return (flip_if_negative(bit_cast<int32_t>(offset)) ^ 1u << 31) >> (32 - levels);
 }
 
 // Two zeros between each two of ten bits.

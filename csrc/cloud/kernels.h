@@ -20,11 +20,11 @@ void point_tree(const Tensor& cloud, const Tensor& lengths, const Tensor& tree, 
   build_trees<T>({clouds, scratch}, {});
 }
 
-// A GPU needs many more warps than it can hold at once, so few queries are sliced finely.
-inline int slice_bits_for(int64_t queries) {
-  if (const char* forced = getenv("CLOUD_SLICE")) return atoi(forced);
+// A slice shares work between its queries, but a GPU needs some thousands of warps.
+inline int slice_bits_for(int64_t queries, int k) {
+  const int warps = k == 1 ? 4096 : 8192;
   int bits = kWidthBits;
-  while (kIsCudaModule && bits > 0 && queries >> bits < 16384) --bits;
+  while (kIsCudaModule && bits > 0 && queries >> bits < warps) --bits;
   return bits;
 }
 
@@ -36,7 +36,7 @@ void nearest_points(const Tensor& points, const Tensor& cloud, const Tensor& len
   clouds.check_lengths(k > 1 ? "with this k, lengths" : "lengths", k);
   Scratch scratch(memory);
   build_missing_trees(queries, clouds, scratch);
-  const SliceOfQueries<T> slices{{queries, points, clouds, cloud}, slice_bits_for(index.numel() / k)};
+  const SliceOfQueries<T> slices{{queries, points, clouds, cloud}, slice_bits_for(index.numel() / k, k)};
   if (k == 1) return launch_both(FindNearest<T>{slices, distance.output<T>(), index.output<int64_t>()}, {});
   launch_both(FindSeveral<T>{slices, distance.output<T>(), index.output<int64_t>(), k}, {});
 }
@@ -49,7 +49,7 @@ void chamfer_distance(const Tensor& a, const Tensor& a_lengths, const Tensor& a_
   first.check_lengths("a_lengths", 1), second.check_lengths("b_lengths", 1);
   Scratch scratch(memory);
   build_missing_trees(first, second, scratch);
-  const int bits = slice_bits_for(a_index.numel() + b_index.numel());
+  const int bits = slice_bits_for(a_index.numel() + b_index.numel(), 1);
   FindNearest<T> there{{{first, a, second, b}, bits}, nullptr, a_index.output<int64_t>(), nullptr, squared};
   FindNearest<T> back{{{second, b, first, a}, bits}, nullptr, b_index.output<int64_t>(), nullptr, squared};
   there.sums = scratch.take<double>(there.count()), back.sums = scratch.take<double>(back.count());

@@ -53,17 +53,16 @@ struct SliceOfQueries {
 template <class T>
 struct FindNearest : SliceOfQueries<T> {
   T* distance;     // Of each query, if wanted.
-  int64_t* index;  // Rows beyond a length are left as they are.
+  int64_t* index;  // Rows beyond a length are not written.
   double* sums;    // Each slice's part of the mean, if wanted.
   bool squared;
-  int dense = getenv("CLOUD_DENSE") ? atoi(getenv("CLOUD_DENSE")) : 16;
 
   double cycles() const { return 5000; }
 
   GEOMOPS_INLINE void operator()(int64_t call) const {
     const auto slice = this->slice(call);
     const Clouds<T>& from = this->direction.from;
-    LaneNeighbors<T> found = find_nearest(slice.tree, slice.queries, slice.answerable, dense);
+    LaneNeighbors<T> found = find_nearest(slice.tree, slice.queries, slice.answerable);
     Lanes<T> terms = same_lanes(T{});
     each_lane([&](int lane) GEOMOPS_LAMBDA {
       const uint64_t row = slice.queries.index[lane];

@@ -5,6 +5,10 @@
 
 namespace geomops::cloud {
 
+constexpr int kFewestInPacket = 8;
+// A leaf that this many queries want is compared with all of them at once, and any other with one at a time.
+constexpr int kManyLanes = 12;
+
 // One neighbour in each lane.
 template <class T>
 struct LaneNeighbors {
@@ -24,6 +28,22 @@ struct LaneNeighbors {
   }
 };
 
+// Four aligned numbers, which a GPU reads in one load.
+template <class T>
+struct Four {
+#ifdef __CUDACC__
+  struct alignas(16) Numbers {
+    T at[4];
+  } numbers;
+  GEOMOPS_INLINE explicit Four(const T* source) : numbers(*reinterpret_cast<const Numbers*>(source)) {}
+  GEOMOPS_INLINE T operator[](int i) const { return numbers.at[i]; }
+#else
+  const T* numbers;
+  GEOMOPS_INLINE explicit Four(const T* source) : numbers(source) {}
+  GEOMOPS_INLINE T operator[](int i) const { return numbers[i]; }
+#endif
+};
+
 template <class T>
 class Packet {
   using I = Integer<T>;
@@ -32,10 +52,9 @@ class Packet {
   Found<T> limit = nothing_found<T>();  // No lane's best is beyond it.
   LaneNeighbors<T> best;
   int budget;  // How many more boxes it may try.
-  int dense;
 
-  GEOMOPS_INLINE Packet(const Leaf<T>& queries, unsigned lanes, int given_budget, int given_dense)
-      : budget(given_budget), dense(given_dense), queries_(queries) {
+  GEOMOPS_INLINE Packet(const Leaf<T>& queries, unsigned lanes, int given_budget)
+      : budget(given_budget), queries_(queries) {
     // Other lanes copy a query, and have a best that nothing beats.
     const Vec3<T> any = queries.point(lowest_bit(lanes));
     each_part<T>([&](int p) GEOMOPS_LAMBDA {
@@ -50,7 +69,10 @@ class Packet {
   GEOMOPS_INLINE Box<T> region() const { return region_; }
 
   GEOMOPS_INLINE bool wants(const Node<T>& node, int child) {
-    if (--budget < 0) return limit = {-1, -1}, false;
+    if (--budget < 0) {
+      limit = {-1, -1};  // This ends the walk.
+      return false;
+    }
     const Box<Wide<T>> box = widen(node.box(child));
     const Wide<I> lowest = splat<Wide<I>>(node.lowest[child]);
     wanting_ = ballot<T>([&](int p) GEOMOPS_LAMBDA {
@@ -60,7 +82,7 @@ class Packet {
   }
 
   GEOMOPS_INLINE void visit(const Leaf<T>& leaf) {
-    if (count_bits(wanting_) >= dense) {
+    if (count_bits(wanting_) >= kManyLanes) {
       each_part<T>([&](int p) GEOMOPS_LAMBDA {
         if (part_bits<T>(wanting_, p)) best.keep_nearer(p, lanes_across_queries(leaf, p));
       });
@@ -78,11 +100,15 @@ class Packet {
  private:
   GEOMOPS_INLINE WideFound<T> lanes_across_queries(const Leaf<T>& leaf, int p) const {
     WideFound<T> found{splat<Wide<I>>(kLargest<T>), splat<Wide<I>>(kLargest<T>)};
-    GEOMOPS_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      const Wide<I> square = ordered(squared_length(splat3<Wide<T>>(leaf.point(i)) - points_[p]));
-      found.index = square < found.square ? leaf.index[i] : found.index;
-      found.square = vmin(found.square, square);
+    for (int first = 0; first < kWidth; first += 4) {
+      const Four<T> x(leaf.position[0] + first), y(leaf.position[1] + first), z(leaf.position[2] + first);
+      const Four<I> index(leaf.index + first);
+      GEOMOPS_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Wide<I> square = ordered(squared_length(splat3<Wide<T>, T>({x[i], y[i], z[i]}) - points_[p]));
+        found.index = square < found.square ? index[i] : found.index;
+        found.square = vmin(found.square, square);
+      }
     }
     return found;
   }
@@ -95,17 +121,16 @@ class Packet {
 
 // The nearest point to each of a leaf's queries in `lanes`.
 template <class T>
-GEOMOPS_INLINE LaneNeighbors<T> find_nearest(const Tree<T>& tree, const Leaf<T>& queries, unsigned lanes,
-                                             int dense) {
+GEOMOPS_INLINE LaneNeighbors<T> find_nearest(const Tree<T>& tree, const Leaf<T>& queries, unsigned lanes) {
   LaneNeighbors<T> found;
-  for (bool is_first = dense > 0; lanes; is_first = false) {
+  for (bool is_first = count_bits(lanes) >= kFewestInPacket; lanes; is_first = false) {
     const int lane = lowest_bit(lanes);
     NearestOne<T> search{{queries.point(lane)}};
     walk(tree, search);
     found.set(lane, search.limit);
     if (is_first) {
       // Scattered queries share no boxes. The first one's search shows what it costs to take them one by one.
-      Packet<T> packet(queries, lanes, search.boxes * count_bits(lanes) / 2, dense);
+      Packet<T> packet(queries, lanes, search.boxes * count_bits(lanes) / 2);
       walk(tree, packet);
       if (packet.budget >= 0) return packet.best;
     }

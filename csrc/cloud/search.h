@@ -60,7 +60,7 @@ GEOMOPS_INLINE void walk(const Tree<T>& tree, Search& search) {
     const I next = least(waiting);
     if (next == kLargest<T> || next > (search.limit.square | kLaneBits)) {
       if (level == tree.depth) return;
-      first += tree.count(level), index /= kWidth;
+      first += tree.count(level), index >>= kWidthBits;
       waiting = above[level++];
       continue;
     }
@@ -107,7 +107,10 @@ struct PointSearch {
   int boxes = 0;  // How many it has entered.
 
   GEOMOPS_INLINE Box<T> region() const { return {query, query}; }
-  GEOMOPS_INLINE bool wants(const Node<T>&, int) { return ++boxes; }
+  GEOMOPS_INLINE bool wants(const Node<T>&, int) {
+    ++boxes;
+    return true;
+  }
 };
 
 // The nearest point, which ends up as the limit.

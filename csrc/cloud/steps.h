@@ -18,6 +18,11 @@ enum class Team { kThread, kWarp, kBlock };
 #define GEOMOPS_BLOCK_SHARED
 #endif
 
+#ifdef __CUDACC__
+// The shuffle shows the compiler that a warp agrees, so that its branches need no code for divergence.
+__device__ inline int warp_in_block() { return __shfl_sync(kAllLanes, threadIdx.x / kWidth, 0); }
+#endif
+
 // Within a block's step: body(i) for each i below count on one thread each, and then a barrier.
 template <class Body>
 GEOMOPS_INLINE void by_threads(int count, Body body) {
@@ -33,7 +38,7 @@ GEOMOPS_INLINE void by_threads(int count, Body body) {
 template <class Body>
 GEOMOPS_INLINE void by_warps(int count, Body body) {
 #ifdef __CUDA_ARCH__
-  for (int i = threadIdx.x / kWidth; i < count; i += blockDim.x / kWidth) body(i);
+  for (int i = warp_in_block(); i < count; i += blockDim.x / kWidth) body(i);
   __syncthreads();
 #else
   for (int i = count - 1; i >= 0; --i) body(i);
@@ -72,7 +77,10 @@ constexpr int kTeamSize = Step::kTeam == Team::kThread ? 1
 template <class Step>
 __global__ void __launch_bounds__(Step::kThreads) run_steps(const __grid_constant__ Both<Step> both) {
   constexpr int kTeams = Step::kThreads / kTeamSize<Step>;
-  const int64_t index = int64_t{blockIdx.x} * kTeams + threadIdx.x / kTeamSize<Step>;
+  const int team = Step::kTeam == Team::kThread ? threadIdx.x
+                   : Step::kTeam == Team::kWarp ? warp_in_block()
+                                                : 0;
+  const int64_t index = int64_t{blockIdx.x} * kTeams + team;
   if (index < both.count[blockIdx.y]) both.step[blockIdx.y](index);
 }
 

@@ -68,7 +68,7 @@ struct TreeShape {
     while (count(depth) > 1) nodes += count(depth++);
     nodes += count(depth);
   }
-  GEOMOPS_INLINE int count(int level) const { return ((int64_t{rows} - 1) >> kWidthBits * (level + 1)) + 1; }
+  GEOMOPS_INLINE int count(int level) const { return ((rows - 1) >> kWidthBits >> kWidthBits * level) + 1; }
   // Nodes are stored by level, from level 1 up.
   GEOMOPS_INLINE int first_node(int level) const {
     int first = 0;

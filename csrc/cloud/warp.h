@@ -186,10 +186,15 @@ GEOMOPS_INLINE T combine_lanes(const Lanes<T>& lanes, Combine combine) {
   return reduce(value, combine);
 }
 
+// Between the bits of a float and an integer that orders as it does, in either direction.
+GEOMOPS_INLINE int32_t flip_if_negative(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+
 template <class T>
 GEOMOPS_INLINE T least(const Lanes<T>& lanes) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<T, int32_t>) return __reduce_min_sync(kAllLanes, lanes[0]);
+  if constexpr (std::is_same_v<T, float>)
+    return __int_as_float(flip_if_negative(least<int32_t>({flip_if_negative(__float_as_int(lanes[0]))})));
 #endif
   return combine_lanes(lanes, [](Wide<T> a, Wide<T> b) GEOMOPS_LAMBDA { return vmin(a, b); });
 }
@@ -198,6 +203,7 @@ template <class T>
 GEOMOPS_INLINE T greatest(const Lanes<T>& lanes) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<T, int32_t>) return __reduce_max_sync(kAllLanes, lanes[0]);
+  if constexpr (std::is_same_v<T, float>) return -least<float>({-lanes[0]});
 #endif
   return combine_lanes(lanes, [](Wide<T> a, Wide<T> b) GEOMOPS_LAMBDA { return vmax(a, b); });
 }
