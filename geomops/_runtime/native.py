@@ -1,20 +1,20 @@
 """Loads the native modules, and decides whether a tensor goes to the CPU or the GPU kernels."""
 
-import contextlib
 import functools
 import importlib
 import importlib.util
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .torch_private import current_stream
+
 _NARROW = (torch.float16, torch.bfloat16)
 HOST = -1  # The device index of host memory.
-_rehearsing = False
 plan_caches: list[dict[Any, Any]] = []
 
 
@@ -24,21 +24,8 @@ def forget_plans() -> None:
         cache.clear()
 
 
-@contextlib.contextmanager
-def rehearse_gpu() -> Iterator[None]:
-    """Send CPU tensors to the GPU kernels: Triton's through its interpreter, CUDA's through a host loop."""
-    global _rehearsing
-    before, _rehearsing = _rehearsing, True
-    forget_plans()
-    try:
-        yield
-    finally:
-        _rehearsing = before
-        forget_plans()
-
-
 def on_gpu(tensor: Tensor) -> bool:
-    return _rehearsing or tensor.is_cuda
+    return tensor.is_cuda
 
 
 def is_built(name: str) -> bool:
@@ -69,13 +56,43 @@ def cpu_module() -> ModuleType:
     return _load(name, _REINSTALL)
 
 
+# The values of cudaError_t for a driver too old for the runtime or for its PTX, and for a card too old.
+_OLD_DRIVER, _OLD_DRIVER_FOR_PTX, _OLD_CARD = 35, 222, 209
+_REBUILD = "`pip install --force-reinstall --no-deps --no-cache-dir .` in the geomops source folder"
+
+
+def cuda_release(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _check_driver(module: ModuleType) -> None:
+    toolkit, driver = module.toolkit_version(1, HOST, 0), module.driver_version(1, HOST, 0)
+    if not driver:
+        return  # Then there is no CUDA tensor either.
+    status = module.load_status(1, HOST, 0)
+    if status == _OLD_CARD:
+        raise RuntimeError(
+            "this card is too old for geomops's CUDA module, which needs compute capability 7.5"
+        )
+    if status in (_OLD_DRIVER, _OLD_DRIVER_FOR_PTX):
+        raise RuntimeError(
+            f"the NVIDIA driver is too old for geomops's CUDA module: it supports {cuda_release(driver)}, and the "
+            f"module was built with {cuda_release(toolkit)}. Update the driver, or set CUDA_HOME to a toolkit "
+            f"no newer than {cuda_release(driver)} and run {_REBUILD}."
+        )
+
+
 @functools.cache
 def cuda_module() -> ModuleType:
-    return _load(
+    if torch.version.hip:
+        raise RuntimeError("this op is written in CUDA C++, which AMD cards do not run. Give it CPU tensors.")
+    module = _load(
         "cuda",
-        "This op needs it for CUDA tensors. Install the CUDA toolkit, put nvcc on PATH or set CUDA_HOME, "
-        "and reinstall geomops with `pip install --force-reinstall --no-deps --no-cache-dir`.",
+        "This op needs it for CUDA tensors. Set GEOMOPS_CUDA=pypi to fetch NVIDIA's compiler, or install the "
+        f"CUDA toolkit and put nvcc on PATH. Then run {_REBUILD}.",
     )
+    _check_driver(module)
+    return module
 
 
 def signature(arguments: tuple[Any, ...]) -> Hashable | None:
@@ -89,11 +106,12 @@ def run_cpu(kernel: str, *arguments: Any) -> int:
 
 def run_cuda(kernel: str, first: Tensor, *arguments: Any) -> int:
     """Launch on the first tensor's device and that device's current stream."""
-    function = getattr(cuda_module(), kernel)
-    if not first.is_cuda:
-        return function(1, HOST, 0, first, *arguments)
-    with torch.cuda.device(first.device):
-        return function(1, first.device.index, torch.cuda.current_stream().cuda_stream, first, *arguments)
+    device = first.get_device()
+    stream = current_stream(device)
+    if stream is None:
+        with torch.cuda.device(device):
+            return run_cuda(kernel, first, *arguments)
+    return getattr(cuda_module(), kernel)(1, device, stream, first, *arguments)
 
 
 def run_native(kernel: str, *arguments: Any) -> int:

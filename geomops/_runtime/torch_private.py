@@ -38,6 +38,14 @@ def is_plain_eager() -> bool:
     )
 
 
+def current_stream(device: int) -> int | None:
+    """The handle of a CUDA device's stream, or None if another device is the current one.
+
+    The public calls build a Stream object and a device guard, which takes longer than a launch.
+    """
+    return _C._cuda_getCurrentRawStream(device) if device == _C._cuda_getDevice() else None
+
+
 def has_tangent(tensor: Tensor) -> bool:
     # Unpacking under inference mode trips an internal assertion, and no tangent can exist there.
     return not torch.is_inference_mode_enabled() and torch._unpack_dual(tensor, 0)[1] is not None
@@ -53,6 +61,19 @@ def forward_mode_active() -> bool:
 def may_be_differentiated(tensor: Tensor) -> bool:
     tracked = tensor.requires_grad and torch.is_grad_enabled()
     return tracked or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def requested_gradients(context: Any) -> list[bool]:
+    """`needs_input_grad`, less the inputs that do not lead to what this call of autograd was asked for."""
+    wanted = list(context.needs_input_grad)
+    places = [i for i, need in enumerate(wanted) if need]
+    nodes = [node for node, _ in context.next_functions if node is not None]
+    for i, node in zip(places[::-1], nodes[::-1], strict=True):
+        # The last one left must be wanted. Asking raises, slowly, for a leaf whose gradient is returned.
+        if wanted.count(True) > 1:
+            with contextlib.suppress(RuntimeError):
+                wanted[i] = _C._will_engine_execute_node(node)
+    return wanted
 
 
 def version_of(tensor: Tensor) -> int:
