@@ -10,7 +10,7 @@ import torch
 
 import geomops
 
-from .support import assert_close, with_gradients
+from .support import assert_close, deterministic_algorithms, forbid_synchronisation, with_gradients
 
 
 def surface(count, seed=0):
@@ -329,11 +329,43 @@ def test_deterministic_mode_gives_the_same_gradients(device_backend):
         lambda a, b: geomops.chamfer_distance(a, b, b_lengths=33),
     ):
         expected = with_gradients(call, inputs)
-        torch.use_deterministic_algorithms(True)
-        try:
+        with deterministic_algorithms():
             assert_close(with_gradients(call, inputs), expected)
-        finally:
-            torch.use_deterministic_algorithms(False)
+
+
+def test_nothing_waits_for_the_gpu(gpu):
+    points, cloud = gpu.tensor(torch.randn(2, 50, 3), grad=True), gpu.tensor(torch.randn(2, 9000, 3))
+    with forbid_synchronisation():
+        loss = geomops.chamfer_distance(points, cloud, b_lengths=[9000, 70])
+        loss.backward()
+        chosen = geomops.farthest_points(cloud, 5, start=torch.tensor([3, 4]), lengths=70)
+    assert_close(2 * loss, expected_chamfer(points[0], cloud[0]) + expected_chamfer(points[1], cloud[1, :70]))
+    assert chosen[1].tolist() == plain_farthest(cloud[1, :70], 5, 4)
+    with pytest.raises(ValueError, match="lengths must be from 3 to the 9000 rows of the cloud, got 2"):
+        geomops.nearest_points(points, cloud, 3, lengths=[5, 2])
+
+
+def test_compiled_calls_take_any_size_with_lengths_and_trees():
+    tree = geomops.PointTree(surface(100).expand(2, -1, -1), lengths=[100, 60])
+
+    def loss(points, tree):
+        nearest = geomops.nearest_points(points, tree, 2).distance.sum()
+        return nearest + geomops.chamfer_distance(points, tree, a_lengths=[20, 30])
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size in 40, 1500:
+        points = torch.randn(2, size, 3, dtype=torch.float64)
+        assert_close(*(with_gradients(lambda x, f=f: f(x, tree), [points]) for f in (compiled, loss)))
+
+
+@pytest.mark.small
+def test_a_corrupt_tree_never_crashes(device_backend):
+    cloud = device_backend.tensor(surface(1500))
+    tree = geomops.PointTree(cloud).tree
+    for value in 2**31 - 1, 2**30, 0:
+        spoiled = tree.masked_fill(torch.rand(tree.shape, device=tree.device) < 0.4, value)
+        assert torch.ops.geomops.farthest_points(cloud, None, spoiled, None, 0, 20).max() < 1500
+        assert torch.ops.geomops.nearest_points(cloud[:40], cloud, None, spoiled, 1)[1].cpu().shape == (40, 1)
 
 
 def test_a_point_that_is_the_neighbour_of_very_many_keeps_its_digits(fast_backend, threads):

@@ -62,8 +62,8 @@ struct Sink {
   int64_t* rows;
 
   Sink(const Tensor& given_values, const Tensor& given_rows)
-      : values(given_values.output<T>()), rows(given_rows.output<int64_t>()) {
-    clear(values, given_values.numel()), clear(rows, given_rows.numel());
+      : values(given_values.output<T>()), rows(given_rows.data<int64_t>()) {
+    clear(values, given_values.numel());
   }
 };
 

@@ -55,7 +55,11 @@ def summed_gradients(
     # Atomic additions have no fixed order, so the kernel lists them for torch to make.
     ndim = first.shape[-1]
     values = [first.new_empty((entries, ndim)) if need else None for need in needs]
-    rows = [first.new_empty(entries, dtype=torch.int64) if need else None for need in needs]
+    # Unused entries add zero. They are spread over the rows, since torch adds to each row one by one.
+    spread = torch.arange(entries, device=first.device)
+    rows = [
+        spread % max(x.numel() // ndim, 1) if need else None for x, need in zip(clouds, needs, strict=True)
+    ]
     run(values[0], rows[0], values[1], rows[1])
     gradients: list[Tensor | None] = []
     for cloud, added, where in zip(clouds, values, rows, strict=True):

@@ -84,5 +84,6 @@ def farthest_points(
     if not isinstance(start, Tensor):
         return _op(points.detach(), lengths, tree, None, as_count("start", start), count)[0]
     check_integer("start", start)
-    starts = expand_to("start", as_dtype(start, torch.int64).to(points.device), points.shape[:-2])
+    starts = as_dtype(start, torch.int64).to(points.device, non_blocking=points.is_cuda)
+    starts = expand_to("start", starts, points.shape[:-2])
     return _op(points.detach(), lengths, tree, starts, 0, count)[0]

@@ -64,7 +64,7 @@ def as_lengths(name: str, lengths: Any, cloud: Tensor, fewest: int = 1) -> Tenso
     if lengths.is_cpu and not cloud.is_cpu:
         if not torch.compiler.is_compiling():
             check_length_values(name, lengths, cloud.shape[-2], fewest)
-        lengths = lengths.to(cloud.device)
+        lengths = lengths.to(cloud.device, non_blocking=cloud.is_cuda)
     return expand_to(name, lengths, cloud.shape[:-2])
 
 
