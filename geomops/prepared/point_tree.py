@@ -98,7 +98,7 @@ class PointTree(Prepared):
         self._rebuild(cloud, lengths)
 
     @builder
-    def _rebuild(self, points: Tensor, lengths: Any) -> None:  # type: ignore[override]
+    def _rebuild(self, points: Tensor, lengths: Any) -> None:
         check_cloud("cloud", points)
         points = at_least_float32(points).clone(memory_format=torch.contiguous_format)
         if lengths is not None:
