@@ -9,7 +9,9 @@ from .files import load_mesh, load_sdf, save_mesh, save_sdf
 from .models.hierarchy import MeshHierarchy, mesh_hierarchy
 from .models.pca import PCA
 from .models.trajectories import BilinearModel, dct_basis, trajectory_basis
+from .ops.chamfer_distance import chamfer_distance
 from .ops.face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
+from .ops.farthest_points import farthest_points
 from .ops.gaussian_field import gaussian_field
 from .ops.grid_sdf import grid_sdf
 from .ops.heatmap_divergence import heatmap_divergence
@@ -21,6 +23,7 @@ from .ops.laplacian_matrix import LaplacianMatrix
 from .ops.marching_cubes import marching_cubes
 from .ops.mesh_losses import edge_length_loss, normal_consistency_loss
 from .ops.mesh_sdf import closest_points, mesh_sdf
+from .ops.nearest_points import nearest_points
 from .ops.sample_features import sample_features
 from .ops.sample_surface import SurfaceSamples, sample_surface
 from .ops.skin import skin
@@ -31,11 +34,13 @@ from .ops.spiral_conv import spiral_conv, spiral_depthwise_conv
 from .ops.winding_number import winding_number
 from .plot import plot_field, plot_mesh
 from .prepared.grid import Grid
+from .prepared.point_tree import PointTree
 from .prepared.skeleton import Skeleton
 from .prepared.sparse_matrix import SparseMatrix
 from .prepared.spirals import Spirals, spiral_indices
 from .prepared.topology import Topology
 from .reference.cast_rays import RayHits
+from .reference.clouds import Neighbors
 from .reference.heatmap_moments import HeatmapMoments
 from .reference.mesh_sdf import Closest
 from .shapes import icosphere
@@ -50,6 +55,8 @@ __all__ = [
     "LaplacianMatrix",
     "MeshHierarchy",
     "MeshSDF",
+    "Neighbors",
+    "PointTree",
     "RayHits",
     "Skeleton",
     "SparseMatrix",
@@ -57,12 +64,14 @@ __all__ = [
     "SurfaceSamples",
     "Topology",
     "axis_angle_to_matrix",
+    "chamfer_distance",
     "closest_points",
     "dct_basis",
     "edge_length_loss",
     "extract_surface",
     "face_areas",
     "face_normals",
+    "farthest_points",
     "gaussian_field",
     "grid_sdf",
     "heatmap_divergence",
@@ -77,6 +86,7 @@ __all__ = [
     "marching_cubes",
     "mesh_hierarchy",
     "mesh_sdf",
+    "nearest_points",
     "nn",
     "normal_consistency_loss",
     "plot_field",

@@ -4,12 +4,14 @@ import importlib
 
 from .pair import PAIRS
 
-for family in "heatmaps", "meshes", "spirals", "fields", "mesh_queries", "shape_models", "builders":
+for family in "heatmaps", "meshes", "spirals", "fields", "mesh_queries", "clouds", "shape_models", "builders":
     importlib.import_module(f"{__name__}.{family}")
 
 # Public names with no row, and why.
 LEFT_OUT = {
-    "only a container or a base class": "Body Closest HeatmapMoments MeshHierarchy PreparedModule RayHits SurfaceSamples",
+    "only a container or a base class": (
+        "Body Closest HeatmapMoments MeshHierarchy Neighbors PreparedModule RayHits SurfaceSamples"
+    ),
     "one call into a library": "load_mesh load_sdf save_mesh save_sdf plot_field plot_mesh mesh_hierarchy",
     "built once, and without a counterpart in PyTorch": "Skeleton Spirals icosphere spiral_indices",
 }

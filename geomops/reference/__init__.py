@@ -1,6 +1,7 @@
 """The functions that have kernels, again in plain PyTorch. These are the specification."""
 
 from .cast_rays import cast_rays
+from .clouds import chamfer_distance, farthest_points, nearest_points
 from .face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
 from .gaussian_field import gaussian_field
 from .grid_sdf import grid_sdf
@@ -21,10 +22,12 @@ from .winding_number import winding_number
 __all__ = [
     "axis_angle_to_matrix",
     "cast_rays",
+    "chamfer_distance",
     "closest_points",
     "edge_length_loss",
     "face_areas",
     "face_normals",
+    "farthest_points",
     "gaussian_field",
     "grid_sdf",
     "heatmap_divergence",
@@ -34,6 +37,7 @@ __all__ = [
     "laplacian_loss",
     "marching_cubes",
     "mesh_sdf",
+    "nearest_points",
     "normal_consistency_loss",
     "sample_features",
     "skin",
