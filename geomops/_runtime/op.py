@@ -1,7 +1,6 @@
 """The one helper that defines an op. docs/adding-an-op.md walks through its use."""
 
 import operator
-from collections import namedtuple
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from . import native
 from . import torch_private as private
-from .checks import check_exact, check_tensor
 from .plan import Run, allocator, direct_run
 from .plan import Spec as Spec
 from .pullback import pullback
@@ -46,7 +44,8 @@ class Op(Generic[A]):
     """Subclass this and make one instance: that registers `torch.ops.geomops.<name>` and its backward op.
 
     An op returns its differentiable `outputs`, then the `notes` that its backward kernel reads. First
-    derivatives run `backward`. Forward-mode and higher derivatives differentiate `formula`.
+    derivatives run `backward`, and its own backward runs `second_backward` if there is one. Forward-mode and
+    all other derivatives differentiate `formula`.
     """
 
     name: str
@@ -77,6 +76,16 @@ class Op(Generic[A]):
 
     def backward(self, a: A, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         """The gradient of each `differentiable` argument that needs one, laid out as `new_gradient`."""
+        raise NotImplementedError
+
+    def second_backward(
+        self, a: A, results: Tensors, gradients: Tensors, directions: Tensors, needs: Sequence[bool]
+    ) -> Tensors:
+        """The backward of `backward`: the gradients of Σ direction · gradient over what that returned.
+
+        `directions` has one entry per `differentiable` argument, and not all are None. `needs` and the answer
+        have one per such argument, laid out as `new_gradient`, then one per entry of `gradients`, contiguous.
+        """
         raise NotImplementedError
 
     def adjoint(self, gradient: Tensor, a: A) -> Tensor:
@@ -128,7 +137,7 @@ class Op(Generic[A]):
         _LIBRARY.impl(self.name, self._flat(self._allocate), "Meta")
         _LIBRARY.impl(self.name, self._autograd_kernel, "Autograd", with_keyset=True)
         torch.library.register_vmap(self.overload, self._vmap, lib=_LIBRARY)
-        self.gradient_op = _GradientOp(self) if type(self).backward is not Op.backward else None
+        self.gradient_op = self._define_gradient_op()
         Op.registry[self.name] = self
 
     def __call__(self, *arguments: Any) -> Any:
@@ -168,6 +177,13 @@ class Op(Generic[A]):
         if repeated and type(self).forward is Op.forward:
             return direct_run(self.kernel, self.kernel_inputs, a, allocate) or run
         return run
+
+    def _define_gradient_op(self) -> "Op[Any] | None":
+        from .gradient_op import FusedGradientOp, GradientOp  # They derive from this class.
+
+        if type(self).second_backward is not Op.second_backward:
+            return FusedGradientOp(self)
+        return None if type(self).backward is Op.backward else GradientOp(self)
 
     def _schema_types(self) -> dict[str, str]:
         return {name: _SCHEMA_TYPES[kind] for name, kind in get_type_hints(self.Arguments).items()}
@@ -261,11 +277,11 @@ class Op(Generic[A]):
         if by_adjoint:
             answer[1] = self.adjoint(gradients[0], a)
             return tuple(answer)
-        wanted = context.needs_input_grad
+        eager, recorded = private.is_plain_eager(), torch.is_grad_enabled()
+        # An eikonal term asks only for the gradient by the points, though the field requires one too.
+        wanted = private.requested_gradients(context) if eager and recorded else context.needs_input_grad
         needs = [wanted[i + 1] for i in self._inputs]
-        plain = (
-            not torch.is_grad_enabled() and private.is_plain_eager() and native.signature(gradients + saved)
-        )
+        plain = eager and not recorded and native.signature(gradients + saved)
         if self.gradient_op is None or (not plain and private.forward_mode_active()):
             found = self.formula_gradients(a, results, gradients, needs)
         elif plain:
@@ -315,70 +331,3 @@ class Op(Generic[A]):
             results = [torch.stack(parts)[:size] for parts in zip(*calls, strict=True)]
         results = [x if x.dim() and x.shape[0] == size else x.expand(size, *x.shape) for x in results]
         return self._as_returned(results), self._as_returned([0] * len(results))
-
-
-class _GradientOp(Op[Any]):
-    """An op's backward kernel as an op of its own, so that it can be compiled, mapped and differentiated.
-
-    Its formula recomputes everything from the first op's inputs, so results are only a cache to it.
-    """
-
-    def __init__(self, primal: Op[Any]) -> None:
-        self.primal = primal
-        self.name = f"{primal.name}_backward"
-        self._results = [f"saved_{name}" for name in (*primal.outputs, *primal.notes)]
-        self._gradients = [f"grad_{name}" for name in primal.outputs]
-        self.Arguments = namedtuple(self.name, list(self._schema_types()))  # type: ignore[misc]
-        self.outputs = primal.differentiable
-        self.differentiable = (
-            *primal.differentiable,
-            *self._results[: len(primal.outputs)],
-            *self._gradients,
-        )
-        self.batched = (*primal.batched, *self._results, *self._gradients)
-        super().__init__()
-
-    def _schema_types(self) -> dict[str, str]:
-        extra = dict.fromkeys([*self._results, *self._gradients], "Tensor?")
-        return {**self.primal._types, **extra, "needs": "bool[]"}
-
-    def _split(self, b: Any) -> tuple[Any, Tensors, Tensors, Sequence[bool]]:
-        first = len(self.primal._fields)
-        last = first + len(self._results)
-        return self.primal.Arguments(*b[:first]), b[first:last], b[last:-1], b[-1]
-
-    def _is_batchable(self, a: Any, mapped: Sequence[str]) -> bool:
-        # The gradient of an argument that the batch shares would be summed over the mapped axis.
-        needed = [name for name, need in zip(self.outputs, a.needs, strict=True) if need]
-        return super()._is_batchable(a, [*mapped, *needed])
-
-    def describe(self, a: Any) -> Sequence[Spec]:
-        inner, results, gradients, needs = self._split(a)
-        specs, count = self.primal.describe(inner), len(self._gradients)
-        for i, (name, tensor) in enumerate(zip(self._results, results, strict=True)):
-            if i >= count or self.primal.backward_reads_outputs(inner):
-                check_tensor(name, tensor)
-            check_exact(name, tensor, specs[i][1], *specs[i][0])
-        for name, tensor, (shape, dtype) in zip(self._gradients, gradients, specs, strict=False):
-            check_exact(name, tensor, dtype, *shape)
-        if len(needs) != len(self.outputs) or all(gradient is None for gradient in gradients):
-            raise ValueError(f"{self.name} takes at least one gradient, and needs for {self.outputs}")
-        for name, need in zip(self.outputs, needs, strict=True):
-            if need:
-                check_tensor(name, getattr(a, name))
-        return ()
-
-    def _filled(self, a: Any, gradients: Tensors) -> Tensors:
-        """An op cannot return None, so an unwanted gradient is an empty tensor."""
-        return tuple(x if need else a[0].new_empty(0) for x, need in zip(gradients, a[-1], strict=True))
-
-    def _allocate(self, a: Any) -> Tensors:
-        self._check(a)
-        return self._filled(a, self.primal.new_gradients(a, a.needs))
-
-    def _plan(self, a: Any, repeated: bool) -> Run:
-        self._check(a)
-        return lambda b: self._filled(b, self.primal.backward(*self._split(b)))
-
-    def formula(self, a: Any, notes: Tensors) -> Tensors:
-        return self._filled(a, self.primal.formula_gradients(*self._split(a)))

@@ -63,6 +63,19 @@ def may_be_differentiated(tensor: Tensor) -> bool:
     return tracked or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def requested_gradients(context: Any) -> list[bool]:
+    """`needs_input_grad`, less the inputs that do not lead to what this call of autograd was asked for."""
+    wanted = list(context.needs_input_grad)
+    places = [i for i, need in enumerate(wanted) if need]
+    nodes = [node for node, _ in context.next_functions if node is not None]
+    for i, node in zip(places[::-1], nodes[::-1], strict=True):
+        # The last one left must be wanted. Asking raises, slowly, for a leaf whose gradient is returned.
+        if wanted.count(True) > 1:
+            with contextlib.suppress(RuntimeError):
+                wanted[i] = _C._will_engine_execute_node(node)
+    return wanted
+
+
 def version_of(tensor: Tensor) -> int:
     """A hint that a tensor has changed in place. Fused optimisers and inference mode leave it as it is."""
     return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,106 @@
+"""An op's backward kernel as an op of its own, so that it can be compiled, mapped and differentiated."""
+
+from collections import namedtuple
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import check_exact, check_tensor
+from .op import Op, Tensors
+from .plan import Run, Spec
+
+
+class GradientOp(Op[Any]):
+    """Its formula recomputes everything from the primal op's inputs, so results are only a cache to it."""
+
+    def __init__(self, primal: Op[Any]) -> None:
+        self.primal = primal
+        self.name = f"{primal.name}_backward"
+        self._results = [f"saved_{name}" for name in (*primal.outputs, *primal.notes)]
+        self._gradients = [f"grad_{name}" for name in primal.outputs]
+        is_second = isinstance(primal, GradientOp)
+        self._needs = "second_needs" if is_second else "needs"
+        self.Arguments = namedtuple(self.name, list(self._schema_types()))  # type: ignore[misc]
+        self.outputs = primal.differentiable
+        self.differentiable = (
+            *primal.differentiable,
+            *self._results[: len(primal.outputs)],
+            *self._gradients,
+        )
+        # The results of a gradient op are gradients, which lack the batch where their arguments do.
+        shared = set(primal.outputs) - set(primal.batched) if is_second else set()
+        added = [name for name in (*self._results, *self._gradients) if name.partition("_")[2] not in shared]
+        self.batched = (*primal.batched, *added)
+        super().__init__()
+
+    def _schema_types(self) -> dict[str, str]:
+        extra = dict.fromkeys([*self._results, *self._gradients], "Tensor?")
+        return {**self.primal._types, **extra, self._needs: "bool[]"}
+
+    def _split(self, b: Any) -> tuple[Any, Tensors, Tensors, Sequence[bool]]:
+        first = len(self.primal._fields)
+        last = first + len(self._results)
+        return self.primal.Arguments(*b[:first]), b[first:last], b[last:-1], b[-1]
+
+    def _is_batchable(self, a: Any, mapped: Sequence[str]) -> bool:
+        # The gradient of an argument that the batch shares would be summed over the mapped axis.
+        needed = [name for name, need in zip(self.outputs, a[-1], strict=True) if need]
+        return super()._is_batchable(a, [*mapped, *needed])
+
+    def describe(self, a: Any) -> Sequence[Spec]:
+        inner, results, gradients, needs = self._split(a)
+        specs, count = self.primal.describe(inner), len(self._gradients)
+        for i, (name, tensor) in enumerate(zip(self._results, results, strict=True)):
+            if i >= count or self.primal.backward_reads_outputs(inner):
+                check_tensor(name, tensor)
+            check_exact(name, tensor, specs[i][1], *specs[i][0])
+        for name, tensor, (shape, dtype) in zip(self._gradients, gradients, specs, strict=False):
+            check_exact(name, tensor, dtype, *shape)
+        if len(needs) != len(self.outputs) or all(gradient is None for gradient in gradients):
+            raise ValueError(f"{self.name} takes at least one gradient, and needs for {self.outputs}")
+        own: list[Spec] = []
+        for name, need in zip(self.outputs, needs, strict=True):
+            if need:
+                check_tensor(name, tensor := getattr(a, name))
+            own.append((tensor.shape, tensor.dtype) if need else ((0,), a[0].dtype))
+        return own
+
+    def _filled(self, a: Any, gradients: Tensors) -> Tensors:
+        """An op cannot return None, so an unwanted gradient is an empty tensor."""
+        return tuple(x if need else a[0].new_empty(0) for x, need in zip(gradients, a[-1], strict=True))
+
+    def _allocate(self, a: Any) -> Tensors:
+        self._check(a)
+        return self._filled(a, self.primal.new_gradients(a, a[-1]))
+
+    def _plan(self, a: Any, repeated: bool) -> Run:
+        self._check(a)
+        return lambda b: self._filled(b, self.primal.backward(*self._split(b)))
+
+    def formula(self, a: Any, notes: Tensors) -> Tensors:
+        return self._filled(a, self.primal.formula_gradients(*self._split(a)))
+
+
+class FusedGradientOp(GradientOp):
+    """For a primal op that has `second_backward`, which is this op's backward."""
+
+    def new_gradient(self, name: str, tensor: Tensor) -> Tensor:
+        owner = self.primal if name in self.outputs else super()
+        return owner.new_gradient(name, tensor)
+
+    def backward(self, a: Any, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        inner, saved, upstream, computed = self._split(a)
+        directions = [x if present else None for x, present in zip(gradients, computed, strict=True)]
+        if all(x is None for x in directions):
+            return [x if x is None else x.zero_() for x in self.new_gradients(a, needs)]
+        first, last = len(self.outputs), len(needs) - len(upstream)
+        found = self.primal.second_backward(
+            inner, saved, upstream, directions, [*needs[:first], *needs[last:]]
+        )
+        by_saved = [
+            torch.zeros_like(x, memory_format=torch.contiguous_format) if need else None
+            for x, need in zip(saved, needs[first:last], strict=False)
+        ]
+        return *found[:first], *by_saved, *found[first:]
