@@ -1,0 +1,35 @@
+import torch
+
+import geomops
+
+from ..meshes import bowl
+from .case import Case, normal
+
+
+def solve(api, solver, b):
+    if api is geomops:
+        return solver(b)
+    options = {"weights": solver.weights, "vertices": solver.vertices, "fixed": solver.fixed}
+    return api.laplacian_solve(b, solver.topology, solver.strength, **options)
+
+
+def solves(weights, channels, fixed=None, main=False):
+    def prepare():
+        vertices, faces = bowl()
+        vertices = vertices + 0.05 * torch.randn_like(vertices)
+        return geomops.LaplacianSolver(faces, 7.5, weights=weights, vertices=vertices, fixed=fixed)
+
+    return Case(
+        "factored_solve",
+        weights,
+        lambda batch: [normal(*batch, 43, channels)],
+        solve,
+        prepare,
+        kernels=("factored_solve",),
+        units=((1,), (1,)),
+        cuda_module=True,
+        main=main,
+    )
+
+
+CASES = [solves("uniform", 3, main=True), solves("cotangent", 5, fixed=[4, 30, 12])]
