@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/threads.h"
-#include "common/vec3.h"
+#include "gaussian_field/gaussian.h"
 
 namespace geomops {
 
@@ -15,29 +15,23 @@ using Position = Vec<T, 4>;
 
 template <class T>
 struct Reach {
-  Position<T> mean, half;  // The box of the ellipsoid beyond which the Gaussian is negligible.
-  T radius_square;         // The ball around it.
+  T mean[3];
+  T radius_square;   // Of the ball beyond which the Gaussian is left out.
+  T typical_radius;  // Within this, culling it is unlikely.
 
-  // `factor` is the Axes x Axes matrix A of exp(-|A (x - mean)|² / 2). Unusable numbers reach everywhere.
-  static Reach of(const T* mean, const T* factor, T weight, int axes, double cutoff_square) {
-    double rows[3][3] = {{1, 0, 0}, {0, 1, 0}, {0, 0, 1}};
-    for (int i = 0; i < axes * axes; ++i) rows[i / axes][i % axes] = factor[i];
-    const Vec3<double> a = read3<double>(rows[0]), b = read3<double>(rows[1]), c = read3<double>(rows[2]);
-    Symmetric<double> covariance{};
-    for (int k = 0; k < axes; ++k)
-      covariance.add_square((k == 0   ? cross(b, c)
-                             : k == 1 ? cross(c, a)
-                                      : cross(a, b)) *
-                            (1 / dot(a, cross(b, c))));
+  template <class N>
+  static Reach of(const Gaussian<N>& gaussian, int axes, int cutoff, int typical_cutoff) {
+    if (gaussian.least_precision == 0) return {{}, kInfinity<T>, kInfinity<T>};
     Reach reach{};
-    double largest = 0, zero = 0 * weight;
-    for (int k = 0; k < axes; ++k) {
-      const Vec3<double> row = covariance.row(k);
-      reach.mean[k] = mean[k], reach.half[k] = std::sqrt(cutoff_square * row[k]);
-      largest = vmax(largest, vabs(row.x) + vabs(row.y) + vabs(row.z)), zero += 0 * (reach.half[k] + mean[k]);
+    T trace = 0;
+    for (int i = 0; i < axes; ++i) {
+      reach.mean[i] = value_of(gaussian.mean[i]);
+      for (int j = 0; j < axes; ++j)
+        trace += value_of(gaussian.factor[i][j]) * value_of(gaussian.factor[i][j]);
     }
-    reach.radius_square = cutoff_square * vmin(largest, covariance.trace());
-    return zero == 0 ? reach : Reach{Position<T>{}, splat<Position<T>>(kInfinity<T>), kInfinity<T>};
+    reach.radius_square = cutoff / T(kHalvingsPerSquare) / gaussian.least_precision;
+    reach.typical_radius = vsqrt(typical_cutoff / T(kHalvingsPerSquare) * axes / trace);
+    return reach;
   }
 };
 
@@ -45,10 +39,12 @@ template <class T>
 class Tiler {
  public:
   static constexpr int kLargestTile = 1024;
+  static constexpr size_t kFewestToCull = 96;  // Summing so many costs a point about as much as sorting it.
 
   // A range of the entries, and the Gaussians that may reach it.
   struct Region {
     int64_t begin, end;
+    Position<T> low, high;
     std::vector<int32_t> gaussians;
   };
 
@@ -65,16 +61,26 @@ class Tiler {
              int depth = 0) const {
     Position<T> low = position(begin), high = low;
     for (int64_t i = begin; i < end; ++i) low = vmin(low, position(i)), high = vmax(high, position(i));
-    Region region{begin, end, std::vector<int32_t>(candidates.size())};
+    Region region{begin, end, low, high, std::vector<int32_t>(candidates.size())};
     size_t kept = 0, covering = 0;
-    for (int32_t gaussian : candidates) {
-      const Reach<T>& reach = reaches_[gaussian];
-      const Position<T> gap = vmax(vmax(low - reach.mean, reach.mean - high), Position<T>{}),
-                        far = vmax(reach.mean - low, high - reach.mean);
-      region.gaussians[kept] = gaussian;
-      kept += (reduce_max(gap - reach.half) <= 0) & (reduce_sum(gap * gap) <= reach.radius_square);
-      covering += reduce_max(far - reach.half) <= 0;
-    }
+    for_vectors<V>(candidates.size(), [&](int64_t first, int count) GEOMOPS_LAMBDA {
+      const Reach<T>* reaches[kLanes<V>];
+      for (int lane = 0; lane < kLanes<V>; ++lane)
+        reaches[lane] = reaches_ + candidates[first + std::min(lane, count - 1)];
+      V square{}, far{};
+      unroll<3>([&](auto j) GEOMOPS_LAMBDA {
+        const V mean = gather<V>([&](int lane) { return reaches[lane]->mean[j]; });
+        const V below = low[int{j}] - mean, above = mean - high[int{j}], gap = vmax(vmax(below, above), V{});
+        square += gap * gap, far = vmax(far, -vmin(below, above));
+      });
+      const unsigned near =
+          bits_at_most(square, gather<V>([&](int lane) { return reaches[lane]->radius_square; }));
+      const unsigned covers =
+          bits_at_most(far, gather<V>([&](int lane) { return reaches[lane]->typical_radius; }));
+      covering += count_bits(near & covers & ((1u << count) - 1));
+      for (int lane = 0; lane < count; ++lane)
+        region.gaussians[kept] = candidates[first + lane], kept += near >> lane & 1;
+    });
     region.gaussians.resize(kept);
     const Position<T> extent = high - low;
     const int axis = extent[0] >= vmax(extent[1], extent[2]) ? 0 : extent[1] >= extent[2] ? 1 : 2;
@@ -93,8 +99,8 @@ class Tiler {
   }
 
  private:
+  using V = Vec<T>;
   static constexpr int kMostLevels = 96;
-  static constexpr size_t kFewestToCull = 96;  // Summing so many costs a point about as much as sorting it.
 
   Position<T> position(int64_t i) const { return load_first<Position<T>>(entries_[i].at, 3); }
 

@@ -1,6 +1,5 @@
 """A weighted sum of anisotropic Gaussians."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,50 +18,81 @@ from .._runtime.checks import (
 )
 from .._runtime.layout import contiguous, packed
 from .._runtime.op import Op, Spec, Tensors
-from ..reference.gaussian_field import factors_of, formula
+from ..reference.gaussian_field import gaussian_field as reference
 from .point_queries import as_points, same_precision
+
+_KERNELS = ("gaussian_field", "gaussian_field_backward", "gaussian_field_backward_backward")
 
 
 class _Arguments(NamedTuple):
     points: Tensor
     means: Tensor
-    factors: Tensor  # Matrices A with Σ⁻¹ = AᵀA, or scales in the shape of the means.
+    shapes: Tensor  # Covariances, or scales in the shape of the means.
+    rotations: Tensor | None
     weights: Tensor | None
     cull: bool
+
+
+def _are_scales(a: _Arguments) -> bool:
+    return a.shapes.dim() == a.means.dim()
+
+
+def _run_pass(derivative: int, a: _Arguments, notes: Tensors, *rest: Tensor | None) -> None:
+    """The forward pass writes the notes, and the others read them."""
+    cutoffs, order = notes
+    inputs = *contiguous(a.points, a.means, a.shapes, a.rotations, a.weights), cutoffs, order
+    if native.on_gpu(a.points):
+        size = native.run_cuda("gaussian_field_scratch_bytes", a.points, a.means.shape[-2], order, derivative)
+        native.run_cuda(_KERNELS[derivative], *inputs, a.points.new_empty(size, dtype=torch.uint8), *rest)
+    else:
+        native.run_cpu(_KERNELS[derivative], *inputs, None, *rest)
 
 
 class _GaussianField(Op[_Arguments]):
     name = "gaussian_field"
     Arguments = _Arguments
-    kernel = native.Kernel(name, family=name)
-    differentiable = batched = ("points", "means", "factors", "weights")
+    # For culling: how far each point looks, and how a GPU sorted the points and then the Gaussians.
+    notes = ("cutoffs", "order")
+    differentiable = batched = ("points", "means", "shapes", "rotations", "weights")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
         dtype = accumulation_dtype(a.points.dtype)
         check_exact("points", a.points, dtype, ..., "P", "D")
-        *batch, count, ndim = a.points.shape
+        *batch, point_count, ndim = a.points.shape
         check_exact("means", a.means, dtype, *batch, "G", ndim)
-        if ndim not in (2, 3) or max(count, a.means.shape[-2]) > INDEX_LIMIT:
+        count = a.means.shape[-2]
+        if ndim not in (2, 3) or max(point_count, count) > INDEX_LIMIT:
             raise ValueError(
                 f"points and means must be 2D or 3D, and under 2³¹ per item; got {tuple(a.points.shape)}"
             )
-        check_exact("factors", a.factors, dtype, *a.means.shape, *[ndim] * (a.factors.dim() != a.means.dim()))
-        check_exact("weights", a.weights, dtype, *a.means.shape[:-1])
-        return ((a.points.shape[:-1], dtype),)
+        check_exact("shapes", a.shapes, dtype, *a.means.shape, *[ndim] * (not _are_scales(a)))
+        check_exact("rotations", a.rotations, dtype, *batch, count, *((4,) if ndim == 3 else ()))
+        check_exact("weights", a.weights, dtype, *batch, count)
+        if a.rotations is not None and not _are_scales(a):
+            raise ValueError("rotations go with shapes that are scales, not covariances")
+        note_sizes = (point_count, point_count + count) if a.cull else (0, 0)
+        return ((a.points.shape[:-1], dtype), *[((*batch, size), torch.int32) for size in note_sizes])
 
-    def kernel_inputs(self, a: _Arguments) -> Tensors:
-        # Beyond this, all Gaussians together add less than half an ulp of the largest weight.
-        cutoff_square = 2 * math.log(2 * max(a.means.shape[-2], 1) / torch.finfo(a.points.dtype).eps)
-        return *contiguous(*a[:4]), cutoff_square if a.cull else math.inf
+    def forward(self, a: _Arguments, results: Tensors) -> None:
+        _run_pass(0, a, results[1:], results[0])
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         found = self.new_gradients(a, needs)
-        native.run(self.name, "gaussian_field_backward", *self.kernel_inputs(a), packed(gradients[0]), *found)
+        _run_pass(1, a, contiguous(*results[1:]), packed(gradients[0]), *found)
+        return found
+
+    def second_backward(
+        self, a: _Arguments, results: Tensors, gradients: Tensors, directions: Tensors, needs: Sequence[bool]
+    ) -> Tensors:
+        by_upstream = self.new_gradient("upstream", gradients[0]) if needs[-1] else None
+        found = *self.new_gradients(a, needs[:-1]), by_upstream
+        _run_pass(2, a, contiguous(*results[1:]), *contiguous(gradients[0], *directions), *found)
         return found
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
-        factors = torch.diag_embed(1 / a.factors) if a.factors.dim() == a.means.dim() else a.factors
-        return (formula(a.points, a.means, factors, a.means.new_ones(1) if a.weights is None else a.weights),)
+        scales, covariances = (a.shapes, None) if _are_scales(a) else (None, a.shapes)
+        shape = {"covariances": covariances, "scales": scales, "rotations": a.rotations}
+        return (reference(a.points, a.means, **shape, weights=a.weights, cull=False),)
 
 
 _gaussian_field = _GaussianField()
@@ -86,7 +116,7 @@ def gaussian_field(
         covariances: (..., G, D, D), in place of scales and rotations.
         rotations: wxyz quaternions (..., G, 4) of any length, or counter-clockwise angles (..., G) in 2D.
         weights: (..., G); ones by default.
-        cull: leave out Gaussians whose whole sum is below the rounding of the largest weight.
+        cull: at each point, leave out Gaussians whose whole sum is lost in the rounding of its value.
 
     Returns:
         (..., P), in at least float32.
@@ -107,29 +137,23 @@ def gaussian_field(
             batches[name] = list(tensor.shape[: -1 - len(sizes)])
         return tensor
 
-    factors = (
-        checked("scales", scales, ndim)
-        if scales is not None
-        else checked("covariances", covariances, ndim, ndim)
+    shape_sizes, rotation_sizes = (ndim, ndim) if scales is None else (ndim,), (4,) if ndim == 3 else ()
+    shapes = (
+        checked("covariances", covariances, *shape_sizes)
+        if scales is None
+        else checked("scales", scales, ndim)
     )
-    if scales is None:
-        factors = factors_of(ndim, factors, None, None)
-    elif rotations is not None:
-        rotations = checked("rotations", rotations, *[4] * (ndim == 3))
-        broadcast_batches(**batches)
-        factors = factors_of(ndim, None, factors, rotations)
+    rotations = None if rotations is None else checked("rotations", rotations, *rotation_sizes)
     weights = None if weights is None else checked("weights", weights)
     if not batches:
-        if points.dim() == 2:
-            return _gaussian_field(points, means, factors, weights, bool(cull))[0]
-        return _gaussian_field(points.reshape(-1, ndim), means, factors, weights, bool(cull))[0].view(
-            points.shape[:-1]
-        )
+        flat = points if points.dim() == 2 else points.reshape(-1, ndim)
+        values = _gaussian_field(flat, means, shapes, rotations, weights, bool(cull))[0]
+        return values if points.dim() == 2 else values.view(points.shape[:-1])
     batch = broadcast_batches(points=points.shape[:-2], gaussians=broadcast_batches(**batches))
-    matrices = scales is None or rotations is not None
     gaussians = (
         means.expand(*batch, count, ndim),
-        factors.expand(*batch, count, *[ndim] * (1 + matrices)),
+        shapes.expand(*batch, count, *shape_sizes),
+        None if rotations is None else rotations.expand(*batch, count, *rotation_sizes),
         None if weights is None else weights.expand(*batch, count),
     )
     return _gaussian_field(points.expand(*batch, -1, -1), *gaussians, bool(cull))[0]

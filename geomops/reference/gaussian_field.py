@@ -59,8 +59,9 @@ def gaussian_field(
     scales: Tensor | None = None,
     rotations: Tensor | None = None,
     weights: Tensor | None = None,
+    cull: bool = True,
 ) -> Tensor:
-    """`geomops.gaussian_field` in plain PyTorch, with no Gaussian left out."""
+    """`geomops.gaussian_field` in plain PyTorch. No Gaussian is left out, whatever `cull` is."""
     dtype = accumulation_dtype(means.dtype)
     factors = factors_of(
         means.shape[-1], *(x if x is None else x.to(dtype) for x in (covariances, scales, rotations))
