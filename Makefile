@@ -3,9 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 PY = $(VENV)/bin/python
-NATIVE = $(wildcard csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu)
+NATIVE = $(wildcard csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu tests/rehearsal/*.cpp)
+# Each further architecture takes as long again, so a build in place serves this machine's cards, or else one.
+CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -x '[0-9]*')
+GEOMOPS_CUDA_ARCHS ?= $(or $(sort $(CARDS)),90)
 
-.PHONY: demo test build lint format bench sweep gpu-check test-oldest test-wheel cross-compile sanitize clean
+.PHONY: demo test build all-cards lint format bench sweep gpu-check test-oldest test-wheel cross-compile sanitize clean
 
 demo: build
 	$(PY) -m geomops demo $(if $(MESH),"$(MESH)")
@@ -14,7 +17,11 @@ test: lint build
 	$(PY) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 build: $(VENV)/demo.installed
-	$(PY) setup.py --quiet build_ext --inplace
+	GEOMOPS_CUDA_ARCHS="$(GEOMOPS_CUDA_ARCHS)" $(PY) setup.py --quiet build_ext --inplace
+
+# The CUDA module as pip builds it, with a binary for each kind of card. It is kept apart from the usual one.
+all-cards: $(VENV)/demo.installed
+	GEOMOPS_CUDA_ARCHS= GEOMOPS_MODULES=cuda $(PY) setup.py --quiet build_ext -b build/all-cards
 
 lint: $(VENV)/test.installed
 	$(VENV)/bin/ruff check .
@@ -27,7 +34,7 @@ format: $(VENV)/test.installed
 	@$(VENV)/bin/clang-format -i $(NATIVE)
 
 bench: $(VENV)/bench.installed build
-	$(PY) -m pytest -q benchmarks --benchmark-quiet $(if $(MESHES),--meshes "$(MESHES)") $(if $(OP),-k "$(OP)")
+	$(PY) -m pytest -q benchmarks $(if $(MESHES),--meshes "$(MESHES)") $(if $(OP),-k "$(OP)")
 	$(PY) -m benchmarks.report
 
 sweep: $(VENV)/bench.installed build
@@ -35,7 +42,8 @@ sweep: $(VENV)/bench.installed build
 	$(PY) -m benchmarks.report
 
 gpu-check:
-	$(PYTHON) tools/gpu_check.py $(STAGE) $(if $(OP),--op "$(OP)") $(if $(MESHES),--meshes "$(MESHES)")
+	$(PYTHON) -m tools.gpu_check $(STAGE) $(if $(OP),--op "$(OP)") $(if $(MESHES),--meshes "$(MESHES)") \
+		$(if $(OUT),--out "$(OUT)") $(if $(MINUTES),--minutes $(MINUTES))
 
 # Triton 3.6, which comes with torch 2.11, cannot interpret kernels under NumPy 2.4.
 test-oldest:
@@ -60,7 +68,8 @@ sanitize: $(VENV)/test.installed
 	tar -c --exclude '*.so' csrc geomops kernels tests setup.py pyproject.toml README.md LICENSE | tar -x -C build/sanitize
 	cd build/sanitize && CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" GEOMOPS_CUDA=0 \
 		"$(abspath $(VENV))/bin/python" setup.py --quiet build_ext --inplace
-	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 GEOMOPS_MESHES="$${GEOMOPS_MESHES:-$(CURDIR)/../shared/data}" \
+	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 GEOMOPS_REHEARSAL=0 \
+		GEOMOPS_MESHES="$${GEOMOPS_MESHES:-$(CURDIR)/../shared/data}" \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		"$(abspath $(VENV))/bin/python" -m pytest -q -n auto --maxprocesses 8 --capture=sys \
 		-k "(baseline or avx or corrupt or hang or bad_input) and not (gpu or opcheck or transforms or gradcheck)"

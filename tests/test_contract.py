@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import math
 import pickle
 
@@ -13,22 +14,20 @@ import geomops
 from geomops._runtime import op as op_helper
 
 from .cases import CASES
+from .cases.case import for_cases
 from .support import (
     TOLERANCE,
     Calls,
     assert_close,
     assert_matches_reference,
+    deterministic_algorithms,
     floating,
+    forbid_synchronisation,
     upstream,
     with_gradients,
 )
 
 EXACT = TOLERANCE[torch.float64]
-
-
-def for_cases(condition=lambda case: True):
-    chosen = [case for case in CASES if condition(case)]
-    return pytest.mark.parametrize("case", chosen, ids=[case.id for case in chosen])
 
 
 every_case = for_cases()
@@ -112,6 +111,7 @@ LAYOUTS = {
     ),
     "gaps": lambda x: torch.stack([x * math.nan, x], dim=-1)[..., 1],
     "expanded": lambda x: x[:1].expand(x.shape),
+    "unaligned": lambda x: torch.cat([x.new_full((1,), math.nan), x.flatten()])[1:].view(x.shape),
     "negated": lambda x: torch.complex(x, -x).conj().imag,
 }
 
@@ -219,12 +219,22 @@ def test_opcheck(case, device_backend):
         torch.library.opcheck(op, arguments)
 
 
+@main_cases
+def test_an_op_that_synchronises_is_kept_out_of_cuda_graphs(case, gpu):
+    for op, arguments in dispatched_calls(case, gpu.device).items():
+        is_tagged = torch.Tag.cudagraph_unsafe in op.tags
+        with contextlib.nullcontext() if is_tagged else forbid_synchronisation():
+            op(*arguments)
+
+
 @every_case
-def test_compile_with_a_dynamic_batch(case):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def test_compile_with_a_dynamic_batch(case, device_backend):
+    if device_backend.is_rehearsal and not case.main:
+        pytest.skip("only a card runs every case")
     torch.compiler.reset()
-    function = case.function(device)
-    compiled = torch.compile(function, fullgraph=True, backend="inductor" if case.main else "aot_eager")
+    device = device_backend.device
+    function, inductor = case.function(device), case.main and not device_backend.is_rehearsal
+    compiled = torch.compile(function, fullgraph=True, backend="inductor" if inductor else "aot_eager")
 
     def dynamic(*inputs):
         for x in inputs[: case.batched]:
@@ -269,8 +279,10 @@ def test_autocast_and_inference_mode(case, device_backend):
     device = device_backend.device
     inputs = case.make(dtype=torch.float32, device=device)
     expected = with_gradients(case.function(device), inputs)
-    with torch.inference_mode():
+    # A prepared object must serve a later backward, though built in inference mode. Bare faces cannot.
+    with torch.inference_mode(case.is_prepared):
         function = case.function(device)
+    with torch.inference_mode():
         assert_close(floating(function(*[x.clone() for x in inputs])), expected[0], 0)
     with torch.autocast(device, torch.float16):
         outputs, gradients = with_gradients(function, inputs)
@@ -301,13 +313,28 @@ def test_many_items_on_threads_repeat_their_bits(case, fast_backend, threads):
         case.function(fast_backend.device),
         case.make((301,), torch.float32, fast_backend.device),
     )
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_algorithms():
         first, second = with_gradients(function, inputs), with_gradients(function, inputs)
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert_close(first, second, 0)
     assert_matches_reference(function, case.reference(), [x.double() for x in inputs])
+
+
+@every_case
+def test_deterministic_mode_is_rehearsed(case, rehearsed):
+    inputs = case.make(device=rehearsed.device)
+    with deterministic_algorithms():
+        assert_matches_reference(case.function(rehearsed.device), case.reference(), inputs)
+
+
+@main_cases
+def test_no_gpu_memory_outlives_a_call(case, rehearsed):
+    """Under torch.compile's CUDA graphs, a tensor that an op kept would be overwritten, so torch raises."""
+    function, inputs = case.function("cuda"), case.make((1,), torch.float32, "cuda")
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    for _ in range(2):
+        with_gradients(function, inputs)
+    assert torch.cuda.memory_allocated() == before
 
 
 @for_cases(lambda case: case.units)

@@ -87,8 +87,9 @@ class FusedGradientOp(GradientOp):
     """For a primal op that has `second_backward`, which is this op's backward."""
 
     def new_gradient(self, name: str, tensor: Tensor) -> Tensor:
-        owner = self.primal if name in self.outputs else super()
-        return owner.new_gradient(name, tensor)
+        if name in self.outputs:
+            return self.primal.new_gradient(name, tensor)
+        return super().new_gradient(name, tensor)
 
     def backward(self, a: Any, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         inner, saved, upstream, computed = self._split(a)
