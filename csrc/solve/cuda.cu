@@ -148,18 +148,19 @@ struct Level {
   int64_t rows, slots, entries, most_updates, widest, tallest;
 };
 
-// `levels` is in host memory. `scratch` is (rows + slots, quads, 4), and further columns take further passes.
+// The host reads the levels, to size the launches. `scratch` is (rows + slots, quads, 4), and further columns
+// take further passes.
 template <class T>
 void factored_solve(const Tensor& b, const Tensor& order, const Tensor& front_starts, const Tensor& slot_rows,
                     const Tensor& values, const Tensor& update_starts, const Tensor& update_slots,
-                    const Tensor& row_tasks, const Tensor& slot_tasks, const Tensor& levels,
-                    const Tensor& scratch, const Tensor& x) {
+                    const Tensor& row_tasks, const Tensor& slot_tasks, int64_t levels_address,
+                    int64_t level_numbers, const Tensor& scratch, const Tensor& x) {
   Sweep<T> sweep{Fronts<T>(order, front_starts, slot_rows, values)};
   sweep.update_starts = update_starts.data<int32_t>(), sweep.update_slots = update_slots.data<int32_t>();
   sweep.updates = update_slots.numel(), sweep.b = b.data<T>(), sweep.x = x.data<T>();
   sweep.channels = b.size(-1), sweep.columns = b.items(2) * b.size(-1);
-  const Level *lowest = reinterpret_cast<const Level*>(levels.data<int64_t>()),
-              *end = lowest + levels.size(0);
+  const Level* lowest = reinterpret_cast<const Level*>(levels_address);
+  const Level* end = lowest + level_numbers * sizeof(int64_t) / sizeof(Level);
   const auto with_tasks = [&](const int32_t* tasks) { return sweep.tasks = tasks, sweep; };
   for (; sweep.first_column < sweep.columns; sweep.first_column += 4 * sweep.quads) {
     sweep.quads = std::min(scratch.size(1), ceil_div(sweep.columns - sweep.first_column, 4));

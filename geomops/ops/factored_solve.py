@@ -1,6 +1,6 @@
 """The solve with a factored symmetric matrix."""
 
-import functools
+import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,11 +29,6 @@ class _Arguments(NamedTuple):
     row_tasks: Tensor
     slot_tasks: Tensor
     levels: list[int]
-
-
-@functools.lru_cache(maxsize=64)
-def _on_host(levels: tuple[int, ...]) -> Tensor:
-    return torch.tensor(levels, dtype=torch.int64, device="cpu").view(-1, len(Level._fields))
 
 
 class _FactoredSolve(Op[_Arguments]):
@@ -73,7 +68,8 @@ class _FactoredSolve(Op[_Arguments]):
         schedule = contiguous(a.update_starts, a.update_slots, a.row_tasks, a.slot_tasks)
         height, columns = a.order.shape[0] + a.slot_rows.shape[0], a.b.numel() // a.order.shape[0]
         scratch = a.b.new_empty((height, max(1, min(columns + 3, SCRATCH_LIMIT // height) // 4), 4))
-        native.run_cuda(self.name, *factor, *schedule, _on_host(tuple(a.levels)), scratch, *results)
+        levels = array.array("q", a.levels)
+        native.run_cuda(self.name, *factor, *schedule, *levels.buffer_info(), scratch, *results)
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
         return self(*a._replace(b=gradient))[0]
