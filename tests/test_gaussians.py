@@ -178,6 +178,14 @@ def test_corrupt_notes_are_never_followed_out_of_bounds(device_backend):
         assert [x.cpu().shape for x in found] == [x.shape for x in inputs]
 
 
+@pytest.mark.parametrize("name", ["scales", "rotations", "weights"])
+def test_a_parameter_on_another_device_is_named(name):
+    points, means, scales, rotations, weights = scene(3, 80, 10)
+    options = {"scales": scales, "rotations": rotations, "weights": weights}
+    with pytest.raises(ValueError, match=f"{name} is on meta, but means is on cpu"):
+        gaussian_field(points, means, **options | {name: options[name].to("meta")})
+
+
 def test_the_reference_takes_every_option():
     inputs = scene(3, 80, 10)
     assert_close(field_of(reference, cull=False)(*inputs), field_of(geomops, cull=False)(*inputs), 1e-11)

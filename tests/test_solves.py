@@ -12,6 +12,7 @@ from geomops.ops import factored_solve
 from .meshes import bowl, cube, joined, sheet
 from .support import assert_close
 
+pytest.importorskip("qdldl")
 sparse = pytest.importorskip("scipy.sparse")
 
 

@@ -132,6 +132,8 @@ def gaussian_field(
 
     def checked(name: str, tensor: Any, *sizes: int) -> Tensor:
         tensor = same_precision(name, tensor, "means", means)
+        if tensor.device != means.device:
+            raise ValueError(f"{name} is on {tensor.device}, but means is on {means.device}")
         if tensor.shape != (count, *sizes):
             check_shape(name, tensor, ..., count, *sizes)
             batches[name] = list(tensor.shape[: -1 - len(sizes)])

@@ -1,3 +1,5 @@
+import importlib.util
+
 import torch
 
 import geomops
@@ -32,4 +34,6 @@ def solves(weights, channels, fixed=None, main=False):
     )
 
 
-CASES = [solves("uniform", 3, main=True), solves("cotangent", 5, fixed=[4, 30, 12])]
+# Cases are prepared while tests are collected, so a missing extra would stop the whole suite.
+if importlib.util.find_spec("qdldl"):
+    CASES = [solves("uniform", 3, main=True), solves("cotangent", 5, fixed=[4, 30, 12])]
