@@ -18,8 +18,10 @@ from .ops.heatmap_divergence import heatmap_divergence
 from .ops.heatmap_moments import heatmap_moments
 from .ops.kinematics import axis_angle_to_matrix, kinematic_chain
 from .ops.laplacian import laplacian
+from .ops.laplacian_editor import LaplacianEditor
 from .ops.laplacian_loss import laplacian_loss
 from .ops.laplacian_matrix import LaplacianMatrix
+from .ops.laplacian_solver import LaplacianSolver
 from .ops.marching_cubes import marching_cubes
 from .ops.mesh_losses import edge_length_loss, normal_consistency_loss
 from .ops.mesh_sdf import closest_points, mesh_sdf
@@ -52,7 +54,9 @@ __all__ = [
     "Closest",
     "Grid",
     "HeatmapMoments",
+    "LaplacianEditor",
     "LaplacianMatrix",
+    "LaplacianSolver",
     "MeshHierarchy",
     "MeshSDF",
     "Neighbors",

@@ -110,60 +110,6 @@ def test_a_box_thinner_than_the_rounding_of_its_bounds_reads_only_its_own_nodes(
     assert found.item() == 0
 
 
-def test_a_tiny_gaussian_one_scale_from_its_mean(backend):
-    means, scales = backend.tensor([[0.5, -2, 0]]), backend.tensor([[1e-4] * 3])
-    points = backend.tensor([[0.5, -2, 1e-4]])
-    for shape in {"scales": scales}, {"covariances": torch.diag_embed(scales**2)}:
-        assert gaussian_field(points, means, **shape).item() == pytest.approx(math.exp(-0.5))
-
-
-def test_rotations_turn_the_long_axis_counter_clockwise():
-    point, scales = torch.tensor([[3 * math.cos(0.4), 3 * math.sin(0.4), 0]]), torch.tensor([[3, 0.1, 0.1]])
-    quaternion = 5 * torch.tensor([[math.cos(0.2), 0, 0, math.sin(0.2)]])
-    for ndim, rotations in (3, quaternion), (2, torch.tensor([0.4])):
-        value = gaussian_field(
-            point[:, :ndim], torch.zeros(1, ndim), scales=scales[:, :ndim], rotations=rotations
-        )
-        assert value.item() == pytest.approx(math.exp(-0.5))
-
-
-def test_covariances_follow_the_textbook_formula():
-    points, means, roots = (
-        torch.randn(9, 3).double(),
-        torch.randn(4, 3).double(),
-        torch.randn(4, 3, 3).double(),
-    )
-    covariances, offsets = roots @ roots.mT + 0.1 * torch.eye(3), points[:, None] - means
-    expected = torch.exp(-torch.einsum("pgi,gij,pgj->pg", offsets, covariances.inverse(), offsets) / 2).sum(1)
-    assert_close(gaussian_field(points, means, covariances=covariances), expected, 1e-12)
-
-
-@pytest.mark.parametrize("ndim", [2, 3])
-def test_culling_changes_nothing_above_rounding(backend, ndim, threads, monkeypatch):
-    if backend.is_gpu:
-        monkeypatch.setattr(pytest.importorskip("geomops.kernels.gaussian_field"), "_SORTED_FROM", 0)
-    point_count, count = (260, 90) if backend.is_rehearsal else (5000, 700)
-    points, means = torch.rand(point_count, ndim) ** 3, torch.rand(count, ndim) ** 3
-    points[:70], weights = points[0], torch.randn(count).relu()
-    scales, rotations = (
-        0.02 * torch.rand(count, ndim) + 1e-3,
-        torch.randn(count, 4) if ndim == 3 else torch.randn(count),
-    )
-
-    def call(api):
-        return lambda p, m, s, r, w: api.gaussian_field(p, m, scales=s, rotations=r, weights=w)
-
-    inputs = [backend.tensor(x, torch.float64) for x in (points, means, scales, rotations, weights)]
-    assert_matches_reference(call(geomops), call(reference), inputs)
-
-
-def test_no_gaussians_give_zero(device_backend):
-    inputs = [device_backend.tensor(x) for x in (torch.ones(4, 3), torch.ones(0, 3))]
-    (values,), (by_points, _) = with_gradients(lambda p, m: gaussian_field(p, m, scales=m), inputs)
-    assert values.tolist() == [0] * 4
-    assert not by_points.any()
-
-
 POINTS, CUBE = torch.ones(5, 3), Grid(0, 1, (2, 3, 4))
 
 

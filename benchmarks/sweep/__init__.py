@@ -4,7 +4,8 @@ import importlib
 
 from .pair import PAIRS
 
-for family in "heatmaps", "meshes", "spirals", "fields", "mesh_queries", "clouds", "shape_models", "builders":
+FAMILIES = "heatmaps meshes spirals fields gaussians solves mesh_queries clouds shape_models builders"
+for family in FAMILIES.split():
     importlib.import_module(f"{__name__}.{family}")
 
 # Public names with no row, and why.

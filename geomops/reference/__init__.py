@@ -9,6 +9,7 @@ from .heatmap_divergence import heatmap_divergence
 from .heatmap_moments import heatmap_moments
 from .kinematics import axis_angle_to_matrix, kinematic_chain
 from .laplacian import laplacian, laplacian_loss
+from .laplacian_solver import laplacian_solve
 from .marching_cubes import marching_cubes
 from .mesh_losses import edge_length_loss, normal_consistency_loss
 from .mesh_sdf import closest_points, mesh_sdf
@@ -35,6 +36,7 @@ __all__ = [
     "kinematic_chain",
     "laplacian",
     "laplacian_loss",
+    "laplacian_solve",
     "marching_cubes",
     "mesh_sdf",
     "nearest_points",

@@ -37,46 +37,6 @@ def feature_lookup(mode, outside, coords, shape, shared=False, main=False):
     )
 
 
-def gaussians(ndim, shared=False, main=False):
-    def inputs(batch):
-        own = (*(() if shared else batch), 5)
-        rotations = normal(*own, 4) if ndim == 3 else normal(*own)
-        return [
-            normal(*batch, 19, ndim),
-            normal(*own, ndim),
-            uniform(0.5, 2, *own, ndim),
-            rotations,
-            normal(*own),
-        ]
-
-    def call(api, _, points, means, scales, rotations, weights):
-        return api.gaussian_field(points, means, scales=scales, rotations=rotations, weights=weights)
-
-    return Case(
-        "gaussian_field",
-        f"{ndim}d",
-        inputs,
-        call,
-        batched=1 if shared else None,
-        units=((1, 1, 1, 0, 0), (0,)),
-        main=main,
-    )
-
-
-def from_covariances(ndim):
-    return Case(
-        "gaussian_field",
-        f"covariances-{ndim}d",
-        lambda batch: [
-            normal(*batch, 9, ndim),
-            normal(*batch, 3, ndim),
-            torch.eye(ndim) + uniform(-0.25, 0.25, *batch, 3, ndim, ndim),
-        ],
-        lambda api, _, points, means, covariances: api.gaussian_field(points, means, covariances=covariances),
-        units=((1, 1, 2), (0,)),
-    )
-
-
 def crossed_edges(api, edges, values):
     """Surface extraction is unbatched, so a batch becomes more edges."""
     flat, grid = values.reshape(-1, 2), geomops.Grid((0, 1, 2), (1, 3, 5), 9)
@@ -89,19 +49,7 @@ def crossed_edges(api, edges, values):
     return vertices.view(*values.shape[:-1], 3)
 
 
-def axis_aligned(ndim):
-    return Case(
-        "gaussian_field",
-        f"scales-{ndim}d",
-        lambda batch: [normal(*batch, 9, ndim), normal(*batch, 3, ndim), uniform(0.5, 2, *batch, 3, ndim)],
-        lambda api, _, points, means, scales: api.gaussian_field(points, means, scales=scales),
-        units=((1, 1, 1), (0,)),
-    )
-
-
 CASES = [
-    axis_aligned(2),
-    axis_aligned(3),
     Case(
         "place_vertices",
         "edges",
@@ -120,18 +68,4 @@ CASES = [
     feature_lookup("linear", "zeros", "corners", (3, 4, 3, 5), shared=True),
     feature_lookup("cubic", "zeros", "centers", (2, 6, 5)),
     feature_lookup("cubic", "border", "grid", (8, 3, 2, 5), shared=True),
-    gaussians(3, main=True),
-    gaussians(2, shared=True),
-    from_covariances(2),
-    from_covariances(3),
-]
-
-FULL_SIZE = [
-    (
-        "gaussian_field",
-        lambda points, means, scales: geomops.gaussian_field(points, means, scales=scales),
-        [(65536, ndim), (1000, ndim), (1000, ndim)],
-        dtypes,
-    )
-    for ndim, dtypes in ((3, (torch.float32, torch.float64)), (2, (torch.float32,)))
 ]
