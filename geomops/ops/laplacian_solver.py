@@ -6,20 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import (
-    as_indices,
-    as_tensor,
-    at_least_float32,
-    check_finite_vertices,
-    check_option,
-    check_shape,
-    check_type,
-)
+from .._runtime.checks import at_least_float32, check_option
 from ..prepared.base import Constants, Prepared, builder
 from ..prepared.factorization import Factorization, SingularError
 from ..prepared.sparse_matrix import SparseMatrix
 from ..prepared.topology import Topology, check_on_topology
-from .face_geometry import vertex_areas
+from . import laplacian_systems as systems
 from .factored_solve import factored_solve
 from .laplacian import apply_factors, make_factors
 from .sparse_product import sparse_product
@@ -33,21 +25,6 @@ def _as_strength(strength: Any) -> float:
     if not 0 <= float(strength) < math.inf:
         raise ValueError(f"strength must be finite and not negative, got {strength}")
     return float(strength)
-
-
-def _as_constant_vertices(vertices: Tensor, topology: Topology) -> Tensor:
-    check_on_topology("vertices", vertices, topology, 3)
-    check_shape("vertices", vertices, "V", 3)
-    if vertices.requires_grad:
-        raise ValueError("vertices require a gradient, but a solver's matrix is constant; detach them")
-    check_finite_vertices(vertices)
-    return vertices.cpu().to(torch.float64, copy=True)
-
-
-def _as_fixed(fixed: Any, count: int) -> Tensor | None:
-    if fixed is None or (indices := as_tensor(fixed)).numel() == 0:
-        return None
-    return as_indices("fixed", indices, count, "count")[0].cpu()
 
 
 class LaplacianSolver(Prepared):
@@ -87,9 +64,7 @@ class LaplacianSolver(Prepared):
         vertices: Tensor | None = None,
         fixed: Any = None,
     ) -> None:
-        if not isinstance(topology, Topology):
-            has_rows = isinstance(vertices, Tensor) and vertices.dim() > 1
-            topology = Topology(topology, vertices.shape[-2] if vertices is not None and has_rows else None)
+        topology = systems.as_topology(topology, vertices)
         self._rebuild(topology=topology, strength=strength, weights=weights, vertices=vertices, fixed=fixed)
 
     def _sources(self) -> dict[str, Any]:
@@ -101,7 +76,6 @@ class LaplacianSolver(Prepared):
     def _rebuild(
         self, topology: Topology, strength: float, weights: str, vertices: Tensor | None, fixed: Any
     ) -> None:
-        check_type("topology", topology, Topology)
         check_option("weights", weights, ("uniform", "cotangent"))
         if weights == "cotangent" and vertices is None:
             raise ValueError("weights='cotangent' needs vertices")
@@ -109,8 +83,8 @@ class LaplacianSolver(Prepared):
             topology=topology.to("cpu"),
             strength=_as_strength(strength),
             weights=weights,
-            vertices=None if vertices is None else _as_constant_vertices(vertices, topology),
-            fixed=_as_fixed(fixed, topology.num_vertices),
+            vertices=None if vertices is None else systems.as_constant_vertices(vertices, topology),
+            fixed=None if fixed is None else systems.as_vertex_indices("fixed", fixed, topology),
         )
         try:
             self._factor()
@@ -122,29 +96,19 @@ class LaplacianSolver(Prepared):
         self._settle_on(topology.device if vertices is None else vertices.device)
 
     def _factor(self) -> None:
-        topology, count = self.topology, self.topology.num_vertices
-        rows, columns = topology.entry_vertices.columns, topology.neighbors.columns
-        mass, weights = torch.ones(count, dtype=torch.float64), None
+        topology = self.topology
+        mass, weights = torch.ones(topology.num_vertices, dtype=torch.float64), None
         if self.weights == "cotangent" and self.vertices is not None:
             weights, _ = make_factors(topology, "cotangent", None, self.vertices, mass)
-            areas = vertex_areas(self.vertices, topology)
-            mass = torch.where(areas > 0, areas / areas[areas > 0].mean(), 1)
-        pulls = self.strength * (mass.new_ones(len(rows)) if weights is None else weights)
-        free = torch.ones(count, dtype=torch.bool)
+            mass = systems.relative_areas(self.vertices, topology)
+        free = torch.ones(topology.num_vertices, dtype=torch.bool)
         if self.fixed is not None:
             free[self.fixed] = False
-        from_free, to_free = free.index_select(0, rows), free.index_select(0, columns)
-        upper = (from_free & to_free & (rows < columns)).nonzero().squeeze(1)
-        diagonal = mass.index_add(0, rows.long(), pulls).where(free, 1)
-        edges = torch.stack([rows, columns], dim=1).index_select(0, upper)
-        factors, right_side = Factorization(diagonal, edges, -pulls.index_select(0, upper)), None
+        system = systems.diagonal_matrix(mass) + self.strength * systems.laplacian_of(topology, weights)
+        factors, border = systems.factor_where_free(system, free)
+        right_side = None
         if weights is not None or self.fixed is not None:
-            border, own = from_free & ~to_free, torch.arange(count)
-            places = torch.stack([torch.cat([own, rows[border]]), torch.cat([own, columns[border]])])
-            entries = torch.cat([mass.where(free, 1), pulls[border]])
-            right_side = SparseMatrix(
-                torch.sparse_coo_tensor(places, entries, (count, count), check_invariants=False)
-            )
+            right_side = SparseMatrix(systems.diagonal_matrix(mass * free) + border)
         self._set(
             factors=factors,
             right_side=right_side,
@@ -154,10 +118,7 @@ class LaplacianSolver(Prepared):
 
     def _checked(self, name: str, x: Tensor) -> Tensor:
         check_on_topology(name, x, self.topology)
-        if x.device != self.factors.order.device:
-            raise ValueError(
-                f"{name} is on {x.device}, but the solver is on {self.device}. Move one with .to(device)."
-            )
+        systems.check_device(name, x, self.factors.order.device, "solver")
         return at_least_float32(x)
 
     def __call__(self, b: Tensor) -> Tensor:

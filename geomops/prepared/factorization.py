@@ -1,7 +1,7 @@
 """A factored symmetric positive definite matrix, as the dense fronts that csrc/solve/fronts.h describes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,20 +37,18 @@ class SingularError(ValueError):
     """The matrix is not positive definite to working precision."""
 
 
-def _factor(diagonal: Tensor, edges: Tensor, couplings: Tensor) -> Sequence[Tensor]:
+def _factor(matrix: Any) -> Sequence[Tensor]:
     """L as column starts, rows and values, then D, and the vertex of each column."""
-    qdldl = optional_module("qdldl", "LaplacianSolver")
-    sparse = optional_module("scipy.sparse", "LaplacianSolver")
-    count = len(diagonal)
+    qdldl, count = optional_module("qdldl", "a Laplacian solve"), matrix.shape[0]
     if count == 0:
-        return torch.zeros(1, dtype=torch.int32), new_indices(0), diagonal, diagonal, new_indices(0)
-    places = torch.cat([edges, torch.arange(count).unsqueeze(1).expand(-1, 2)]).numpy().T
-    upper = sparse.csc_matrix((torch.cat([couplings, diagonal]).numpy(), tuple(places)), (count, count))
+        nothing = new_array(0, torch.float64)
+        return torch.zeros(1, dtype=torch.int32), new_indices(0), nothing, nothing, new_indices(0)
+    upper = optional_module("scipy.sparse", "a Laplacian solve").triu(matrix, format="csc")
     try:
         lower, pivots, vertices = qdldl.Solver(upper, upper=True).factors()
     except RuntimeError as error:
         raise SingularError("a pivot is zero") from error
-    lost = ~(pivots > _SMALLEST_PIVOT * diagonal.numpy()[vertices])
+    lost = ~(pivots > _SMALLEST_PIVOT * upper.diagonal()[vertices])
     if lost.any():
         raise SingularError(f"the pivot of vertex {vertices[lost.argmax()]} is lost in rounding")
     if lower.nnz + count > INDEX_LIMIT:
@@ -67,7 +65,7 @@ def _tasks(fronts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 class Factorization(Prepared):
-    """Of the matrix with this float64 diagonal, and with `couplings` at (E, 2) edges of ascending ends."""
+    """Of a SciPy matrix in float64, of which only the upper triangle is read."""
 
     order: Tensor  # The vertex of each row.
     front_starts: Tensor  # (fronts + 1, 3): the first row, slot and value.
@@ -81,9 +79,9 @@ class Factorization(Prepared):
     slot_tasks: Tensor  # (slots, 2)
     levels: list[int]
 
-    def __init__(self, diagonal: Tensor, edges: Tensor, couplings: Tensor) -> None:
-        starts, rows, entries, pivots, vertices = _factor(diagonal, edges, couplings)
-        count = len(diagonal)
+    def __init__(self, matrix: Any) -> None:
+        starts, rows, entries, pivots, vertices = _factor(matrix)
+        count = len(pivots)
         columns, front_levels = new_indices(count), new_indices(count)
         front_starts = new_array(3 * count + 3, torch.int64).view(-1, 3)
         fronts = run_cpu("plan_fronts", starts, rows, columns, front_starts, front_levels)

@@ -3,6 +3,8 @@ import importlib.util
 import torch
 
 import geomops
+from geomops.ops.nearest_rotation import nearest_rotation
+from geomops.reference.nearest_rotation import formula
 
 from ..meshes import bowl
 from .case import Case, normal
@@ -34,6 +36,18 @@ def solves(weights, channels, fixed=None, main=False):
     )
 
 
+# The editor keeps the rotations to itself, so it is no loss that they cannot be changed in place.
+ROTATIONS = Case(
+    "nearest_rotation",
+    "matrices",
+    lambda batch: [normal(*batch, 7, 3, 3)],
+    lambda api, _, x: nearest_rotation(x).clone() if api is geomops else formula(x),
+    units=((1,), (0,)),
+    cuda_module=True,
+    main=True,
+)
+CASES = [ROTATIONS]
+
 # Cases are prepared while tests are collected, so a missing extra would stop the whole suite.
 if importlib.util.find_spec("qdldl"):
-    CASES = [solves("uniform", 3, main=True), solves("cotangent", 5, fixed=[4, 30, 12])]
+    CASES += [solves("uniform", 3, main=True), solves("cotangent", 5, fixed=[4, 30, 12])]

@@ -1,0 +1,1 @@
+#include "nearest_rotation/nearest_rotation.h"
