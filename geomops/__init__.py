@@ -18,7 +18,6 @@ from .ops.heatmap_divergence import heatmap_divergence
 from .ops.heatmap_moments import heatmap_moments
 from .ops.kinematics import axis_angle_to_matrix, kinematic_chain
 from .ops.laplacian import laplacian
-from .ops.laplacian_editor import LaplacianEditor
 from .ops.laplacian_loss import laplacian_loss
 from .ops.laplacian_matrix import LaplacianMatrix
 from .ops.laplacian_solver import LaplacianSolver
@@ -54,7 +53,6 @@ __all__ = [
     "Closest",
     "Grid",
     "HeatmapMoments",
-    "LaplacianEditor",
     "LaplacianMatrix",
     "LaplacianSolver",
     "MeshHierarchy",
