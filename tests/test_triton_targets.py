@@ -39,13 +39,18 @@ def launched_kernels():
             yield f"geomops.kernels.{module.name}.{name}"
 
 
-@pytest.mark.parametrize("architecture", ["80", "86", "90"])
-def test_full_sizes_fit_the_card(architecture):
-    kernels = compile_for(architecture)
+# The shared memory that a block may use, in KB. Cards of sm_86 and sm_89 run the code of sm_80 with 99.
+SHARED_MEMORY = {"75": 64, "80": 99, "90": 227, "100": 227, "120": 99, "gfx942": 64}
+WITH_TENSOR_CORES = "80", "90", "100", "120"  # Triton does not use those of sm_75.
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_full_sizes_fit_the_card(target):
+    kernels = compile_for(target)
     assert {kernel["kernel"] for kernel in kernels} == set(launched_kernels())
-    for kernel in kernels:
-        assert kernel["shared"] <= 99 * 1024, kernel
-        assert kernel["spilled"] == 0, kernel
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[target] * 1024] == []
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    for kernel in kernels if target in WITH_TENSOR_CORES else ():
         if kernel["op"] == "spiral_conv" and kernel["dtype"] != "torch.float64":
             assert kernel["tensor_cores"] == (kernel["dtype"] != "torch.float32"), kernel
         assert kernel["tf32"] == (kernel["dtype"] == "tf32"), kernel

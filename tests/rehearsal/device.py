@@ -107,7 +107,8 @@ def _patch_torch(patch):
 @contextlib.contextmanager
 def attached():
     """Inside, `torch.cuda.is_available()`, and "cuda" is this device."""
-    with pytest.MonkeyPatch.context() as patch:
+    # Autograd's thread for a device aborts the process if Python exits while it still releases a tensor.
+    with pytest.MonkeyPatch.context() as patch, torch.autograd.set_multithreading_enabled(False):
         _patch_torch(patch)
         cuda_module = native.cuda_module
         patch.setattr(native, "cuda_module", lambda: CudaModule(cuda_module()))
