@@ -236,6 +236,24 @@ def test_parity_with_dsntnn():
         assert_close(heatmap_divergence(logits, centers, 1.5, coords="centers", kind=kind), theirs)
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (1 + 2 * 2 + 3 * 4) / 8),
+        ({"beta": 2.0}, (1 + 2 * 4 + 3 * 16) / 22),
+        ({"beta": torch.tensor(2.0)}, (1 + 2 * 4 + 3 * 16) / 22),
+        ({"window": 3}, (2 * 2 + 3 * 4) / 6),
+        ({"coords": "unit"}, 17 / 8 / 4),
+        ({"debias": True}, 3),
+        ({"from_logits": False}, (2 * 1 + 3 * 2) / 3),
+    ],
+    ids=str,
+)
+def test_the_module_passes_on_each_option(options, expected):
+    logits = torch.tensor([1.0, 1, 2, 4]).log()
+    assert_close(geomops.nn.SoftArgmax(1, **options)(logits), [expected])
+
+
 def test_the_module_learns_beta():
     layer = geomops.nn.SoftArgmax(2, beta=torch.ones(3), learn_beta=True, coords="unit")
     logits = torch.randn(2, 3, 4, 5)

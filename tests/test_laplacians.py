@@ -224,6 +224,19 @@ def test_hubs_of_any_degree_among_ordinary_vertices(device_backend, batch, chann
     assert_matches_reference(lambda x: geomops.sparse_product(x, prepared), lambda x: matrix @ x, [x])
 
 
+@pytest.mark.parametrize("spokes", [32, 33, 150])
+def test_the_weights_around_a_hub_have_gradients(device_backend, spokes):
+    angles, rim = torch.arange(spokes) * (2 * torch.pi / spokes), torch.arange(spokes)
+    cone = torch.cat([torch.stack([angles.cos(), angles.sin(), 0 * angles], 1), torch.tensor([[0.0, 0, 1]])])
+    topology = Topology(torch.stack([rim, rim.roll(-1), torch.full_like(rim, spokes)], 1))
+    moved, x = topology.to(device_backend.device), torch.randn(2, spokes + 1, 2)
+    assert_matches_reference(
+        lambda x, v: laplacian(x, moved, weights="cotangent", vertices=v),
+        lambda x, v: reference.laplacian(x, topology, weights="cotangent", vertices=v),
+        [device_backend.tensor(values, torch.float64) for values in (x, cone)],
+    )
+
+
 def test_two_million_vertices():
     vertices, faces = sheet(1415, 1415)
     topology = Topology(faces)

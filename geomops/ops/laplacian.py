@@ -27,7 +27,7 @@ from ..reference.laplacian import formula
 from .face_geometry import face_quantity, vertex_areas
 from .sparse_product import LAPLACIAN, PRODUCT, TRANSPOSED, check_pattern, multiply, product_inputs
 
-_WEIGHT_GRADIENT = native.Kernel("laplacian_weight_gradient", family="sparse_product", widened=True)
+_WEIGHT_GRADIENT = native.Kernel("laplacian_weight_gradient", family="laplacian_weights", widened=True)
 
 
 # Symmetric weights (..., entries) and a scale (..., V): (Lx)ᵢ = scaleᵢ Σⱼ weightsᵢⱼ (xᵢ - xⱼ). None is all ones.

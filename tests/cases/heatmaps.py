@@ -79,7 +79,7 @@ FULL_SIZE = [
     ("soft_argmax", lambda x: geomops.soft_argmax(x, 2), [(4, 17, 64, 48)], _ALL),
     ("soft_argmax", lambda x, beta: geomops.soft_argmax(x, 3, beta=beta), [(2, 64, 64, 64), (2,)], _SINGLE),
     ("soft_argmax", lambda x: geomops.soft_argmax(x.permute(0, 3, 1, 2), 2), [(2, 57, 43, 21)], _SINGLE),
-    ("soft_argmax", lambda x: geomops.soft_argmax(x, 2, debias=True, window=7), [(17, 64, 48)], _SINGLE),
+    ("soft_argmax", lambda x: geomops.soft_argmax(x, 2, debias=True, window=7), [(17, 96, 72)], _SINGLE),
     ("soft_argmax", lambda x: geomops.soft_argmax(x, 2, from_logits=False), [(4096, 8, 8)], _SINGLE),
     ("heatmap_moments", lambda x: geomops.heatmap_moments(x, 3), [(2, 32, 32, 32)], _SINGLE),
     (
