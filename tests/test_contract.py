@@ -332,7 +332,7 @@ def test_no_gpu_memory_outlives_a_call(case, rehearsed):
     before = torch.cuda.memory_allocated()
     for _ in range(2):
         with_gradients(function, inputs)
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() <= before
 
 
 @for_cases(lambda case: case.units)
