@@ -78,7 +78,7 @@ class _HeatmapDivergence(HeatmapOp[_Arguments]):
         return by_logits, *(part.clone(memory_format=torch.contiguous_format) for part in parts), by_target
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
-        return (formula(*self.formula_arguments(a), *a[6:]),)  # type: ignore[call-arg]
+        return (formula(*self.formula_arguments(a), a.centers, a.sigma, a.target, a.kind),)  # type: ignore[call-arg]
 
 
 _heatmap_divergence = _HeatmapDivergence()

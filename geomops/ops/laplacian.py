@@ -79,10 +79,11 @@ class _Laplacian(Op[_Arguments]):
         return ((a.x.shape, a.x.dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return product_inputs(*a[:5], None, TRANSPOSED if a.transposed else LAPLACIAN)
+        form = TRANSPOSED if a.transposed else LAPLACIAN
+        return product_inputs(a.x, a.starts, a.columns, a.weights, a.scale, None, form)
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
-        return self(gradient, *a[1:5], not a.transposed)[0]
+        return self(gradient, a.starts, a.columns, a.weights, a.scale, not a.transposed)[0]
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         by_x = self._run(a._replace(x=gradients[0], transposed=not a.transposed))[0] if needs[0] else None

@@ -43,7 +43,8 @@ class _LaplacianLoss(Op[_Arguments]):
         return (shape[:-2], dtype), (shape, dtype)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return *contiguous(*a[:4]), *map(contiguous_rows, a[4:7]), a.squared
+        factors = map(contiguous_rows, (a.weights, a.scale, a.shares))
+        return *contiguous(a.vertices, a.offset, a.starts, a.columns), *factors, a.squared
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         directions, gains = contiguous(results[1], gradients[0])

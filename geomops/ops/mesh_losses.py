@@ -62,17 +62,19 @@ class _DifferenceLoss(Op[_Arguments]):
         return (batch, dtype), ((*batch, rows, 3), dtype), ((*batch, 0 if a.targets is None else rows), dtype)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return *contiguous(a.x, *a[2:5], a.shares, a.zero_costs), contiguous_rows(a.targets), *a[10:]
+        tensors = contiguous(a.x, a.starts, a.columns, a.signs, a.shares, a.zero_costs)
+        return *tensors, contiguous_rows(a.targets), a.target, a.constant
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         by_x, gains = self.new_gradient("x", a.x) if needs[0] else None, gradients[0].contiguous()
         if by_x is not None:
-            run_product(results[1], *a[5:8], None, gains, PLAIN, by_x)
+            transposed = a.transposed_starts, a.transposed_columns, a.transposed_signs
+            run_product(results[1], *transposed, None, gains, PLAIN, by_x)
         return by_x, results[2].contiguous() * gains.unsqueeze(-1) if needs[1] else None
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
         target = a.target if a.targets is None else a.targets
-        return (formula(a.x, *a[2:5], a.shares, a.zero_costs, target) + a.constant,)
+        return (formula(a.x, a.starts, a.columns, a.signs, a.shares, a.zero_costs, target) + a.constant,)
 
 
 _difference_loss = _DifferenceLoss()

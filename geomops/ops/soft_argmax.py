@@ -41,7 +41,7 @@ class _SoftArgmax(HeatmapOp[_Arguments]):
         return ((*batch, a.ndim), dtype), ((*batch, record), torch.float64)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return *super().kernel_inputs(a), *a[6:]
+        return *super().kernel_inputs(a), a.from_logits, a.debias, a.window
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         found = self.new_gradients(a, (True, needs[1]))
@@ -50,7 +50,7 @@ class _SoftArgmax(HeatmapOp[_Arguments]):
         return found
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
-        return (formula(*self.formula_arguments(a), *a[6:]),)  # type: ignore[call-arg]
+        return (formula(*self.formula_arguments(a), a.from_logits, a.debias, a.window),)  # type: ignore[call-arg]
 
 
 _soft_argmax = _SoftArgmax()

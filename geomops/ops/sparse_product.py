@@ -68,13 +68,14 @@ class _SparseProduct(Op[_Arguments]):
         return (((*a.x.shape[:-2], a.starts.shape[0] - 1, a.x.shape[-1]), a.x.dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return product_inputs(*a[:4], None, None, PLAIN)
+        return product_inputs(a.x, a.starts, a.columns, a.values, None, None, PLAIN)
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
-        return self(gradient, *a[4:], *a[1:4])[0]
+        transposed = a.transposed_starts, a.transposed_columns, a.transposed_values
+        return self(gradient, *transposed, a.starts, a.columns, a.values)[0]
 
     def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
-        return (formula(*a[:4]),)
+        return (formula(a.x, a.starts, a.columns, a.values),)
 
 
 _sparse_product = _SparseProduct()

@@ -62,7 +62,7 @@ class _SpiralConv(Op[_Arguments]):
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         found = self.new_gradients(a, needs)
         inputs = (
-            *contiguous(a.x, *a[3:7], a.weight),
+            *contiguous(a.x, a.spirals, a.starts, a.readers, a.owners, a.weight),
             a.activation,
             a.depthwise,
             *contiguous(*results, *gradients),
