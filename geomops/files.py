@@ -1,11 +1,10 @@
-"""Mesh files, through trimesh, and files of sampled fields."""
+"""Mesh files, and files of sampled fields."""
 
 import contextlib
-import io
 import math
 import os
-import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +14,8 @@ import torch
 from torch import Tensor
 
 from ._runtime.checks import (
+    all_finite,
+    as_indices,
     as_tensor,
     check_finite_vertices,
     check_floating,
@@ -22,75 +23,76 @@ from ._runtime.checks import (
     check_shape,
     optional_module,
 )
+from .io.glb import read_glb
+from .io.obj import read_obj
+from .io.off import read_off
+from .io.ply import read_ply
+from .io.polygons import triangulate
+from .io.stl import read_stl
+from .ops import weld as welding
 from .prepared.base import check_version
 from .prepared.grid import Grid
 from .prepared.topology import as_faces
 
 PathLike = str | os.PathLike[str]
 SDF_FILE_VERSION = 1
-_FORMATS = ("obj", "ply", "stl", "off", "glb")
-# trimesh returns what it could read of a truncated text file, so the header's count is checked.
-_FACE_COUNTS = {"ply": rb"element face (\d+)", "off": rb"OFF(?:\s|#.*)+\d+\s+(\d+)"}
+MOST_FILE_BYTES = 2**32
+_READERS = {"obj": read_obj, "ply": read_ply, "stl": read_stl, "off": read_off, "glb": read_glb}
+_FORCED_APART = (
+    "stl",
+    "glb",
+)  # STL has no shared vertices, and glTF splits them wherever a normal or UV differs.
 
 
 @contextlib.contextmanager
 def write_whole(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
+    """A file that takes the place of `path` only once it is complete, and keeps its permissions."""
     target = Path(path).resolve()
     if not target.parent.is_dir() or target.is_dir():
         raise FileNotFoundError(f"cannot write {path}: it must name a file in a folder that exists")
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("xb") as file:
+        # A private file's replacement must not be open to others even for a moment.
+        mode = 0o600 if target.exists() else 0o666
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _obj_geometry(content: bytes) -> bytes:
-    """Only the positions and faces: given materials or texture indices, trimesh splits and drops vertices."""
-    text = re.sub(rb"\\\r?\n", b" ", content.removeprefix(b"\xef\xbb\xbf"))
-    lines = re.findall(rb"(?:^|\r)[ \t]*([vf][ \t][^#\r\n]*)", text, flags=re.MULTILINE)
-    geometry = re.sub(rb"/\S*", b"", b"\n".join(lines)).replace(b"\t", b" ")
-    if re.search(rb"\nf[^\n]* 0\b", geometry):
-        raise ValueError("a face holds the index 0, but OBJ indices count from 1")
-    if re.search(rb"(?m)^[vf](?: +\S+){0,2} *$", geometry):
-        raise ValueError("a vertex or face has fewer than three numbers; the file may be cut short")
-    relative = re.search(rb"\nf[^\n]*-", geometry)
-    if relative and geometry.rfind(b"\nv") > relative.start():
-        raise ValueError(
-            "relative (negative) face indices come before the last vertex; export with absolute ones"
-        )
-    return geometry
+def load_mesh(
+    path: PathLike, *, dtype: torch.dtype = torch.float32, weld: bool | None = None
+) -> tuple[Tensor, Tensor]:
+    """(V, 3) vertices and (F, 3) int64 faces, both in the file's order, from OBJ, PLY, STL, OFF or GLB.
 
-
-def load_mesh(path: PathLike, *, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-    """(V, 3) vertices in the file's order, and (F, 3) int64 faces, from OBJ, PLY, STL, OFF or GLB.
-
-    Polygons are split into triangles. Nothing is merged, and the parts of a scene are placed and concatenated.
+    Polygons are split into triangles, and the parts of a scene are placed and concatenated. `weld` merges
+    vertices of equal position. By default it does so for STL and GLB, which force vertices apart.
     """
-    trimesh = optional_module("trimesh", "load_mesh")
-    kind, content = Path(path).suffix[1:].lower(), Path(path).read_bytes()
-    check_option(f"the extension of {path}", kind, _FORMATS)
+    kind = Path(path).suffix[1:].lower()
+    check_option(f"the extension of {path}", kind, _READERS)
+    check_option("weld", weld, (None, True, False))
+    check_floating("dtype", torch.empty(0, dtype=dtype))
     try:
-        source = io.BytesIO(_obj_geometry(content) if kind == "obj" else content)
-        options = {"process": False, "maintain_order": True, "fix_texture": False, "skip_materials": True}
-        mesh = trimesh.load_mesh(source, file_type=kind, **options)
-        if len(mesh.faces) == 0:
-            raise ValueError("it holds no faces")
-        promised = re.search(_FACE_COUNTS.get(kind, rb"(?!)"), content[:4096])
-        if promised and len(mesh.faces) < int(promised[1]):
-            raise ValueError(
-                f"it holds {len(mesh.faces)} of its {int(promised[1])} faces; the file may be cut short"
-            )
-        vertices = as_tensor(mesh.vertices).to(dtype)
-        check_shape("its vertices", vertices, "V", 3)
+        if (size := Path(path).stat().st_size) > MOST_FILE_BYTES:
+            raise ValueError(f"it has {size:,} bytes; the limit is {MOST_FILE_BYTES:,}")
+        polygons = _READERS[kind](Path(path).read_bytes())
+        vertices = torch.from_numpy(polygons.vertices)
         check_finite_vertices(vertices)
-        return vertices, as_faces(mesh.faces, len(vertices))[0].long()
-    except Exception as error:  # trimesh raises whatever its parsers trip over.
+        as_indices("a face", polygons.corners, len(vertices), "N")
+        faces = torch.from_numpy(triangulate(polygons))
+        if len(faces) == 0:
+            raise ValueError("it holds no faces")
+        if kind in _FORCED_APART if weld is None else weld:
+            vertices, faces, _ = welding.weld(vertices, faces)
+        if not all_finite(vertices := vertices.to(dtype)):
+            raise ValueError(f"its coordinates are too large for {dtype}")
+        return vertices, faces
+    except ValueError as error:
         raise ValueError(f"cannot read {path} as a mesh: {error}") from error
 
 
@@ -98,7 +100,7 @@ def save_mesh(path: PathLike, vertices: Any, faces: Any) -> None:
     """Write OBJ, PLY, STL, OFF or GLB, by the extension. All but STL keep the vertex order."""
     trimesh = optional_module("trimesh", "save_mesh")
     kind, vertices = Path(path).suffix[1:].lower(), as_tensor(vertices).detach().cpu()
-    check_option(f"the extension of {path}", kind, _FORMATS)
+    check_option(f"the extension of {path}", kind, _READERS)
     check_floating("vertices", vertices)
     check_shape("vertices", vertices, "V", 3)
     check_finite_vertices(vertices)
