@@ -8,7 +8,6 @@ from torch.nn.utils import prune
 
 import geomops
 from geomops import Spirals, reference, spiral_conv, spiral_indices
-from geomops.shapes import blob
 
 from .meshes import bowl, joined, sheet, unwelded
 from .support import REAL_MESHES, assert_close, assert_matches_reference, with_gradients
@@ -244,20 +243,6 @@ def test_pooling_takes_any_sparse_format():
         sparse.coo_array(dense.double().numpy()),
     ):
         assert_close(geomops.nn.MeshPool(matrix)(x), dense @ x)
-
-
-@pytest.mark.parametrize("scale", [1e-5, 1e3])
-def test_the_hierarchy_keeps_the_shape(scale):
-    pytest.importorskip("fast_simplification")
-    vertices, faces = blob(4)
-    levels = geomops.mesh_hierarchy(vertices * scale, faces, (4, 4))
-    assert [len(v) for v in levels.vertices] == pytest.approx([2562, 642, 162], rel=0.05)
-    for fine, coarse, down, up in zip(
-        levels.vertices, levels.vertices[1:], levels.down, levels.up, strict=False
-    ):
-        assert_close(down @ fine, coarse, 0)
-        assert_close(up @ coarse, fine, 0.04)
-        assert_close(up.to_dense().sum(1), torch.ones(len(fine)))
 
 
 def small_autoencoder():

@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_tensor, check_finite_vertices, check_floating, check_shape, optional_module
+from .._runtime.checks import as_tensor, check_finite_vertices, check_floating, check_shape
+from .._runtime.native import run_cpu
+from ..ops.face_geometry import vertex_normals
 from ..ops.mesh_sdf import closest_points
 from ..prepared.spirals import spiral_indices
-from ..prepared.topology import as_faces
+from ..prepared.topology import Topology, as_faces
+
+_SAMPLES_PER_FACE = 32
 
 
 class MeshHierarchy(NamedTuple):
@@ -27,19 +31,30 @@ class MeshHierarchy(NamedTuple):
         ]
 
 
-def _decimate(vertices: Tensor, faces: Tensor, factor: float) -> tuple[Tensor, Tensor]:
-    """Which vertices are kept, and the faces over them."""
-    simplify = optional_module("fast_simplification", "mesh_hierarchy").simplify
-    # The library's error thresholds are absolute.
-    unit = (vertices - vertices.mean(0)) / (vertices.amax(0) - vertices.amin(0)).max()
-    wanted = round(len(faces) / factor)
-    points, triangles = map(as_tensor, simplify(unit.numpy(), faces.numpy(), target_count=max(wanted, 1)))
-    if not 0 < len(triangles) < len(faces) or wanted < 4:
+def _surface_samples(vertices: Tensor, faces: Tensor) -> Tensor:
+    """The used vertices and the faces' centres, shuffled so that any number of the first cover the surface."""
+    samples = torch.cat([vertices[faces.unique()], vertices[faces].mean(1)])
+    return samples[torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))]
+
+
+def _decimate(vertices: Tensor, faces: Tensor, factor: float, samples: Tensor) -> tuple[Tensor, Tensor]:
+    """Which vertices are kept, in order, and the faces over them. The vertices are float64 and of unit size."""
+    used = len(faces.unique())
+    wanted = min(round(used / factor), used - 1)
+    normals = vertex_normals(vertices, Topology(faces, len(vertices)))
+    faces, coarse = faces.int(), torch.empty_like(faces, dtype=torch.int32)
+    coarse = coarse[: run_cpu("decimate", vertices, normals, faces, wanted, coarse)]
+    reached = len(coarse.unique())
+    if reached != wanted:
         raise ValueError(
-            f"a mesh of {len(faces)} faces cannot be decimated by {factor}; use fewer or smaller factors"
+            f"a mesh of {used} vertices cannot be decimated by {factor} to {wanted}: its pieces, holes and "
+            f"non-manifold places need {reached}. Use fewer or smaller factors. If its faces do not share "
+            "vertices, call geomops.weld first"
         )
-    closest = closest_points(points.double(), unit, faces, signed=False)
-    return faces[closest.face, closest.barycentric.argmax(1)], triangles.long()
+    samples = samples[: _SAMPLES_PER_FACE * len(coarse)]
+    nearest = closest_points(samples, vertices, coarse, signed=False).face
+    run_cpu("fit_decimated", vertices, normals, faces, samples, nearest, coarse)
+    return coarse.long().unique(return_inverse=True)
 
 
 def _matrix(columns: Tensor, values: Tensor, width: int) -> Tensor:
@@ -52,17 +67,31 @@ def _matrix(columns: Tensor, values: Tensor, width: int) -> Tensor:
 
 
 def mesh_hierarchy(vertices: Any, faces: Any, factors: Sequence[float] = (4, 4, 4, 4)) -> MeshHierarchy:
-    """One coarser level per factor, by quadric decimation (needs fast-simplification). The result is on CPU."""
+    """One coarser level per factor, by quadric decimation of (V, 3) vertices and (F, 3) faces or a Topology.
+
+    A level has round(n / factor) of the n vertices that the faces of the level before use. It keeps the mesh's
+    pieces, holes and handles, so a manifold stays one; where that takes more vertices, this raises ValueError.
+    The result is on CPU.
+    """
     vertices = as_tensor(vertices).detach().cpu()
     check_floating("vertices", vertices)
     check_shape("vertices", vertices, "V", 3)
     check_finite_vertices(vertices)
     if not all(factor > 1 for factor in factors):
         raise ValueError(f"each of factors must be above 1, got {tuple(factors)}")
-    levels = MeshHierarchy([vertices], [as_faces(faces, len(vertices))[0].cpu().long()], [], [])
+    faces = as_faces(faces.faces if isinstance(faces, Topology) else faces, len(vertices))[0].cpu().long()
+    levels = MeshHierarchy([vertices], [faces], [], [])
+    triangles = faces[(faces != faces.roll(1, 1)).all(1)]
+    if len(triangles) == 0:
+        raise ValueError("faces must hold a triangle of three different vertices")
+    lower, upper = vertices[triangles.unique()].double().aminmax(dim=0)
+    unit = ((vertices.double() - lower) / (float((upper - lower).max()) or 1)).contiguous()
+    # Every level is fitted to the finest, so that errors do not add up.
+    samples = _surface_samples(unit, triangles)
     for factor in factors:
         fine = levels.vertices[-1]
-        kept, triangles = _decimate(fine.double(), levels.faces[-1], factor)
+        kept, triangles = _decimate(unit, triangles, factor, samples)
+        unit = unit[kept]
         closest = closest_points(fine.double(), fine[kept].double(), triangles, signed=False)
         levels.vertices.append(fine[kept])
         levels.faces.append(triangles)
