@@ -234,9 +234,9 @@ def test_only_formats_that_force_vertices_apart_are_welded_by_default(tmp_path, 
 @pytest.mark.parametrize(
     ("name", "count", "genus"), [("plate_holes.STL", 618, 5), ("CesiumMan.glb", 2338, 0)]
 )
-def test_real_files_smooth_as_one_surface(real_mesh, name, count, genus):
+def test_real_files_smooth_as_one_surface(data_file, name, count, genus):
     csgraph = pytest.importorskip("scipy.sparse.csgraph")
-    vertices, faces = real_mesh(name)
+    vertices, faces = load_mesh(data_file(name))
     topology = geomops.Topology(faces)
     adjacency = torch.zeros(count, count).index_put(tuple(topology.edges.T), torch.ones(()))
     assert csgraph.connected_components(adjacency.numpy(), directed=False)[0] == 1

@@ -126,8 +126,8 @@ def test_generated_meshes_are_decimated_about_as_well_as_by_qslim(make):
         ("canonical_face_model.obj", [117, 29]),
     ],
 )
-def test_real_bodies_and_scans(real_mesh, name, sizes):
-    levels = geomops.mesh_hierarchy(*real_mesh(name), [4] * len(sizes))
+def test_real_bodies_and_scans(data_file, name, sizes):
+    levels = geomops.mesh_hierarchy(*geomops.load_mesh(data_file(name)), [4] * len(sizes))
     assert [len(vertices) for vertices in levels.vertices[1:]] == sizes
     (topology,) = {topology_of(faces) for faces in levels.faces}
     assert topology[0] == 1

@@ -108,7 +108,8 @@ class Decimator {
     }
     // Only the error that the collapse adds counts.
     for (Index end : {to, from}) best.cost -= clusters_[end].quadric(mesh_.position(end));
-    best.cost = std::abs(best.cost);
+    // Among coincident vertices every cost is zero. Small clusters go first, so that no hub grows.
+    best.cost = std::abs(best.cost) + 1e-30 * (clusters_[from].places.size() + clusters_[to].places.size());
     queue_.push(best);
   }
 

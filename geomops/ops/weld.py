@@ -17,7 +17,7 @@ class Welded(NamedTuple):
 
     vertices: Tensor
     faces: Tensor
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]  # It hides tuple.index.
 
 
 @builder
