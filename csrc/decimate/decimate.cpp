@@ -108,8 +108,8 @@ class Decimator {
     }
     // Only the error that the collapse adds counts.
     for (Index end : {to, from}) best.cost -= clusters_[end].quadric(mesh_.position(end));
-    // Among coincident vertices every cost is zero. Small clusters go first, so that no hub grows.
-    best.cost = std::abs(best.cost) + 1e-30 * (clusters_[from].places.size() + clusters_[to].places.size());
+    // Among coincident vertices every cost is zero. Those with few faces go first, so that no hub grows.
+    best.cost = std::abs(best.cost) + 1e-30 * (mesh_.around[from].size() + mesh_.around[to].size());
     queue_.push(best);
   }
 
