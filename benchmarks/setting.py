@@ -43,7 +43,7 @@ class Setting:
         )
         if not paths:
             raise ValueError(f"{self.folder} holds no mesh files")
-        return [Mesh(path.name, *geomops.load_mesh(path)) for path in paths]
+        return [Mesh(path.name, *geomops.load_mesh(path, weld=False)) for path in paths]
 
     def mesh_near(self, count):
         """The welded mesh whose vertex count is nearest."""

@@ -32,6 +32,7 @@ from .ops.smoothing import laplacian_smooth, taubin_smooth
 from .ops.soft_argmax import soft_argmax
 from .ops.sparse_product import sparse_product
 from .ops.spiral_conv import spiral_conv, spiral_depthwise_conv
+from .ops.weld import Welded, weld
 from .ops.winding_number import winding_number
 from .plot import plot_field, plot_mesh
 from .prepared.grid import Grid
@@ -65,6 +66,7 @@ __all__ = [
     "Spirals",
     "SurfaceSamples",
     "Topology",
+    "Welded",
     "axis_angle_to_matrix",
     "chamfer_distance",
     "closest_points",
@@ -110,5 +112,6 @@ __all__ = [
     "vertex_areas",
     "vertex_normals",
     "voxelize",
+    "weld",
     "winding_number",
 ]

@@ -163,5 +163,6 @@ def data_file():
 
 @pytest.fixture
 def real_mesh(data_file):
+    """As stored, since soups and open seams are among the inputs that ops must take."""
     pytest.importorskip("trimesh")
-    return lambda name, **options: geomops.load_mesh(data_file(name), **options)
+    return lambda name, **options: geomops.load_mesh(data_file(name), **{"weld": False} | options)

@@ -11,7 +11,6 @@ import geomops
 from .meshes import unwelded
 
 ROOT = Path(__file__).parents[1]
-pytest.importorskip("fast_simplification")
 
 
 def figures(tmp_path, name, *arguments, launcher=()):

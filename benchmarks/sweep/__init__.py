@@ -11,10 +11,11 @@ for family in FAMILIES.split():
 # Public names with no row, and why.
 LEFT_OUT = {
     "only a container or a base class": (
-        "Body Closest HeatmapMoments MeshHierarchy Neighbors PreparedModule RayHits SurfaceSamples"
+        "Body Closest HeatmapMoments MeshHierarchy Neighbors PreparedModule RayHits SurfaceSamples Welded"
     ),
-    "one call into a library": "load_mesh load_sdf save_mesh save_sdf plot_field plot_mesh mesh_hierarchy",
+    "one call into a library": "load_mesh load_sdf save_mesh save_sdf plot_field plot_mesh",
     "built once, and without a counterpart in PyTorch": "Skeleton Spirals icosphere spiral_indices",
+    "built once, and compared with libigl in the tests": "mesh_hierarchy",
 }
 
 __all__ = ["LEFT_OUT", "PAIRS"]

@@ -43,6 +43,22 @@ def _(scale):
     )
 
 
+@row("weld")
+def _(scale):
+    mesh = scale.mesh(large=10**5)
+    soup, faces = mesh.vertices[mesh.faces].flatten(0, 1), torch.arange(mesh.faces.numel()).view(-1, 3)
+
+    def corners(vertices, faces, *_):
+        """The two number their vertices differently."""
+        return vertices[faces]
+
+    def plain():
+        vertices, index = soup.unique(dim=0, return_inverse=True)
+        return corners(vertices, index[faces])
+
+    return builder(lambda: corners(*geomops.weld(soup, faces)), plain)
+
+
 @row("dct_basis")
 def _(scale):
     frames, count = scale.pick((4, 2), (331, 77), (2000, 500))
