@@ -67,6 +67,7 @@ def cuda_targets() -> list[str]:
     return [
         *(f"-gencode=arch=compute_{a},code=sm_{a}" for a in binaries),
         "-gencode=arch=compute_75,code=compute_75",
+        *(["-Xfatbin=-compress-all"] if len(binaries) > 1 else []),  # To about a quarter of the size.
     ]
 
 

@@ -88,6 +88,7 @@ BUILDS = {
     ),
     "LaplacianSolver-build": lambda s: solver(s.topology, weights="cotangent", vertices=s.rest)(s.poses),
     "LaplacianSolver-copies": lambda s: [x(s.poses) for x in copies(s.solver)],
+    "weld": lambda s: geomops.weld(s.vertices, s.faces, tolerance=0.5),
     "SparseMatrix": lambda s: geomops.SparseMatrix(s.dense_matrix.to_sparse_csr()).to_sparse_coo().to_dense(),
     "spiral_indices": lambda s: geomops.spiral_indices(s.rest, s.faces, 5, order="nearest"),
     "Spirals": lambda s: [
