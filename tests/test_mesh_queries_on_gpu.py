@@ -150,7 +150,7 @@ def test_a_refit_frees_only_geometry_that_no_graph_reads(rehearsed, monkeypatch,
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: captured)
         sdf(points)
-    geometry = weakref.ref(sdf._geometry)
+    geometry = weakref.ref(sdf._for_distances.geometry)
     sdf.update(2 * sdf.vertices)
     assert (geometry() is not None) == captured
 
@@ -162,7 +162,7 @@ def test_a_graph_outlives_refits_and_the_list_of_its_meshes(card):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         found = sdf(points), pack(points, mesh_index=[1, 1])
-    size = sdf._geometry.shape
+    size = sdf._for_distances.geometry.shape
     for shift in 0, 0.5:
         sdf.update(vertices * 2)
         litter = [torch.zeros(size, dtype=torch.uint8, device="cuda") for _ in range(4)]

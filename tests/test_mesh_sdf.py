@@ -185,6 +185,8 @@ def test_parity_with_libigl(backend, real_mesh, name):
     values, off_surface = sdf(backend.tensor(points)).cpu(), distance > 1e-6 * size
     assert (values.abs() - distance).abs().max() < 3e-7 * size
     assert (sdf.winding_number(backend.tensor(points)).cpu() - winding)[off_surface].abs().max() < 1e-3
+    if name in ("canonical_face_model.obj", "makehuman_with_helpers.obj"):
+        return  # Their sheets have a winding number, but no inside.
     clear = off_surface & ((winding.abs() - 0.5).abs() > 1e-3)
     assert torch.equal(values[clear] < 0, winding[clear].abs() > 0.5)
 
@@ -198,8 +200,7 @@ def test_a_soup_that_does_not_weld(backend):
     )
     exact, sdf = reference.winding_number(points, vertices, faces), field(backend, vertices, faces)
     assert (sdf.winding_number(backend.tensor(points)).cpu() - exact).abs().max() < 0.005
-    clear = (exact.abs() - 0.5).abs() > 0.005
-    assert torch.equal(sdf(backend.tensor(points)).cpu()[clear] < 0, exact[clear].abs() > 0.5)
+    assert_close(sdf(backend.tensor(points)), reference.mesh_sdf(points, vertices, faces))
 
 
 @pytest.mark.parametrize(
@@ -296,7 +297,7 @@ def test_a_vertex_that_turns_nan_raises_on_cpu_and_gives_nan_on_the_gpu(device_b
 def test_thousands_of_identical_triangles(backend):
     sdf = field(backend, [[0, 0, 0], [1, 0, 0], [0, 1, 0]], torch.arange(3).expand(5000, 3))
     closest = sdf.closest(backend.tensor([[0.2, 0.2, 0.5]]))
-    assert (closest.distance.item(), closest.face.item()) == (-0.5, 0)
+    assert (closest.distance.item(), closest.face.item()) == (0.5, 0)
 
 
 def test_copies_are_detached_but_follow_a_copied_parameter():

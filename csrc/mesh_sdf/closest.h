@@ -127,34 +127,48 @@ GEOMOPS_INLINE Closest<T> project(const Positions<T>& positions, int32_t face, V
 
 template <class T>
 GEOMOPS_INLINE int32_t rival_of(const Tree<T>& tree, int32_t face, int corners) {
-  return uint32_t(
-             tree.rivals[int64_t{kRivals} * vmin<uint32_t>(face, tree.positions.last_face) + corners - 1]) +
-         tree.mesh.first_face;
+  return uint32_t(tree.link(face, corners - 1)) + tree.mesh.first_face;
+}
+
+// Calls visit(face, its corner there) for the other faces around corner k of `start`, until that returns
+// true.
+template <class T, class Visit>
+GEOMOPS_INLINE void around_corner(const Tree<T>& tree, int32_t start, int k, int most_steps, Visit visit) {
+  const Vec3<T> hub = read3<T>(tree.positions.corner(start, k));
+  for (int way = 1; way <= 2; ++way) {
+    int32_t previous = start, face = rival_of(tree, start, 1 << k | 1 << (k + way) % 3);
+    for (int step = 0; face != previous && step < most_steps; ++step) {
+      const auto is_hub = [&](int j) { return max_abs(read3<T>(tree.positions.corner(face, j)) - hub) == 0; };
+      const int at = is_hub(2) ? 2 : is_hub(1);
+      if (face == start || visit(face, at)) return;
+      const int32_t one = rival_of(tree, face, 1 << at | 1 << (at + 1) % 3),
+                    other = rival_of(tree, face, 1 << at | 1 << (at + 2) % 3);
+      // Where more than two faces share a side, the way back may not lead to the face that came before.
+      if (one != previous && other != previous) break;
+      const int32_t next = one == previous ? other : one;
+      previous = face, face = next;
+    }
+  }
+}
+
+// From corner k of a face to the corner `steps` after it.
+template <class T>
+GEOMOPS_INLINE Vec3<Working<T>> spoke(const Tree<T>& tree, int32_t face, int k, int steps) {
+  return read3<Working<T>>(tree.positions.corner(face, (k + steps) % 3)) -
+         read3<Working<T>>(tree.positions.corner(face, k));
 }
 
 // A face around corner k that slopes towards the query, or -1.
 template <class T>
 GEOMOPS_SHARED int32_t face_sloping_towards(const Tree<T>& tree, int32_t start, int k,
                                             Vec3<Working<T>> residual) {
-  constexpr int kMostSteps = 64;
-  const Vec3<T> hub = read3<T>(tree.positions.corner(start, k));
-  for (int way = 1; way <= 2; ++way) {
-    int32_t previous = start, face = rival_of(tree, start, 1 << k | 1 << (k + way) % 3);
-    for (int step = 0; face != previous && step < kMostSteps; ++step) {
-      if (face == start) return -1;
-      int at = 0;
-      for (int j = 0; j < 3; ++j) {
-        const Vec3<T> spoke = read3<T>(tree.positions.corner(face, j)) - hub;
-        if (dot(residual, cast3<Working<T>>(spoke)) > 0) return face;
-        at = max_abs(spoke) == 0 ? j : at;
-      }
-      const int32_t one = rival_of(tree, face, 1 << at | 1 << (at + 1) % 3),
-                    other = rival_of(tree, face, 1 << at | 1 << (at + 2) % 3);
-      const int32_t next = one == previous ? other : one;
-      previous = face, face = next;
-    }
-  }
-  return -1;
+  int32_t found = -1;
+  around_corner(tree, start, k, 64, [&](int32_t face, int at) {
+    if (dot(residual, spoke(tree, face, at, 1)) > 0 || dot(residual, spoke(tree, face, at, 2)) > 0)
+      found = face;
+    return found >= 0;
+  });
+  return found;
 }
 
 // The closest point on `face`. Distance changes only to second order near its minimum, so the search can end
@@ -219,21 +233,55 @@ GEOMOPS_SHARED bool normal_points_inside(const Tree<Lane<V>>& tree, int32_t face
                 ac = read3<R>(tree.positions.corner(face, 2)) - a, middle = (ab + ac) * R(1.0 / 3);
   const R size = vmax(max_abs(middle), vmax(max_abs(ab - middle), max_abs(ac - middle)));
   const Vec3<R> lift = unit_or_zero(normal) * (kEpsilon<T> * (2 * max_abs(a + middle) + 32 * size));
-  return is_inside(winding_number<V>(tree, cast3<T>(a + (middle + lift)), true));
+  return is_inside(winding_for_sign<V>(tree, cast3<T>(a + (middle + lift)), 0));
 }
+
+// The verdict of the side of the nearest surface, in the form that choose_state takes. At a side or a corner,
+// the faces there vote by their angles (Baerentzen and Aanaes, "Signed distance computation using the angle
+// weighted pseudonormal").
+template <class T>
+GEOMOPS_SHARED bool is_behind(const Tree<T>& tree, int32_t face, const Closest<T>& closest) {
+  using R = Working<T>;
+  if (is_on_surface<T>(closest.distance, closest.reach)) return tree.weight(face) < 0;
+  const Vec3<R> toward = unit_or_zero(closest.residual);
+  R votes = 0;
+  const auto vote = [&](int32_t voter, int at, bool by_angle) {
+    const Vec3<R> a = spoke(tree, voter, at, 1), b = spoke(tree, voter, at, 2), normal = cross(a, b);
+    const R angle = by_angle ? vatan2(safe_norm(normal), dot(a, b)) : 1;
+    votes += tree.weight(voter) * angle * dot(toward, unit_or_zero(normal));
+    return false;
+  };
+  if (closest.corners == kInterior) return tree.weight(face) * dot(toward, closest.normal) < 0;
+  if (count_bits(closest.corners) == 1) {
+    vote(face, lowest_bit(closest.corners), true);
+    around_corner(tree, face, lowest_bit(closest.corners), 1 << 16,
+                  [&](int32_t voter, int at) { return vote(voter, at, true); });
+  } else if (closest.corners > 0) {
+    vote(face, 0, false), vote(rival_of(tree, face, closest.corners), 0, false);
+  }
+  return votes < 0;
+}
+
+// The order is that of SIGNS in geomops/reference/mesh_sdf.py.
+enum class Sign { kNone, kSolid, kNormal };
 
 template <class T>
 struct QueryOptions {
   using R = Working<T>;
-  bool is_signed;
+  Sign sign;
   R inside, outside;     // max_distance
-  bool settles = false;  // Whether the face matters, and not only the distance to it.
+  bool settles = false;  // Whether the caller needs the face, and not only the distance to it.
 
+  GEOMOPS_INLINE bool needs_face() const { return settles || sign == Sign::kNormal; }
   GEOMOPS_INLINE R limit(bool negative) const { return negative ? inside : outside; }
-  GEOMOPS_INLINE R first_limit() const { return is_signed ? vmin(inside, outside) : outside; }
-  // On the surface, the sign comes from normal_points_inside rather than from the query's winding number.
+  // The side of the nearest surface takes that surface, however far it is.
+  GEOMOPS_INLINE R first_limit() const {
+    return sign == Sign::kNormal ? kInfinity<R> : sign == Sign::kSolid ? vmin(inside, outside) : outside;
+  }
+  // On the surface, a solid's sign comes from normal_points_inside rather than from the query's winding
+  // number.
   GEOMOPS_INLINE bool asks_normal(const Closest<T>& closest) const {
-    return is_signed && is_on_surface<T>(closest.distance, closest.reach);
+    return sign == Sign::kSolid && is_on_surface<T>(closest.distance, closest.reach);
   }
 };
 
@@ -287,7 +335,7 @@ struct Results {
   // `inside` is as in choose_state.
   GEOMOPS_INLINE void write(int64_t i, Vec3<T> query, int64_t found, const Closest<T>& closest, bool inside,
                             const QueryOptions<T>& options) const {
-    const int choice = choose_state(closest, options.is_signed, inside);
+    const int choice = choose_state(closest, options.sign != Sign::kNone, inside);
     const bool negative = choice & kNegative;
     const auto size = vmin(closest.distance, options.limit(negative));
     if (closest.distance > size) return write_clamped(i, query, negative ? -size : size, negative);

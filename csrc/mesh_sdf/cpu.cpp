@@ -30,15 +30,12 @@ struct Bounds {
 // Whether `count` points that fill the bounds lie about as close together as the mesh's faces, or closer.
 template <class T>
 bool is_dense(const Tree<T>& tree, const Bounds<T>& points, int count) {
-  Bounds<T> mesh;
-  const int depth = tree.mesh.depth();
-  for (unsigned bits = tree.mesh.children(depth, 0); bits; bits &= bits - 1) {
-    const Boxes<T> box(tree.node(depth, 0), lowest_bit(bits));
-    mesh.add(box.center + box.axes[0] * box.half.x), mesh.add(box.center - box.axes[0] * box.half.x);
-  }
-  const Vec3<T> cells =
-      (points.high - points.low) * T(std::sqrt(tree.mesh.faces) / (2 * max_abs(mesh.high - mesh.low)));
-  return count >= kPacket && (cells.x + 1) * (cells.y + 1) * (cells.z + 1) < count;
+  if (count < kPacket) return false;
+  T area = 0;
+  for (int sample = 0; sample < kAreaSamples; ++sample)
+    area += sampled_face_area(tree, sample) / kAreaSamples;
+  const Vec3<T> cells = (points.high - points.low) * (T(0.9) / std::sqrt(area));
+  return (cells.x + 1) * (cells.y + 1) * (cells.z + 1) < count;
 }
 
 // The Morton code of a point's cell, among `cells` per axis. Points outside go to the nearest cell.
@@ -67,7 +64,7 @@ std::vector<int32_t> morton_order(const T* points, int count, const Bounds<T>& b
 
 template <class T>
 void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
-              const Tensor& fitted, const Tensor& cached, bool is_signed, double inside, double outside,
+              const Tensor& fitted, const Tensor& cached, Sign sign, double inside, double outside,
               bool settles, const Tensor& points, const Tensor& index, const Tensor& /* sorting */,
               const Tensor& distance, const Tensor& weights, const Tensor& point, const Tensor& gradient,
               const Tensor& face, const Tensor& state) {
@@ -87,7 +84,7 @@ void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, c
         const int count = std::min(run, queries.per_set - offset);
         Bounds<T> bounds;
         for (int i = 0; i < count; i += 1 + count / 1024 * 2) bounds.add(queries.point(begin + i));
-        solver.start(tree, {is_signed, inside, outside, settles}, results, is_dense(tree, bounds, count));
+        solver.start(tree, {sign, inside, outside, settles}, results, is_dense(tree, bounds, count));
         for (int32_t i : morton_order(queries.points + 3 * begin, count, bounds))
           solver.add(queries.point(begin + i), begin + i);
       });
@@ -111,9 +108,8 @@ GEOMOPS_INLINE void snake(const int64_t* extent, int step, Body body) {
 // Every tree on one lattice.
 template <class T>
 void mesh_sdf_lattice(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
-                      const Tensor& fitted, const Tensor& cached, bool is_signed, double inside,
-                      double outside, const Tensor& x, const Tensor& y, const Tensor& z,
-                      const Tensor& distance) {
+                      const Tensor& fitted, const Tensor& cached, Sign sign, double inside, double outside,
+                      const Tensor& x, const Tensor& y, const Tensor& z, const Tensor& distance) {
   const Forest<T> forest = fitted_forest<T>(vertices, faces, tree, sizes, fitted, cached);
   const Lattice<T> lattice(x, y, z);
   const Results<T> results{distance.output<T>()};
@@ -128,7 +124,7 @@ void mesh_sdf_lattice(const Tensor& vertices, const Tensor& faces, const Tensor&
                       extent[axis] = std::min(kBrick[axis], lattice.size[axis] - start[axis]);
                     }
                     if (!forest.is_usable(task)) fail("tree and geometry do not describe this mesh");
-                    solver.start(forest.tree(task), {is_signed, inside, outside}, results, true);
+                    solver.start(forest.tree(task), {sign, inside, outside}, results, true);
                     snake(extent, 4, [&](const int64_t* corner) {
                       const int64_t cube[3] = {std::min<int64_t>(4, extent[0] - corner[0]),
                                                std::min<int64_t>(4, extent[1] - corner[1]),
@@ -152,9 +148,8 @@ void winding_numbers(const Tensor& vertices, const Tensor& faces, const Tensor& 
   T* values = out.output<T>();
   launch(queries.count(), 500, [=](int64_t i) {
     const bool defined = forest.is_usable(queries.tree_of(i)) && is_finite(queries.point(i));
-    values[i] = defined
-                    ? winding_number<Vec<T>>(forest.tree(queries.tree_of(i)), queries.point(i), false).value
-                    : kNaN<T>;
+    values[i] =
+        defined ? winding_number<Vec<T>>(forest.tree(queries.tree_of(i)), queries.point(i)).value : kNaN<T>;
   });
 }
 

@@ -56,9 +56,10 @@ void finish_packets(const Forest<T> forest, const Packets packets, const QueryOp
           if (!warp::has_lane(defined, lane)) return false;
           const Searched searched = searched_at(results.distance, packet.places[lane]);
           closest[lane] =
-              closest_point(tree, packet.points[lane], faces[lane] = searched.face, options.settles);
+              closest_point(tree, packet.points[lane], faces[lane] = searched.face, options.needs_face());
           normals[lane] = closest[lane].normal;
-          return bool(searched.inside);
+          return options.sign == Sign::kNormal ? is_behind(tree, faces[lane], closest[lane])
+                                               : bool(searched.inside);
         });
         for (unsigned asking = warp::lanes_where([&](int lane) {
                return warp::has_lane(defined, lane) && options.asks_normal(closest[lane]);
@@ -78,7 +79,7 @@ void finish_packets(const Forest<T> forest, const Packets packets, const QueryOp
 
 template <class T>
 void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
-              const Tensor& fitted, const Tensor& cached, bool is_signed, double inside, double outside,
+              const Tensor& fitted, const Tensor& cached, Sign sign, double inside, double outside,
               bool settles, const Tensor& points, const Tensor& index, const Tensor& sorting,
               const Tensor& distance, const Tensor& weights, const Tensor& point, const Tensor& gradient,
               const Tensor& face, const Tensor& state) {
@@ -86,7 +87,7 @@ void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, c
   const Queries<T> queries(points, index, forest.trees());
   const Results<T> results{distance.data<T>(), weights.data<T>(),    point.data<T>(),
                            gradient.data<T>(), face.data<int64_t>(), state.data<uint8_t>()};
-  const QueryOptions<T> options{is_signed, T(inside), T(outside), settles};
+  const QueryOptions<T> options{sign, T(inside), T(outside), settles};
   const int32_t* order = sorting ? QueryOrder<T>(queries, sorting).sort() : nullptr;
   const int size = warp::packet_size_for(queries.count());
   search_packets(forest, warp::PointPackets<T>(queries, size, order), options, results.distance);
@@ -95,13 +96,12 @@ void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, c
 
 template <class T>
 void mesh_sdf_lattice(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
-                      const Tensor& fitted, const Tensor& cached, bool is_signed, double inside,
-                      double outside, const Tensor& x, const Tensor& y, const Tensor& z,
-                      const Tensor& distance) {
+                      const Tensor& fitted, const Tensor& cached, Sign sign, double inside, double outside,
+                      const Tensor& x, const Tensor& y, const Tensor& z, const Tensor& distance) {
   const Forest<T> forest = fitted_forest<T>(vertices, faces, tree, sizes, fitted, cached);
   const Lattice<T> lattice(x, y, z);
   const Results<T> results{distance.data<T>()};
-  const QueryOptions<T> options{is_signed, T(inside), T(outside)};
+  const QueryOptions<T> options{sign, T(inside), T(outside)};
   const int size = warp::packet_size_for(forest.trees() * lattice.nodes());
   search_packets(forest, warp::BrickPackets<T>(lattice, forest.trees(), size), options, results.distance);
   finish_packets(forest, warp::BrickPackets<T>(lattice, forest.trees(), warp::kSize), options, results);
@@ -122,7 +122,7 @@ void winding_numbers(const Tensor& vertices, const Tensor& faces, const Tensor& 
         if (forest.is_usable(packet.tree)) {
           const Tree<T> tree = forest.tree(packet.tree);
           for (unsigned left = packet.finite_lanes(); left; left &= left - 1) {
-            const T value = winding_number<T>(tree, packet.points.from(lowest_bit(left)), false).value;
+            const T value = winding_number<T>(tree, packet.points.from(lowest_bit(left))).value;
             warp::each_lane([&](int lane) { found[lane] = lane == lowest_bit(left) ? value : found[lane]; });
           }
         }

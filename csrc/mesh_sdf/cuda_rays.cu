@@ -80,5 +80,6 @@ void cast_rays(const Tensor& vertices, const Tensor& faces, const Tensor& tree, 
 }
 
 GEOMOPS_REAL_KERNEL(cast_rays);
+GEOMOPS_REAL_KERNEL(cast_rays_backward);
 
 }  // namespace geomops

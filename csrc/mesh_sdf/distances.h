@@ -104,6 +104,19 @@ struct Triangles {
   }
 };
 
+// Roughly the area of the faces at one of kAreaSamples places. It takes the smaller of two leaves, since a
+// stray face stretches its own without bound.
+constexpr int kAreaSamples = 32;
+template <class T>
+GEOMOPS_INLINE T sampled_face_area(const Tree<T>& tree, int sample) {
+  const auto area = [&](int leaf) {
+    const Vec3<T> half = load3<T>(tree.node(1, leaf / kWidth).half, leaf % kWidth);
+    return half.x * half.y * T(4.0 / kWidth);
+  };
+  const int leaves = tree.mesh.leaves(), leaf = leaves * sample / kAreaSamples;
+  return vmin(area(leaf), area(leaf + 1 < leaves ? leaf + 1 : 0));
+}
+
 // Twice the areas that face each corner, seen along z from the origin.
 template <class T>
 GEOMOPS_INLINE Vec3<T> facing_areas(Vec3<T> a, Vec3<T> b, Vec3<T> c) {

@@ -5,7 +5,7 @@
 
 #include "common/frames.h"
 #include "common/threads.h"
-#include "mesh_sdf/tree.h"
+#include "mesh_sdf/host_mesh.h"
 
 namespace geomops {
 
@@ -15,24 +15,21 @@ class FaceSorter {
     int64_t begin, end;
   };
 
-  FaceSorter(const double* points, const int32_t* faces, int64_t count) : shapes_(count), keys_(count) {
-    const auto corner = [&](int64_t face, int k) {
-      return read3<double>(points + int64_t{3} * faces[3 * face + k]);
-    };
-    const Vec3<double> origin = corner(0, 0);
-    double size = 0;
-    for (int64_t f = 0; f < count; ++f) size = vmax(size, max_abs(corner(f, 1) - origin));
-    const double shrink = inverse_or_zero(size);
-    parallel_for(count, 40, [&](int64_t f) {
-      const Vec3<double> center = (corner(f, 0) + corner(f, 1) + corner(f, 2)) * (1.0 / 3);
-      const auto scaled = [&](Vec3<double> a) {
-        return Vec3<float>{float(a.x * shrink), float(a.y * shrink), float(a.z * shrink)};
-      };
-      Shape shape{scaled(center - origin)};
-      for (int k = 0; k < 3; ++k) shape.spread.add_square(scaled(corner(f, k) - center) * 0.577f);
-      shape.normal = direction_or(cross(scaled(corner(f, 1) - center), scaled(corner(f, 2) - center)) * 1e6f,
-                                  Vec3<float>{});
-      shapes_[f] = shape, keys_[f] = f;
+  FaceSorter(const HostMesh& mesh, const std::vector<int32_t>& faces)
+      : shapes_(mesh.face_count), keys_(faces.size()) {
+    const Bulk bulk(mesh);
+    parallel_for(faces.size(), 40, [&](int64_t i) {
+      const int32_t f = faces[i];
+      const Vec3<double> center = (mesh.corner(f, 0) + mesh.corner(f, 1) + mesh.corner(f, 2)) * (1.0 / 3);
+      const auto spoke = [&](int k) { return bulk.scaled(mesh.corner(f, k) - center); };
+      // A stray face is drawn in, since its moments would drown those of all the others.
+      const Vec3<float> place = bulk.relative(center);
+      const float far = max_abs(place);
+      Shape shape{far > kStrayDistance ? place * (kStrayDistance * (1 + std::log(far / kStrayDistance)) / far)
+                                       : place};
+      for (int k = 0; k < 3; ++k) shape.spread.add_square(spoke(k) * 0.577f);
+      shape.normal = direction_or(cross(spoke(1), spoke(2)) * 1e6f, Vec3<float>{});
+      shapes_[f] = shape, keys_[i] = f;
     });
   }
 
@@ -58,6 +55,7 @@ class FaceSorter {
   }
 
  private:
+  static constexpr float kStrayDistance = 4;
   static constexpr int kBins = 24, kMostSamples = 256;
   static constexpr double kTypicalDistance =
       0.02;  // Of a query from the surface, as a share of the mesh's size.

@@ -186,6 +186,4 @@ void cast_rays_backward(const Tensor& vertices, const Tensor& faces, const Tenso
       });
 }
 
-GEOMOPS_REAL_KERNEL(cast_rays_backward);
-
 }  // namespace geomops

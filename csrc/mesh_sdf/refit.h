@@ -35,6 +35,16 @@ GEOMOPS_INLINE void fit_triangles(Leaf<Lane<V>>& leaf, int first, Vec3<V> a, Vec
   }
 }
 
+// For numbers that are not negative, which order as their bits do.
+GEOMOPS_INLINE void raise_to(float& largest, float value) {
+  if (!(value > largest)) return;
+#ifdef __CUDA_ARCH__
+  atomicMax(reinterpret_cast<int*>(&largest), __float_as_int(value));
+#else
+  largest = value;
+#endif
+}
+
 // Fills lanes first .. first + kLanes<V> of a leaf.
 template <class V>
 GEOMOPS_SHARED void fit_leaf(const Tree<Lane<V>>& tree, const int32_t* slots, int index, int first) {
@@ -44,9 +54,9 @@ GEOMOPS_SHARED void fit_leaf(const Tree<Lane<V>>& tree, const int32_t* slots, in
   bool valid = true;
   for (int lane = 0; lane < kLanes<V>; ++lane) {
     const int slot = index * kWidth + first + lane;
-    const uint32_t face = uint32_t(slots[slot] < 0 ? ~slots[slot] : slots[slot]) + tree.mesh.first_face;
+    const uint32_t face = uint32_t(slots[slot]) + tree.mesh.first_face;
     leaf.face[first + lane] = face;
-    leaf.orientation[first + lane] = slot >= tree.mesh.faces ? 0 : slots[slot] < 0 ? -1 : 1;
+    leaf.orientation[first + lane] = slot >= tree.mesh.faces ? 0 : tree.weight(face);
     const int32_t* indices = tree.positions.faces + int64_t{3} * vmin(face, tree.positions.last_face);
     for (int k = 0; k < 3; ++k) {
       valid &= uint32_t(indices[k]) <= tree.positions.last_vertex;
@@ -59,6 +69,9 @@ GEOMOPS_SHARED void fit_leaf(const Tree<Lane<V>>& tree, const int32_t* slots, in
   const Vec3<V> zeros = (corner[1] - corner[0]) * T(0) + (corner[2] - corner[0]) * T(0);
   if (!valid || reduce_sum(zeros.x + zeros.y + zeros.z) != 0) tree.condition->broken = 1;
   fit_triangles(leaf, first, corner[0], corner[1], corner[2]);
+  if constexpr (kIsCudaModule)
+    raise_to(tree.condition->largest_face,
+             vmax(max_abs(corner[1] - corner[0]), max_abs(corner[2] - corner[0])));
 }
 
 // Calls on_triangles(leaf, first lane) for the triangles under a child at `level`, if it is a leaf or just
@@ -178,10 +191,27 @@ GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
     half = (highest - lowest) * T(0.5);
     const T rounding = kEpsilon<T> * (max_abs(center) + 32 * max_abs(half));
     half += {rounding, rounding, rounding};
-    if (!tree.mesh.is_exact(tree.condition->split)) fit_moments<V>(tree, level, index, center, parent);
+    if (tree.mesh.has_far_field(tree.condition->split) || tree.mesh.is_one_sided)
+      fit_moments<V>(tree, level, index, center, parent);
   }
   store3(parent.center, lane, center), store3(parent.half, lane, half);
   for (int k = 0; k < 3; ++k) store3(parent.axes[k], lane, axes[k]);
+}
+
+// The sign of the volume, or 0 if the surface is too open to have one.
+template <class T>
+GEOMOPS_SHARED int volume_sign(const Tree<T>& tree) {
+  const Node<T>& root = tree.node(tree.mesh.depth(), 0);
+  const Vec3<T> origin = load3<T>(tree.leaves[0].origin, 0);
+  Vec3<T> area{};
+  T thrice_volume = 0, radius = 0;
+  for (int child = 0; child < tree.mesh.count(tree.mesh.depth() - 1); ++child) {
+    const Vec3<T> own = load3<T>(root.area, child), offset = load3<T>(root.center, child) - origin;
+    area += own, thrice_volume += dot(offset, own) + dot(load3<T>(root.moment[0], child), Vec3<T>{1, 1, 1});
+    radius = vmax(norm(offset) + norm(load3<T>(root.half, child)), radius);
+  }
+  const T doubt = (max_abs(area) + 256 * kEpsilon<T> * radius * radius) * radius;
+  return (thrice_volume > doubt) - (thrice_volume < -doubt);
 }
 
 // Copies one edge of the boundary in use. Padding has no length, and so adds nothing.
@@ -249,7 +279,7 @@ GEOMOPS_INLINE void fit_forest(const Forest<T>& forest) {
   each_snapshot_run(forest, forest.fitted, [](T* snapshot, const T* vertices, int count) {
     for (int i = 0; i < count; ++i) snapshot[i] = vertices[i];
   });
-  stages::each(forest.trees(), 10, [&](int64_t i) { *forest.tree(i).condition = {0, 0}; });
+  stages::each(forest.trees(), 10, [&](int64_t i) { *forest.tree(i).condition = {}; });
   stages::wait();
 
   each_part(forest, &Mesh::first_pair, structure.pairs, 1, 30, [&](const Tree<T>& tree, int64_t index) {
@@ -288,6 +318,11 @@ GEOMOPS_INLINE void fit_forest(const Forest<T>& forest) {
             fit_box<V>(tree, level, child);
         });
   }
+  stages::wait();
+  stages::each(forest.trees(), 100, [&](int64_t i) {
+    if (forest.has(i) && forest.tree(i).mesh.is_one_sided)
+      forest.tree(i).condition->inner_sign = volume_sign(forest.tree(i));
+  });
 }
 
 // Fits `fitted`, unless `cached` already fits. On CUDA that choice is made on the device, through `stale`.

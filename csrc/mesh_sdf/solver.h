@@ -29,13 +29,17 @@ class Solver {
   __attribute__((noinline)) void flush() {
     uint16_t list[kPacket];
     std::iota(list, list + count_, 0);
-    const double limit = options_.first_limit(), larger = vmax(options_.inside, options_.outside);
+    const bool is_solid = options_.sign == Sign::kSolid;
+    // The far field's signs are shared within empty balls, so close queries do well to learn their full size.
+    const bool looks_far = is_solid && clustered_ && tree_.mesh.has_far_field(tree_.condition->split);
+    const double limit = looks_far ? kInfinity<double> : options_.first_limit(),
+                 larger = vmax(options_.inside, options_.outside);
     packet_.search(tree_, list, clustered_ ? search_clusters(tree_, packet_, count_, limit, list) : count_,
                    limit);
     measure();
     std::fill_n(negative_, count_, false);
-    if (options_.is_signed) find_signs(limit);
-    if (options_.is_signed && larger > limit) {
+    if (is_solid) find_signs(limit);
+    if (is_solid && larger > limit) {
       // Only queries on the side with the larger max_distance look further.
       int again = 0;
       for (int q = 0; q < count_; ++q) {
@@ -89,9 +93,9 @@ class Solver {
       alone[rays] = q;
       rays += !joined[q];
     }
-    const bool split = tree_.condition->split, exact = tree_.mesh.is_exact(split);
+    const bool split = tree_.condition->split, exact = !tree_.mesh.has_far_field(split);
     if (exact) packet_.cast_rays(tree_, alone, rays);
-    if (tree_.mesh.edges(split) == 0) {
+    if (tree_.mesh.edges(split) == 0 && tree_.condition->inner_sign == 0) {
       for (int ray = 0; ray < rays; ++ray) negative_[alone[ray]] = packet_.crossings[alone[ray]] != 0;
       for (int q = 1; q < count_; ++q) negative_[q] |= joined[q] & negative_[q - 1];
       return;
@@ -104,9 +108,10 @@ class Solver {
         negative_[q] = negative_[anchor];
         continue;
       }
-      const Winding<T> winding = exact && !joined[q]
-                                     ? exact_winding<Vec<T>>(tree_, point(q), packet_.crossings[q])
-                                     : winding_number<Vec<T>>(tree_, point(q), true);
+      const Winding<T> winding =
+          exact && !joined[q]
+              ? towards_inside(tree_, exact_winding<Vec<T>>(tree_, point(q), packet_.crossings[q]))
+              : winding_for_sign<Vec<T>>(tree_, point(q), vmin(distance_[q], limit));
       trusted = trusted_distance(winding);
       negative_[anchor = q] = is_inside(winding);
     }
@@ -118,14 +123,16 @@ class Solver {
     const double limits[2] = {options.outside, options.inside};
     for (int q = 0; q < count_; ++q) {
       const Vec3<T> point = packet_.queries[q].point;
-      const bool negative = negative_[q];
+      const bool by_normal = options.sign == Sign::kNormal, at_rim = corners_[q] != int{kInterior};
+      const bool negative = by_normal ? above_[q] * tree_.weight(face(q)) < 0 : negative_[q];
       const double sign = 1 - 2 * negative;
-      if (distance_[q] > limits[negative]) {
+      if (distance_[q] > limits[negative] && !(by_normal && at_rim)) {
         results.write_clamped(places_[q], point, sign * limits[negative], negative);
-      } else if (results.weights || distance_[q] == 0 || (options.settles && corners_[q] != int{kInterior})) {
+      } else if (results.weights || distance_[q] == 0 || (options.needs_face() && at_rim)) {
         int32_t found = face(q);
-        const Closest<T> closest = closest_point(tree_, point, found, options.settles);
-        const bool inside = options.asks_normal(closest)
+        const Closest<T> closest = closest_point(tree_, point, found, options.needs_face());
+        const bool inside = by_normal ? is_behind(tree_, found, closest)
+                            : options.asks_normal(closest)
                                 ? normal_points_inside<Vec<T>>(tree_, found, closest.normal)
                                 : negative;
         results.write(places_[q], point, int64_t{found} - tree_.mesh.first_face, closest, inside, options);

@@ -10,7 +10,7 @@ namespace geomops {
 
 constexpr int kWidth = 16;
 constexpr int kMaxDepth = 7;
-constexpr int kRivals = 6;
+constexpr int kRivals = 6, kWeightLink = kRivals, kLinks = kRivals + 1;
 constexpr unsigned kAllChildren = 0xffff;
 
 // count / step for numbers that are not negative. A GPU divides slowly, and the step is often 1.
@@ -25,7 +25,7 @@ struct Leaf {
     T x[kWidth], y[kWidth], length[kWidth], reach[kWidth];
   } slant[2];
   T corners[3][3][kWidth];
-  T orientation[kWidth];  // 1, -1 for a face that the repair flipped, or 0 for padding.
+  T orientation[kWidth];  // The face's weight, or 0 for padding.
   int32_t face[kWidth];   // Ascending.
 };
 
@@ -42,12 +42,16 @@ struct EdgeBlock {
   T from[3][kWidth], to[3][kWidth], length[kWidth];
 };
 
-// One mesh of a pack. Its `pairs` of vertices are the boundary after welding, the boundary without welding,
-// and the seams: each welded vertex with the one that it was merged into.
+// One mesh of a pack. `faces` counts those in its slots, which may leave out repeats. Its `pairs` of vertices
+// are the boundary after welding, the boundary without welding, and the seams: each welded vertex with the
+// one that it was merged into.
 struct Mesh {
   int32_t faces, first_face, first_leaf, first_node, first_block, first_pair;
   int32_t welded_edges, open_edges, seams;
   int32_t exact_edges;  // The longest boundary that is summed exactly.
+  // Its weights were chosen to face out. Then a winding number of the other sign, as between two panels that
+  // cross, is outside.
+  int32_t is_one_sided;
 
   GEOMOPS_INLINE int leaves() const { return (faces - 1) / kWidth + 1; }
   // Level 0 is the leaves.
@@ -68,6 +72,9 @@ struct Mesh {
   }
   GEOMOPS_INLINE int edges(bool split) const { return split ? open_edges : welded_edges; }
   GEOMOPS_INLINE bool is_exact(bool split) const { return edges(split) <= exact_edges; }
+  // With more edges than this, the boxes' far field gives most signs sooner than the sum over the boundary
+  // does.
+  GEOMOPS_INLINE bool has_far_field(bool split) const { return edges(split) > 256 || !is_exact(split); }
   GEOMOPS_INLINE int blocks() const {
     return ceil_div(vmax(is_exact(false) * welded_edges, is_exact(true) * open_edges), kWidth);
   }
@@ -75,8 +82,10 @@ struct Mesh {
 
 // What a refit found.
 struct Condition {
-  int32_t broken;  // A vertex is not finite, or an index is out of range.
-  int32_t split;   // Welded vertices have moved apart.
+  int32_t broken;      // A vertex is not finite, or an index is out of range.
+  int32_t split;       // Welded vertices have moved apart.
+  int32_t inner_sign;  // That of the winding number inside a one-sided mesh, which a mirror changes. Else 0.
+  float largest_face;  // The size that bounds the rounding of a searched distance. Only CUDA keeps it.
 };
 
 // The totals over all meshes.
@@ -93,9 +102,10 @@ struct Sizes {
         most_open_edges(sizes[6]) {}
 };
 
-// The integer half, in one array: the meshes, then each leaf slot's face (~face if flipped), the pairs, and
-// the rivals: for each corner and side of each face, in the order of their corner bits, the lowest face that
-// shares the corner or the lowest other face that shares the side.
+// The integer half, in one array: the meshes, then each leaf slot's face, the pairs, and each face's links.
+// These are its rivals, and then its weight in the winding number. For each corner and side, in the order of
+// their corner bits, the rival is the lowest face that shares the corner or the lowest other face that shares
+// the side.
 struct Structure : Sizes {
   int64_t face_count, vertex_count;
   const int32_t *faces, *data;
@@ -107,7 +117,7 @@ struct Structure : Sizes {
         faces(face_tensor.data<int32_t>()),
         data(tree.data<int32_t>()) {
     if (tree.numel() !=
-            meshes * int64_t(sizeof(Mesh) / 4) + leaves * kWidth + 2 * pairs + kRivals * face_count ||
+            meshes * int64_t(sizeof(Mesh) / 4) + leaves * kWidth + 2 * pairs + kLinks * face_count ||
         depth > kMaxDepth)
       fail("tree does not match its sizes");
   }
@@ -161,7 +171,12 @@ struct Tree {
   Node<T>* nodes;
   EdgeBlock<T>* blocks;
   Condition* condition;
-  const int32_t* rivals;
+  const int32_t* links;
+
+  GEOMOPS_INLINE int32_t link(int32_t face, int which) const {
+    return links[int64_t{kLinks} * vmin<uint32_t>(face, positions.last_face) + which];
+  }
+  GEOMOPS_INLINE int weight(int32_t face) const { return link(face, kWeightLink); }
 
   GEOMOPS_INLINE Node<T>& node(int level, int index) const { return nodes[mesh.nodes_below(level) + index]; }
 };
@@ -176,7 +191,7 @@ struct GeometryRow {
       : node_offset(sizes.leaves * sizeof(Leaf<T>)),
         block_offset(node_offset + sizes.nodes * sizeof(Node<T>)),
         condition_offset(block_offset + sizes.blocks * sizeof(EdgeBlock<T>)),
-        snapshot_offset(condition_offset + sizes.meshes * sizeof(Condition)),
+        snapshot_offset(round_up(condition_offset + sizes.meshes * sizeof(Condition), sizeof(T))),
         row_bytes(round_up(snapshot_offset + 3 * vertex_count * sizeof(T) + sizeof(int32_t), 128)) {}
 };
 

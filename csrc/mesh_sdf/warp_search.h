@@ -184,13 +184,9 @@ struct MeshScale {
   T rounding;   // More than the error of a searched distance, apart from that in proportion to it.
 
   GEOMOPS_INLINE explicit MeshScale(const Tree<T>& tree) {
-    const int level = starting_level(tree.mesh);
-    const auto halves = per_lane([&](int lane) {
-      return lane < tree.mesh.count(level) ? load3<T>(tree.node(level + 1, lane / kWidth).half, lane % kWidth)
-                                           : Vec3<T>{};
-    });
-    face_area = sum([&](int lane) { return halves[lane].x * halves[lane].y; }) * 4 / T(tree.mesh.faces);
-    rounding = greatest([&](int lane) { return vmax(max_abs(halves[lane]), T(0)); }) * (64 * kEpsilon<T>);
+    static_assert(kAreaSamples == kSize);
+    face_area = sum([&](int lane) { return sampled_face_area(tree, lane); }) / kSize;
+    rounding = tree.condition->largest_face * (64 * kEpsilon<T>);
   }
 };
 
@@ -206,7 +202,7 @@ GEOMOPS_INLINE unsigned find_inside(const Tree<T>& tree, const PerLane<Vec3<T>>&
   unsigned inside = 0;
   while (undecided) {
     const Vec3<T> anchor = points.from(lowest_bit(undecided));
-    const Winding<T> winding = winding_number<T>(tree, anchor, true);
+    const Winding<T> winding = winding_for_sign<T>(tree, anchor, balls.from(lowest_bit(undecided)));
     const T trusted = trusted_distance(winding);
     // Two empty balls that overlap are joined by a path that crosses no face, and so share a sign.
     unsigned joined = undecided & -undecided;
@@ -234,7 +230,7 @@ GEOMOPS_INLINE unsigned search(const Tree<T>& tree, const PerLane<Vec3<T>>& poin
   const MeshScale<T> scale(tree);
   unsigned inside = 0;
   T limit = options.first_limit();
-  for (bool needs_signs = options.is_signed; lanes; needs_signs = false) {
+  for (bool needs_signs = options.sign == Sign::kSolid; lanes; needs_signs = false) {
     unsigned left = lanes;
     const int budget = kTrianglesPerQuery * count_bits(lanes);
     const auto start_at = [&](T distance) { return Nearest<T>{initial_best<T>(distance), kNoFace}; };
@@ -243,7 +239,8 @@ GEOMOPS_INLINE unsigned search(const Tree<T>& tree, const PerLane<Vec3<T>>& poin
       const Group<T> group(points, lanes);
       if (group.radius() * group.radius() < kWidestGroup * scale.face_area) {
         // Looking as far as the neighbours lets them share a sign, which costs more than that does.
-        if (needs_signs) limit = vmax(limit, group.radius());
+        if (needs_signs)
+          limit = vmax(limit, group.radius() * (tree.mesh.has_far_field(tree.condition->split) ? 4 : 1));
         found = per_lane([&](int) { return start_at(limit); });
         if (group.search(tree, limit, scale.rounding, budget, found)) left = 0;
       }

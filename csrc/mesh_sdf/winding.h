@@ -1,6 +1,6 @@
 // The generalised winding number. Exactly, it is the signed crossings of one ray along +z, less a sum over
 // the boundary edges (the antipodal method, arXiv 2605.01536). With a very long boundary it is approximated
-// by the far field of the tree's boxes instead.
+// by the far field of the tree's boxes instead, which also gives the signs that are not in doubt.
 #pragma once
 
 #include "mesh_sdf/ray.h"
@@ -113,19 +113,32 @@ GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<
   return sum_of_shares(solid_angle) / T(4 * kPi);
 }
 
-// With `sign_only`, an approximate value is refined only where it could be on the wrong side of 1/2.
 template <class V>
-GEOMOPS_SHARED Winding<Lane<V>> winding_number(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point,
-                                               bool sign_only) {
-  using T = Lane<V>;
+GEOMOPS_SHARED Winding<Lane<V>> winding_number(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point) {
   if (tree.mesh.is_exact(tree.condition->split))
     return exact_winding<V>(tree, point, count_crossings<V>(tree, point));
-  T value = 0;
-  for (int pass = !sign_only; pass < 2; ++pass) {
-    value = approximate_winding<V>(tree, point, pass ? 4 : 2);
-    if (vabs(vabs(value) - T(0.5)) > T(0.2)) break;
+  return {approximate_winding<V>(tree, point, 4), 0, 0};
+}
+
+// Folds the values on the wrong side of a one-sided mesh to 0.
+template <class T>
+GEOMOPS_INLINE Winding<T> towards_inside(const Tree<T>& tree, Winding<T> winding) {
+  if (winding.value * tree.condition->inner_sign < 0) winding.value = 0;
+  return winding;
+}
+
+// The winding number, only as accurately as it takes to tell its side of 1/2. No face lies within `ball`.
+template <class V>
+GEOMOPS_SHARED Winding<Lane<V>> winding_for_sign(const Tree<Lane<V>>& tree, Vec3<Lane<V>> point,
+                                                 Lane<V> ball) {
+  using T = Lane<V>;
+  if (tree.mesh.has_far_field(tree.condition->split)) {
+    // The value is smooth within the ball. A rim that touches the ball gives a quarter of this slope.
+    const Winding<T> rough =
+        towards_inside<T>(tree, {approximate_winding<V>(tree, point, 2), T(0.75) * ball, T(0.64) / ball});
+    if (vabs(vabs(rough.value) - T(0.5)) > T(0.2)) return rough;
   }
-  return {value, 0, 0};
+  return towards_inside(tree, winding_number<V>(tree, point));
 }
 
 // How far from its query a winding number's verdict holds, along a path that crosses no face.

@@ -1,13 +1,14 @@
 """A mesh prepared for many distance queries."""
 
 import copy
+import itertools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime import native
 from .._runtime import op as op_helper
 from .._runtime import torch_private as private
 from .._runtime.checks import as_tensor, check_finite_vertices, check_integer, check_shape, check_tensor
@@ -15,65 +16,111 @@ from ..ops import mesh_common as common
 from ..ops.cast_rays import as_rays, cast_rays_op
 from ..ops.mesh_sdf import find_closest, find_distance, lattice_op
 from ..ops.winding_number import winding_op
-from ..prepared.base import PICKLE_VERSION, builder, check_version
+from ..prepared.base import PICKLE_VERSION, check_version
 from ..prepared.triangle_tree import TriangleTree
 from ..reference.cast_rays import RayHits
-from ..reference.mesh_sdf import Closest, MaxDistance, distance_limits
+from ..reference.mesh_sdf import Closest, MaxDistance, distance_limits, query_options
+from .fitted_tree import FittedTree, joined
 
 _AS_BUILT: Any = "as built"
+_LARGE_PACK = 16  # From this many meshes, a query of only one leaves the others unread.
 
 
 class MeshSDF:
     """The signed distance to a mesh: `sdf(points)` takes (..., P, 3) to (..., P), negative inside.
 
     It refers to `vertices`, (V, 3) or a batch (..., V, 3) with shared faces. Gradients reach them, and
-    changes in place are followed. `signed` and `max_distance` are as in `mesh_sdf`; a call may override them.
+    changes in place are followed. `signed`, `sign` and `max_distance` are as in `mesh_sdf`. A call may
+    override `signed` and `max_distance`.
     """
 
     def __init__(
-        self, vertices: Any, faces: Any, *, signed: bool = True, max_distance: MaxDistance = None
+        self,
+        vertices: Any,
+        faces: Any,
+        *,
+        signed: bool = True,
+        sign: str = "solid",
+        max_distance: MaxDistance = None,
     ) -> None:
+        query_options(signed, sign, max_distance)
         vertices = as_tensor(vertices)
         items = common.as_items(vertices.detach())
         if len(items) == 0:
             raise ValueError(f"vertices must hold at least one mesh, got shape {tuple(vertices.shape)}")
         check_finite_vertices(items)
-        self._start([vertices], TriangleTree([(items[0], faces)]), False, signed, max_distance)
+        self._start([vertices], TriangleTree([(items[0], faces)], sign), False, signed, max_distance)
 
     @classmethod
     def pack(
-        cls, meshes: Iterable[tuple[Any, Any]], *, signed: bool = True, max_distance: MaxDistance = None
+        cls,
+        meshes: Iterable[tuple[Any, Any]],
+        *,
+        signed: bool = True,
+        sign: str = "solid",
+        max_distance: MaxDistance = None,
     ) -> "MeshSDF":
         """Different meshes, each ((V, 3) vertices, faces). A query's `mesh_index` says which one it meets."""
+        query_options(signed, sign, max_distance)
         parts = [(as_tensor(vertices), faces) for vertices, faces in meshes]
         if not parts:
             raise ValueError("meshes must hold at least one (vertices, faces) pair")
         _check_alike([vertices for vertices, _ in parts], ["V"] * len(parts))
-        tree = TriangleTree([(common.as_items(vertices.detach())[0], faces) for vertices, faces in parts])
+        tree = TriangleTree(
+            [(common.as_items(vertices.detach())[0], faces) for vertices, faces in parts], sign
+        )
         sdf = object.__new__(cls)
         sdf._start([vertices for vertices, _ in parts], tree, True, signed, max_distance)
         return sdf
 
     def _start(
-        self, parts: list[Tensor], tree: TriangleTree, packed: bool, signed: bool, max_distance: MaxDistance
+        self,
+        parts: list[Tensor],
+        tree: TriangleTree,
+        packed: bool,
+        signed: bool,
+        max_distance: MaxDistance,
+        names: list[str | None] | None = None,
+        follows: bool = False,
     ) -> None:
-        distance_limits(max_distance, signed)
         self.signed, self.max_distance = signed, max_distance
-        self._parts, self._tree, self._packed = parts, tree, packed
-        self._geometry: Tensor | None = None
-        self._fitted_to: object = None
-        self._captured: list[Tensor] = []  # Earlier geometry that CUDA graphs still read.
-        self._refresh()
+        self._given, self._tree, self._packed = parts, tree, packed
+        # The module that holds the vertices, their names in it, and whether no update has replaced them.
+        self._owner: Callable[[], torch.nn.Module | None] | None = None
+        self._names, self._follows = names or [], follows
+        self._for_distances = self._for_winding = FittedTree(tree.faces, tree.data, tree.sizes)
+        if tree.winding_data is not None:
+            self._for_winding = FittedTree(tree.faces, tree.winding_data, tree.winding_sizes)
+        self._single_meshes: dict[int, tuple[slice, FittedTree]] = {}
+        self._for_winding.move(parts[0].device)
+        self._for_distances.refresh(parts)
+
+    @property
+    def _parts(self) -> list[Tensor]:
+        """The vertices of each mesh, or one tensor for all."""
+        return self._held_parts() if self._follows else self._given
+
+    def _held_parts(self) -> list[Tensor]:
+        owner = None if self._owner is None else self._owner()
+        if owner is None or len(self._names) != len(self._given):
+            return self._given
+        named = zip(self._names, self._given, strict=True)
+        return [given if name is None else _attribute(owner, name, given) for name, given in named]
+
+    @property
+    def sign(self) -> str:
+        """What decides the sign: "solid" or "normal"."""
+        return self._tree.purpose
 
     @property
     def vertices(self) -> Tensor:
         """The vertices as given; for a pack, concatenated."""
-        return self._parts[0] if len(self._parts) == 1 else torch.cat(self._parts)
+        return joined(self._parts)
 
     @property
     def faces(self) -> Tensor:
         """(F, 3) int64 indices into `vertices`."""
-        return self._tree.faces.long()
+        return self._tree.faces.to(self._parts[0].device, torch.int64)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -89,50 +136,61 @@ class MeshSDF:
         else:
             parts = [as_tensor(vertices)]
             check_shape("vertices", parts[0], *(() if self._packed else (...,)), sum(counts), 3)
-        self._parts, self._fitted_to = parts, None
-        self._refresh()
+        self._given = parts
+        self._follows = len(parts) == len(self._names) and all(
+            new is held for new, held in zip(parts, self._held_parts(), strict=True)
+        )
+        for tree in (
+            self._for_distances,
+            self._for_winding,
+            *(tree for _, tree in self._single_meshes.values()),
+        ):
+            tree.fitted_to = None
+        self._for_distances.refresh(parts)
         return self
 
-    def _refresh(self) -> None:
-        """Keeps the cached geometry current where that is cheap to tell. The ops check it in any case."""
-        if not private.is_plain_eager():
-            return
-        signature = [(private.version_of(part), part.dtype, part.device) for part in self._parts]
-        if signature == self._fitted_to or not all(native.signature((part,)) for part in self._parts):
-            return
-        if not (self._parts[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-            self._fit()
-            self._fitted_to = signature
-
-    @builder
-    def _fit(self) -> None:
-        if self._geometry is not None and common.is_captured(self._geometry):
-            self._captured.append(self._geometry)
-        items, self._geometry = common.as_items(self.vertices.detach()).contiguous(), None
-        if self._tree.faces.device != items.device:
-            self._tree = self._tree.to(items.device)
-        if items.device.type in op_helper.KERNEL_DEVICES:
-            self._geometry = common.fit_geometry(items, self._tree)
-
-    def _mesh_arguments(self) -> tuple[Any, ...]:
-        self._refresh()
-        tree, device = self._tree, self._parts[0].device
-        if tree.faces.device != device:
-            # A module has moved the vertices, and traced code cannot keep what it moves after them.
-            return tree.faces.to(device), tree.data.to(device), tree.sizes, None
-        return tree.faces, tree.data, tree.sizes, self._geometry
-
-    def _arguments(self, points: Tensor, mesh_index: Any) -> tuple[Any, ...]:
+    def _arguments(self, points: Tensor, mesh_index: Any, tree: FittedTree | None = None) -> tuple[Any, ...]:
+        """The first seven arguments of an op."""
         if self._packed != (mesh_index is not None):
             raise ValueError("mesh_index is required for a MeshSDF from pack(), and only for one")
+        parts, tree = self._parts, tree or self._for_distances
         if mesh_index is not None:
-            mesh_index = _as_mesh_index(mesh_index, self._parts[0].device)
-        return *common.query_arguments(points, self.vertices, mesh_index), *self._mesh_arguments()
+            mesh = self._only_mesh(points, mesh_index, parts) if tree is self._for_distances else None
+            if mesh is None:
+                mesh_index = _as_mesh_index(mesh_index, parts[0].device)
+            else:
+                (parts, tree), mesh_index = self._single_mesh(mesh, parts), None
+        return *common.query_arguments(points, joined(parts), mesh_index), *tree.arguments(parts)
 
-    def _options(self, signed: bool | None, max_distance: MaxDistance) -> tuple[bool, float, float]:
-        signed = bool(self.signed if signed is None else signed)
-        return signed, *distance_limits(
-            self.max_distance if max_distance is _AS_BUILT else max_distance, signed
+    def _only_mesh(self, points: Tensor, mesh_index: Any, parts: list[Tensor]) -> int | None:
+        """The one mesh of a large pack that a query meets, if the others need not even get a zero gradient."""
+        count = len(self._tree.face_counts)
+        if count < _LARGE_PACK or not private.is_plain_eager() or not isinstance(points, Tensor):
+            return None
+        if not isinstance(mesh_index, int):
+            index = as_tensor(mesh_index)
+            if not (index.is_cpu and index.numel() == 1 and index.dim() <= points.dim() - 2):
+                return None
+            check_integer("mesh_index", index)
+            mesh_index = int(index)
+        if len(parts) > 1 and torch.is_grad_enabled() and any([part.requires_grad for part in parts]):
+            return None
+        if parts[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        return mesh_index if 0 <= mesh_index < count else None
+
+    def _single_mesh(self, mesh: int, parts: list[Tensor]) -> tuple[list[Tensor], FittedTree]:
+        if mesh not in self._single_meshes:
+            rows, *structure = self._tree.cut_out(mesh)
+            self._single_meshes[mesh] = rows, FittedTree(*structure)
+        rows, tree = self._single_meshes[mesh]
+        return [parts[0][rows] if len(parts) == 1 else parts[mesh]], tree
+
+    def _options(self, signed: bool | None, max_distance: MaxDistance) -> tuple[str, float, float]:
+        return query_options(
+            self.signed if signed is None else signed,
+            self._tree.purpose,
+            self.max_distance if max_distance is _AS_BUILT else max_distance,
         )
 
     def __call__(
@@ -159,7 +217,7 @@ class MeshSDF:
 
     def winding_number(self, points: Tensor, *, mesh_index: Any = None) -> Tensor:
         """1 inside a closed, outward mesh and 0 outside; in between near an opening."""
-        return winding_op(*self._arguments(points, mesh_index))[0]
+        return winding_op(*self._arguments(points, mesh_index, self._for_winding))[0]
 
     def cast_rays(
         self,
@@ -199,7 +257,7 @@ class MeshSDF:
         if vertices.device.type in op_helper.KERNEL_DEVICES and not any(
             map(private.may_be_differentiated, (vertices, x, y, z))
         ):
-            mesh = common.as_items(vertices), *self._mesh_arguments()
+            mesh = common.as_items(vertices), *self._for_distances.arguments(self._parts)
             return lattice_op(x, y, z, *mesh, *self._options(None, _AS_BUILT))[0].view(shape)
         every_mesh = torch.arange(shape[0], device=vertices.device) if self._packed else None
         return self(torch.cartesian_prod(x, y, z), mesh_index=every_mesh).view(shape)
@@ -213,37 +271,68 @@ class MeshSDF:
         """A new MeshSDF of `vertices.to(device)`."""
         return self._with([part.to(device) for part in self._parts])
 
-    def _follow(self, moved: Callable[[Tensor], Tensor]) -> "MeshSDF":
-        """For a module that has moved: this field if it has the same vertices still, or else a new one."""
-        parts = [moved(part) for part in self._parts]
-        if any(new is not old for new, old in zip(parts, self._parts, strict=True)):
-            return self._with(parts)
-        self._refresh()
+    def _link(self, module: torch.nn.Module, keeps_names: bool) -> None:
+        """Follows those of the vertices that are parameters or buffers of the module, by their names."""
+        owner = None if self._owner is None else self._owner()
+        if owner is not None and owner is not module:
+            return
+        if keeps_names and any(self._names):
+            self._owner = weakref.ref(module)
+        self._given = self._parts
+        by_identity = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
+        known = self._names if self._follows and self._owner is not None else []
+        names = [
+            name or by_identity.get(id(part))
+            for part, name in itertools.zip_longest(self._given, known[: len(self._given)])
+        ]
+        if any(names):
+            self._owner, self._names, self._follows = weakref.ref(module), names, True
+        elif self._owner is None:
+            self._names, self._follows = [], False
+        self._for_distances.fitted_to = self._for_winding.fitted_to = None
+
+    def _moved(self, destination: Callable[[torch.device], torch.device]) -> "MeshSDF":
+        """For a module that has moved: this field if all its vertices went along, or else a new one."""
+        parts = self._parts
+        moved = [part.to(destination(part.device)) for part in parts]
+        if any(new is not old for new, old in zip(moved, parts, strict=True)):
+            return self._with(moved)
+        for tree in self._for_distances, self._for_winding:
+            tree.move(parts[0].device)
+        if parts[0].is_cuda:  # On CPU, vertices that are still to be loaded would raise.
+            self._for_distances.refresh(parts)
         return self
 
-    def _with(self, parts: list[Tensor]) -> "MeshSDF":
+    def _with(self, parts: list[Tensor], **link: Any) -> "MeshSDF":
         sdf = object.__new__(type(self))
-        sdf._start(parts, self._tree, self._packed, self.signed, self.max_distance)
+        sdf._start(parts, self._tree, self._packed, self.signed, self.max_distance, **link)
         return sdf
 
-    # Copies are detached. A Parameter is copied as one, so a copied module's field follows its own parameter.
+    # Copies are detached, but a Parameter stays one. A copied PreparedModule finds its vertices by their names.
     def __deepcopy__(self, memo: dict[int, Any]) -> "MeshSDF":
-        return self._with(
-            [
-                copy.deepcopy(x, memo) if isinstance(x, torch.nn.Parameter) else x.detach().clone()
-                for x in self._parts
-            ]
-        )
+        parts = [
+            copy.deepcopy(x, memo) if isinstance(x, torch.nn.Parameter) else x.detach().clone()
+            for x in self._parts
+        ]
+        return self._with(parts, names=self._names, follows=self._follows)
 
     def __getstate__(self) -> dict[str, Any]:
         parts = [x if isinstance(x, torch.nn.Parameter) else x.detach() for x in self._parts]
         options = {"packed": self._packed, "signed": self.signed, "max_distance": self.max_distance}
-        return {"version": PICKLE_VERSION, "parts": parts, "tree": self._tree, **options}
+        link = {"names": self._names, "follows": self._follows}
+        return {"version": PICKLE_VERSION, "parts": parts, "tree": self._tree, **options, **link}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields = dict(state)
         check_version("MeshSDF", fields.pop("version"), PICKLE_VERSION)
         self._start(**fields)
+
+
+def _attribute(module: Any, dotted_name: str, last_known: Tensor) -> Tensor:
+    """A module may lack the tensor for a moment, while a parametrisation takes its place."""
+    for name in dotted_name.split("."):
+        module = getattr(module, name, None)
+    return last_known if module is None else module
 
 
 def _as_mesh_index(given: Any, device: torch.device) -> Tensor:

@@ -13,7 +13,8 @@ from ..prepared.base import Prepared
 class PreparedModule(torch.nn.Module):
     """Moves its prepared attributes (a Topology, a MeshSDF, ...) when the module moves to another device.
 
-    They are not buffers, which `.half()` would round and DistributedDataParallel would overwrite.
+    They are not buffers, which `.half()` would round and DistributedDataParallel would overwrite. A MeshSDF of
+    the module's own parameters or buffers answers for whichever tensors have their names at the time.
     """
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -24,24 +25,32 @@ class PreparedModule(torch.nn.Module):
         for name, value in list(vars(self).items()):
             if isinstance(value, Prepared) and destination(value.device) != value.device:
                 setattr(self, name, value.to(destination(value.device)))
-        fields = {name: value for name, value in vars(self).items() if isinstance(value, MeshSDF)}
-        before = self._named_tensors() if fields else {}
         super()._apply(fn, recurse)
-        after = self._named_tensors() if fields else {}
-        successors = {id(old): after[name] for name, old in before.items()}
-
-        def moved(vertices: Tensor) -> Tensor:
-            """A field of the module's own parameter or buffer goes on following it."""
-            successor = successors.get(id(vertices))
-            if successor is None or successor.is_meta:
-                return vertices.to(destination(vertices.device))
-            return successor
-
-        for name, field in fields.items():
-            setattr(self, name, field._follow(moved))
+        self._link_fields()
+        for name, value in list(vars(self).items()):
+            if isinstance(value, MeshSDF) and (moved := value._moved(destination)) is not value:
+                setattr(self, name, moved)
         return self
 
-    def _named_tensors(self) -> dict[str, Tensor]:
-        return dict(
-            [*self.named_parameters(remove_duplicate=False), *self.named_buffers(remove_duplicate=False)]
-        )
+    def _link_fields(self, keeps_names: bool = False) -> None:
+        if not torch.compiler.is_compiling():
+            for value in vars(self).values():
+                if isinstance(value, MeshSDF):
+                    value._link(self, keeps_names)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, MeshSDF | torch.nn.Module):
+            self._link_fields()
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)
+        self._link_fields()
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._link_fields()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._link_fields(keeps_names=True)

@@ -29,7 +29,17 @@ from .._runtime.checks import (
 from .._runtime.layout import contiguous, new_tensor
 from .._runtime.op import Op, Spec, Tensors
 from ..prepared.topology import as_faces
-from ..prepared.triangle_tree import FIRST_FACE, MESHES, SIZES, TriangleTree, face_orientations, mesh_records
+from ..prepared.triangle_tree import (
+    FIRST_FACE,
+    MESHES,
+    SIZES,
+    TriangleTree,
+    Weighting,
+    face_meshes,
+    face_weights,
+    mesh_records,
+    weightings,
+)
 from ..reference.winding_number import first_mesh_orientation
 from .point_queries import as_points, pair_with_items
 
@@ -74,10 +84,15 @@ def set_count(a: Any) -> int:
     return 1 if is_one_set else a[0].shape[:-2].numel()
 
 
+def _built_tree(a: Any) -> TriangleTree:
+    sign = getattr(a, "sign", "none")
+    return TriangleTree([(a.vertices[0], a.faces)], "winding" if sign == "none" else sign)
+
+
 def structure_of(a: Any) -> tuple[Any, ...]:
     """vertices, faces, tree and sizes for a kernel. Without a tree, one is built on the first item."""
     if a.tree is None:
-        built = TriangleTree([(a.vertices[0], a.faces)])
+        built = _built_tree(a)
         return a.vertices.contiguous(), built.faces, built.data, built.sizes
     return *contiguous(a.vertices, as_dtype(a.faces, torch.int32), a.tree), a.sizes
 
@@ -88,10 +103,10 @@ def _new_geometry(vertices: Tensor, sizes: list[int]) -> Tensor:
     return new_tensor(vertices, (items, row), torch.uint8)
 
 
-def fit_geometry(vertices: Tensor, tree: TriangleTree) -> Tensor:
+def fit_geometry(vertices: Tensor, faces: Tensor, tree: Tensor, sizes: list[int]) -> Tensor:
     """What a query takes as `geometry`, for (items, V, 3) contiguous vertices."""
-    geometry = _new_geometry(vertices, tree.sizes)
-    native.run_native("mesh_refit", vertices, tree.faces, tree.data, tree.sizes, geometry, None)
+    geometry = _new_geometry(vertices, sizes)
+    native.run_native("mesh_refit", vertices, faces, tree, sizes, geometry, None)
     return geometry
 
 
@@ -160,13 +175,17 @@ def corners_of(a: Any, face: Tensor) -> Tensor:
     return a.vertices.flatten(0, 1)[a.faces[face] + (item * a.vertices.shape[1])[..., None, None]]
 
 
-def sets_by_mesh(a: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For references, mesh by mesh: a mask of the sets that meet it, their corners, and its orientations."""
+def sets_by_mesh(a: Any) -> Iterator[tuple[Tensor, Tensor, Weighting]]:
+    """For references, mesh by mesh: a mask of the sets that meet it, their corners, and its weighting."""
+    if a[0].numel() == 0:
+        return
     item, mesh = (x.expand(a[0].shape[:-2]) for x in item_and_mesh(a))
-    orientation, face_meshes = orientations(a)
-    for which in mesh.unique():
-        sets, own = mesh == which, face_meshes == which
-        yield sets, a.vertices[item[sets]][:, a.faces[own]], orientation[own]
+    _, faces, data, sizes = structure_of(a)
+    each = weightings(data, sizes, len(faces))
+    own_faces = faces.split([len(weighting.weights) for weighting in each])
+    for which in mesh.unique().tolist():
+        sets = mesh == which
+        yield sets, a.vertices[item[sets]][:, own_faces[which]], each[which]
 
 
 class _MeshArguments(NamedTuple):
@@ -188,8 +207,7 @@ class _FaceOrientation(Op[_MeshArguments]):
     def forward(self, a: _MeshArguments, results: Tensors) -> None:
         results[0].fill_(1)
         if len(a.vertices) > 0:
-            tree = TriangleTree([(a.vertices[0], a.faces)])
-            results[0].copy_(face_orientations(tree.data, tree.sizes, len(a.faces))[0])
+            results[0].copy_(face_weights(_built_tree(a).data, len(a.faces)))
 
     def formula(self, a: _MeshArguments, notes: Tensors) -> Tensors:
         return (first_mesh_orientation(a.vertices, a.faces.long()),)
@@ -199,10 +217,11 @@ _face_orientation = _FaceOrientation()
 
 
 def orientations(a: Any) -> tuple[Tensor, Tensor]:
-    """For formulas: each face's repaired orientation, and its mesh."""
+    """For the winding number's formula: each face's weight, and its mesh."""
     if a.tree is None:
-        return _face_orientation(a.vertices.detach(), a.faces)[0], torch.zeros_like(a.faces[:, 0])
-    return face_orientations(a.tree, a.sizes, a.faces.shape[0])
+        weights = _face_orientation(a.vertices.detach(), a.faces)[0]
+        return weights, torch.zeros_like(a.faces[:, 0])
+    return face_weights(a.tree, a.faces.shape[0]), face_meshes(a.tree, a.sizes, a.faces.shape[0])
 
 
 def as_items(vertices: Tensor) -> Tensor:

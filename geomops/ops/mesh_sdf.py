@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .._runtime import native
-from .._runtime.checks import INDEX_LIMIT, check_exact
+from .._runtime.checks import INDEX_LIMIT, check_exact, check_option
 from .._runtime.layout import contiguous, new_tensor
 from .._runtime.op import Op, Spec, Tensors
 from .._runtime.torch_private import may_be_differentiated
-from ..reference.mesh_sdf import Closest, MaxDistance, choose, distance_limits, formula
+from ..reference.mesh_sdf import SIGNS, Closest, MaxDistance, choose, distance_limits, formula, query_options
 from . import mesh_common as common
 
 # Fewer queries, in all or in each set, do not repay a sort on the GPU.
@@ -27,7 +27,7 @@ class _Arguments(NamedTuple):
     tree: Tensor | None
     sizes: list[int]
     geometry: Tensor | None
-    signed: bool
+    sign: str
     inside: float
     outside: float
     settles: bool  # Look for the nearest face itself, not only for the distance to it.
@@ -57,6 +57,7 @@ class _MeshSDF(Op[_Arguments]):
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
         common.check_queries(a, may_build=self.synchronises)
+        check_option("sign", a.sign, SIGNS)
         distance_limits((a.inside, a.outside), signed=True)
         shape, dtype = a.points.shape, a.points.dtype
         triples = [(shape, dtype)] * (len(self.outputs) - 1)
@@ -69,7 +70,7 @@ class _MeshSDF(Op[_Arguments]):
         if a.vertices.shape[0] == 0:
             return
         mesh, queries = common.mesh_inputs(a), contiguous(a.points, a.index)
-        options = a.signed, a.inside, a.outside, a.settles
+        options = SIGNS.index(a.sign), a.inside, a.outside, a.settles
         outputs = *self._padded(results[:-2]), *results[-2:]
         native.run_native("mesh_sdf", *mesh, *options, *queries, _room_to_sort(a), *outputs)
 
@@ -88,10 +89,8 @@ class _MeshSDF(Op[_Arguments]):
     def reference_notes(self, a: _Arguments) -> Tensors:
         face = torch.empty_like(a.points[..., 0], dtype=torch.int64)
         state = torch.empty_like(face, dtype=torch.uint8)
-        for sets, corners, orientation in common.sets_by_mesh(a):
-            face[sets], state[sets] = choose(
-                a.points[sets], corners, orientation, a.signed, a.inside, a.outside
-            )
+        for sets, corners, weighting in common.sets_by_mesh(a):
+            face[sets], state[sets] = choose(a.points[sets], corners, weighting, a.sign, a.inside, a.outside)
         return face, state
 
 
@@ -119,7 +118,7 @@ class _LatticeArguments(NamedTuple):
     tree: Tensor | None
     sizes: list[int]
     geometry: Tensor | None
-    signed: bool
+    sign: str
     inside: float
     outside: float
 
@@ -132,6 +131,7 @@ class _MeshSDFLattice(Op[_LatticeArguments]):
 
     def describe(self, a: _LatticeArguments) -> Sequence[Spec]:
         common.check_mesh(a, may_build=False)
+        check_option("sign", a.sign, SIGNS)
         distance_limits((a.inside, a.outside), signed=True)
         for name, axis in zip("xyz", a[:3], strict=True):
             check_exact(name, axis, a.vertices.dtype, "N")
@@ -142,7 +142,13 @@ class _MeshSDFLattice(Op[_LatticeArguments]):
         if len(a.vertices) > 0:
             mesh = common.mesh_inputs(a)
             native.run_native(
-                "mesh_sdf_lattice", *mesh, a.signed, a.inside, a.outside, *contiguous(*a[:3]), *results
+                "mesh_sdf_lattice",
+                *mesh,
+                SIGNS.index(a.sign),
+                a.inside,
+                a.outside,
+                *contiguous(*a[:3]),
+                *results,
             )
 
 
@@ -164,9 +170,15 @@ def find_closest(*arguments: Any) -> Closest:
 
 
 def mesh_sdf(
-    points: Tensor, vertices: Tensor, faces: Any, *, signed: bool = True, max_distance: MaxDistance = None
+    points: Tensor,
+    vertices: Tensor,
+    faces: Any,
+    *,
+    signed: bool = True,
+    sign: str = "solid",
+    max_distance: MaxDistance = None,
 ) -> Tensor:
-    """The distance from each point to the mesh, negative where the winding number exceeds ½ in size.
+    """The distance from each point to the mesh, negative inside.
 
     This builds a tree on every call. For more than one call, build a `MeshSDF`.
 
@@ -174,18 +186,27 @@ def mesh_sdf(
         points: (..., P, 3).
         vertices: (..., V, 3). The two batch shapes broadcast.
         faces: (F, 3).
+        signed: False skips the sign.
+        sign: "solid" is negative within what the mesh encloses, however its faces are wound or repeated.
+            "normal" is negative behind the nearest surface, as a floor or a room needs.
         max_distance: a number or (inside, outside). Larger distances are clamped, and have no gradient.
 
     Returns:
         (..., P), in at least float32.
     """
-    limits = distance_limits(max_distance, signed)
-    return find_distance(*common.unprepared_arguments(points, vertices, faces), bool(signed), *limits)
+    options = query_options(signed, sign, max_distance)
+    return find_distance(*common.unprepared_arguments(points, vertices, faces), *options)
 
 
 def closest_points(
-    points: Tensor, vertices: Tensor, faces: Any, *, signed: bool = True, max_distance: MaxDistance = None
+    points: Tensor,
+    vertices: Tensor,
+    faces: Any,
+    *,
+    signed: bool = True,
+    sign: str = "solid",
+    max_distance: MaxDistance = None,
 ) -> Closest:
     """`mesh_sdf` with the face, barycentric weights, closest point and unit gradient of each query."""
-    limits = distance_limits(max_distance, signed)
-    return find_closest(*common.unprepared_arguments(points, vertices, faces), bool(signed), *limits)
+    options = query_options(signed, sign, max_distance)
+    return find_closest(*common.unprepared_arguments(points, vertices, faces), *options)

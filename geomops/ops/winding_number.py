@@ -78,6 +78,7 @@ _bare_op, winding_op = _WindingNumber(), _PreparedWindingNumber()
 def winding_number(points: Tensor, vertices: Tensor, faces: Any) -> Tensor:
     """The solid angle of the repaired mesh at each point, over 4π: 1 inside a closed mesh and 0 outside.
 
-    The arguments are those of `mesh_sdf`. For more than one call, build a `MeshSDF`.
+    Every face counts, also those that `sign="solid"` leaves out. The arguments are those of `mesh_sdf`.
+    For more than one call, build a `MeshSDF`.
     """
     return _bare_op(*common.unprepared_arguments(points, vertices, faces))[0]

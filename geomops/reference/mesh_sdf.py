@@ -6,13 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.checks import accumulation_dtype, broadcast_batches
+from .._runtime.checks import accumulation_dtype, broadcast_batches, check_option
+from ..prepared.triangle_tree import TriangleTree, Weighting, weightings
 from . import winding_number as winding
 from .face_geometry import safe_inverse, safe_norm, unit_vectors
 
 # The bits of a query's state; see csrc/mesh_sdf/closest.h.
 INTERIOR, NEGATIVE, ON_SURFACE, AGAINST_NORMAL, UNDEFINED = 7, 8, 16, 32, 64
 PAIRS_AT_ONCE = 2**20
+SIGNS = ("none", "solid", "normal")  # As the ops take them.
 
 MaxDistance = float | tuple[float, float] | None
 
@@ -39,6 +41,28 @@ def distance_limits(max_distance: MaxDistance, signed: bool) -> tuple[float, flo
     if not (inside >= 0 and outside >= 0):
         raise ValueError(f"max_distance must not be negative, got {max_distance!r}")
     return inside, outside
+
+
+def query_options(signed: bool, sign: str, max_distance: MaxDistance) -> tuple[str, float, float]:
+    """One of SIGNS, and the limits inside and outside."""
+    check_option("sign", sign, SIGNS[1:])
+    return sign if signed else "none", *distance_limits(max_distance, signed)
+
+
+def _first_mesh_weighting(vertices: Tensor, faces: Tensor, sign: str) -> Weighting:
+    """The weights of a sign are prepared data: a solid's come from rays that the build casts."""
+    if sign == "none" or vertices.numel() == 0:
+        return Weighting(weights=torch.ones_like(faces[:, 0]), is_one_sided=False)
+    tree = TriangleTree([(vertices.detach().reshape(-1, *vertices.shape[-2:])[0], faces)], sign)
+    return weightings(tree.data, tree.sizes, len(faces))[0]
+
+
+def _inner_sign(corners: Tensor, weights: Tensor) -> Tensor:
+    """(..., 1): the sign of the volume, or 0 if the surface is too open to have one."""
+    a, b, c = (corners - corners[..., :1, :1, :]).unbind(-2)
+    areas = torch.linalg.cross(b - a, c - a) * weights.unsqueeze(-1)
+    volume, doubt = _dot(a, areas).sum(-1), areas.sum(-2).abs().amax(-1) * safe_norm(a).amax(-1)
+    return (volume.sign() * (volume.abs() > doubt)).unsqueeze(-1)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -91,7 +115,7 @@ def formula(
 
 
 def _nearest(points: Tensor, corners: Tensor) -> tuple[Tensor, Tensor]:
-    """Each point's nearest face, and the corner bits of the feature on it."""
+    """For each point and face: whether none is nearer, and the corner bits of the face's closest feature."""
     offsets = corners.unsqueeze(-4) - points[..., None, None, :]
     in_plane, along, normal = _candidates(offsets)
     starts, along = offsets.roll(-1, -2), along.clamp(0, 1)
@@ -101,10 +125,17 @@ def _nearest(points: Tensor, corners: Tensor) -> tuple[Tensor, Tensor]:
     interior = (in_plane >= -8 * torch.finfo(points.dtype).eps).all(-1) & (normal != 0).any(-1)
     distance = torch.where(interior, _dot(normal, offsets[..., 0, :]).abs(), distance)
     rounding = 8 * torch.finfo(points.dtype).eps * offsets.abs().flatten(-2).amax(-1)
-    face = (
-        (distance <= distance.amin(-1, keepdim=True) + rounding).byte().argmax(-1, keepdim=True)
-    )  # The lowest.
-    return face[..., 0], bits.masked_fill(interior, INTERIOR).gather(-1, face)[..., 0]
+    return distance <= distance.amin(-1, keepdim=True) + rounding, bits.masked_fill(interior, INTERIOR)
+
+
+def _pseudonormals(corners: Tensor, weights: Tensor, is_nearest: Tensor, bits: Tensor) -> Tensor:
+    """(..., P, 3): the normals of the nearest faces, each times the angle that it covers at the closest point."""
+    forward, backward = corners.roll(-1, -2) - corners, corners.roll(1, -2) - corners
+    normals = torch.linalg.cross(forward, backward)
+    angles = torch.atan2(safe_norm(normals), _dot(forward, backward)).unsqueeze(-3)
+    used = _used_corners(bits)
+    covered = torch.where(used.sum(-1) == 1, (angles * used).sum(-1), math.pi)
+    return (covered * is_nearest * weights) @ unit_vectors(normals[..., 0, :])
 
 
 def select_faces(corners: Tensor, face: Tensor) -> Tensor:
@@ -114,31 +145,38 @@ def select_faces(corners: Tensor, face: Tensor) -> Tensor:
 
 
 def choose(
-    points: Tensor, corners: Tensor, orientation: Tensor, signed: bool, inside: float, outside: float
+    points: Tensor, corners: Tensor, weighting: Weighting, sign: str, inside: float, outside: float
 ) -> tuple[Tensor, Tensor]:
     """The face and state of (..., P, 3) points, whose batch shape covers that of the (..., F, 3, 3) corners."""
     step = max(PAIRS_AT_ONCE // max(points.shape[:-2].numel() * corners.shape[-3], 1), 1)
     if points.shape[-2] > step:
-        parts = [
-            choose(part, corners, orientation, signed, inside, outside) for part in points.split(step, -2)
-        ]
+        parts = [choose(part, corners, weighting, sign, inside, outside) for part in points.split(step, -2)]
         return torch.cat([face for face, _ in parts], -1), torch.cat([state for _, state in parts], -1)
-    points, corners = points.detach(), corners.detach()
-    face, bits = _nearest(points, corners)
+    points, corners, weights = points.detach(), corners.detach(), weighting.weights
+    is_nearest, all_bits = _nearest(points, corners)
+    face = is_nearest.byte().argmax(-1)  # The lowest.
+    bits = all_bits.gather(-1, face.unsqueeze(-1))[..., 0]
     chosen, epsilon = select_faces(corners, face), torch.finfo(points.dtype).eps
     residual = points - formula(points, chosen, bits, inside, outside)[2]
     normal = _candidates(chosen - points.unsqueeze(-2))[2]
     distance, above = safe_norm(residual), _dot(residual, normal)
     on_surface = distance <= 8 * epsilon * (chosen - points.unsqueeze(-2)).abs().flatten(-2).amax(-1)
     negative, against = torch.zeros_like(on_surface), above < 0
-    if signed:
+    if sign == "normal":
+        is_behind = _dot(residual, _pseudonormals(corners, weights, is_nearest, all_bits)) < 0
+        is_inside = torch.where(on_surface, weights[face] < 0, is_behind)
+    elif sign == "solid":
         # On the surface, what matters is whether the normal points inside, judged just off the face's centre.
         center = chosen.mean(-2)
         size = 2 * center.abs().amax(-1) + 32 * (chosen - center.unsqueeze(-2)).abs().flatten(-2).amax(-1)
         probes = torch.where(
             on_surface.unsqueeze(-1), center + normal * (epsilon * size).unsqueeze(-1), points
         )
-        is_inside = winding.formula(probes, corners, orientation).abs() > 0.5
+        value = winding.formula(probes, corners, weights)
+        is_inside = value.abs() > 0.5
+        if weighting.is_one_sided:
+            is_inside &= value * _inner_sign(corners, weights) >= 0
+    if sign != "none":
         negative = torch.where(on_surface, torch.where(is_inside, above > 0, above < 0), is_inside)
         against = torch.where(on_surface, is_inside, against != negative)
     clamped = distance > torch.full_like(distance, outside).masked_fill(negative, inside)
@@ -148,20 +186,34 @@ def choose(
 
 
 def closest_points(
-    points: Tensor, vertices: Tensor, faces: Tensor, *, signed: bool = True, max_distance: MaxDistance = None
+    points: Tensor,
+    vertices: Tensor,
+    faces: Tensor,
+    *,
+    signed: bool = True,
+    sign: str = "solid",
+    max_distance: MaxDistance = None,
 ) -> Closest:
     """`geomops.closest_points` in plain PyTorch."""
     vertices = vertices.to(accumulation_dtype(vertices.dtype))
     batch = broadcast_batches(points=points.shape[:-2], vertices=vertices.shape[:-2])
     points, corners = points.to(vertices.dtype).expand(*batch, -1, 3), vertices[..., faces, :]
-    limits = distance_limits(max_distance, signed)
-    face, state = choose(points, corners, winding.first_mesh_orientation(vertices, faces), signed, *limits)
+    sign, *limits = query_options(signed, sign, max_distance)
+    face, state = choose(points, corners, _first_mesh_weighting(vertices, faces, sign), sign, *limits)
     distance, *rest = formula(points, select_faces(corners, face), state, *limits)
     return Closest(distance, face, *rest)
 
 
 def mesh_sdf(
-    points: Tensor, vertices: Tensor, faces: Tensor, *, signed: bool = True, max_distance: MaxDistance = None
+    points: Tensor,
+    vertices: Tensor,
+    faces: Tensor,
+    *,
+    signed: bool = True,
+    sign: str = "solid",
+    max_distance: MaxDistance = None,
 ) -> Tensor:
     """`geomops.mesh_sdf` in plain PyTorch."""
-    return closest_points(points, vertices, faces, signed=signed, max_distance=max_distance).distance
+    return closest_points(
+        points, vertices, faces, signed=signed, sign=sign, max_distance=max_distance
+    ).distance

@@ -82,6 +82,7 @@ def cast(packed, **options):
 CASES = [
     query("mesh_sdf", "mesh_sdf", "batched", (1,), main=True),
     query("mesh_sdf", "mesh_sdf", "clamped", None, shared=True, max_distance=(0.5, 0.2)),
+    query("mesh_sdf", "mesh_sdf", "normal", (1,), sign="normal"),
     query("mesh_closest", "closest_points", "batched", (1, 0, 1, 0), main=True),
     query("mesh_closest", "closest_points", "unsigned", None, shared=True, signed=False, max_distance=0.6),
     query("winding_number", "winding_number", "shared", (0,), shared=True, main=True),
