@@ -1,5 +1,7 @@
 """The functions that have kernels, again in plain PyTorch. These are the specification."""
 
+from .cast_rays import cast_rays
+from .clouds import chamfer_distance, farthest_points, nearest_points
 from .face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
 from .gaussian_field import gaussian_field
 from .grid_sdf import grid_sdf
@@ -7,9 +9,11 @@ from .heatmap_divergence import heatmap_divergence
 from .heatmap_moments import heatmap_moments
 from .kinematics import axis_angle_to_matrix, kinematic_chain
 from .laplacian import laplacian, laplacian_loss
+from .laplacian_solver import laplacian_solve
 from .marching_cubes import marching_cubes
 from .mesh_losses import edge_length_loss, normal_consistency_loss
 from .mesh_sdf import closest_points, mesh_sdf
+from .sample_features import sample_features
 from .skin import skin
 from .soft_argmax import soft_argmax
 from .sparse_product import sparse_product
@@ -18,10 +22,13 @@ from .winding_number import winding_number
 
 __all__ = [
     "axis_angle_to_matrix",
+    "cast_rays",
+    "chamfer_distance",
     "closest_points",
     "edge_length_loss",
     "face_areas",
     "face_normals",
+    "farthest_points",
     "gaussian_field",
     "grid_sdf",
     "heatmap_divergence",
@@ -29,9 +36,12 @@ __all__ = [
     "kinematic_chain",
     "laplacian",
     "laplacian_loss",
+    "laplacian_solve",
     "marching_cubes",
     "mesh_sdf",
+    "nearest_points",
     "normal_consistency_loss",
+    "sample_features",
     "skin",
     "soft_argmax",
     "sparse_product",
