@@ -201,6 +201,24 @@ def test_a_stray_face_far_away_changes_nothing_near(backend):
     assert_close(distances(backend, mesh, points), box_distance(points), 1e-6)
 
 
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_the_inside_does_not_depend_on_the_unit(scale):
+    (vertices, faces), points = MESSY["mixed furniture"](), 0.6 * torch.randn(3000, 3)
+    unit = 2.0 ** round(math.log2(scale))
+    assert_close(
+        MeshSDF(vertices * unit, faces)(points * unit) / unit, MeshSDF(vertices, faces)(points), 1e-6
+    )
+
+
+@pytest.mark.parametrize("sign", ["solid", "normal"])
+def test_tangles_of_random_faces_keep_their_distances(device_backend, sign):
+    for count in 1, 2, 5, 40, 300:
+        vertices, faces = torch.randint(3, (12, 3)).float(), torch.randint(12, (count, 3))
+        points = 3 * torch.rand(40, 3)
+        found = distances(device_backend, (vertices, faces), points, sign=sign)
+        assert_close(found.abs(), reference.mesh_sdf(points.double(), vertices.double(), faces, signed=False))
+
+
 def test_a_floor_and_a_room_by_their_normals(backend):
     points = 3 * torch.rand(500, 3) - 1
     assert is_inside(backend, sheet(2, 2), points, sign="normal") == (points[:, 2] < 0).tolist()

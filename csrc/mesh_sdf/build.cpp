@@ -53,11 +53,10 @@ std::vector<int32_t> with_repeats(const std::vector<int32_t>& order, const std::
 
 // Fills `data` as Structure describes, and `counts` with the leaves, nodes, blocks, pairs, depth and open
 // edges.
-void write_tree(const Repair& repair, const std::vector<int32_t>& order, const Solid& solid, int32_t* data,
-                int64_t* counts) {
+void write_tree(const Repair& repair, const std::vector<int32_t>& order, const Solid& solid,
+                const Boundary& boundary, int32_t* data, int64_t* counts) {
   const Weights& weights = solid.weights;
-  const std::vector<int32_t> welded = repair.boundary(weights),
-                             open = repair.seams.empty() ? welded : repair.unwelded_boundary(weights);
+  const auto& [welded, open] = boundary;
   Mesh mesh{};
   mesh.faces = order.size(), mesh.welded_edges = welded.size() / 2, mesh.open_edges = open.size() / 2;
   mesh.seams = repair.seams.size() / 2, mesh.is_one_sided = solid.is_one_sided;
@@ -89,17 +88,26 @@ int build_triangle_tree(const Tensor& vertices, const Tensor& faces, Purpose pur
     if (repeats[face].first == face) distinct.push_back(face);
   }
   std::optional<Repair> repair;
-  const std::vector<int32_t> order = sorted_faces(mesh, distinct, [&] { repair.emplace(mesh, repeats); });
+  Weights merged;
+  bool merges = false;
+  Boundary boundary;
+  std::vector<Part> doubtful;
+  const std::vector<int32_t> order = sorted_faces(mesh, distinct, [&] {
+    repair.emplace(mesh, repeats);
+    merges = merge_repeats(repeats, repair->orientation(), merged);
+    boundary = repair->boundary(merged);
+    if (purpose == Purpose::kSolid) doubtful = doubtful_parts(mesh, *repair, boundary.welded.empty());
+  });
   const auto write = [&](int row, const std::vector<int32_t>& slots, const Solid& solid) {
-    write_tree(*repair, slots, solid, data.item<int32_t>(row, 1), counts.item<int64_t>(row, 1));
+    write_tree(*repair, slots, solid, solid.weights == merged ? boundary : repair->boundary(solid.weights),
+               data.item<int32_t>(row, 1), counts.item<int64_t>(row, 1));
   };
 
-  Weights merged;
-  const bool merges = merge_repeats(repeats, repair->orientation(), merged);
   merges ? write(0, order, {merged}) : write(0, with_repeats(order, repeats), {repair->orientation()});
   if (purpose == Purpose::kWinding) return 1;
-  const Solid solid =
-      purpose == Purpose::kSolid ? find_solid(mesh, *repair, merged, order) : Solid{repair->sides()};
+  const Solid solid = purpose == Purpose::kSolid ? find_solid(mesh, *repair, merged, boundary.welded.empty(),
+                                                              std::move(doubtful), order)
+                                                 : Solid{repair->sides()};
   if (merges && solid.weights == merged && !solid.is_one_sided) return 1;
   write(1, order, solid);
   return 2;

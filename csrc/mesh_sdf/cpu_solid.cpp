@@ -1,6 +1,5 @@
 // A patch that encloses space gets one weight throughout, so that it stays right when it deforms. Any other
 // face counts only if it can be seen from outside on one side and hardly on the other.
-#include "mesh_sdf/parts.h"
 #include "mesh_sdf/solid.h"
 #include "mesh_sdf/survey.h"
 
@@ -64,20 +63,29 @@ class SolidFinder {
   // Whether the fitted weights, which leave no boundary, already make a solid: they neither cancel, nor wind
   // both ways.
   bool is_sound() const {
-    constexpr int kStride = 8;
-    std::vector<double> cancelled(order_.size()), positive(order_.size()), negative(order_.size());
-    parallel_for(order_.size(), 200, [&](int64_t slot) {
+    // Any part that faces the other way is checked throughout, since only a corner of it may stick out.
+    const size_t stride = 1 + order_.size() / 1024;
+    std::vector<Probe> probes;
+    std::vector<double> areas;
+    for (size_t slot = 0, next = 0; slot < order_.size(); ++slot) {
       const int32_t face = order_[slot], patch = patches_.of_face[face];
-      if (patch < 0 || (slot % kStride && !(parts_[patch].is_closed && signs_[patch] != signs_[largest_])))
-        return;
-      const int front = survey_.crossings({face, 0, 0, 1}), back = survey_.crossings({face, 0, 0, -1});
-      const double area = norm(mesh_.normal(face)) * (slot % kStride ? 1 : kStride);
-      (front + back > 0 ? positive : front + back < 0 ? negative : cancelled)[slot] = area;
+      const bool is_contrary = patch >= 0 && parts_[patch].is_closed && signs_[patch] != signs_[largest_];
+      const bool is_sampled = slot == next;
+      next += is_sampled * stride;
+      if (patch < 0 || !(is_contrary || is_sampled)) continue;
+      probes.push_back({face, 0, 0, 1}),
+          areas.push_back(norm(mesh_.normal(face)) / 2 * (is_contrary ? 1 : stride));
+    }
+    std::vector<int> windings(probes.size());
+    parallel_for(probes.size(), 1000, [&](int64_t i) {
+      windings[i] = survey_.crossings(probes[i]) + survey_.crossings({probes[i].face, 0, 0, -1});
     });
-    const auto total = [](const std::vector<double>& areas) {
-      return std::accumulate(areas.begin(), areas.end(), 0.0);
-    };
-    return total(cancelled) <= 0.01 * area_ && std::min(total(positive), total(negative)) == 0;
+    double cancelled = 0;
+    bool any_positive = false, any_negative = false;
+    for (size_t i = 0; i < probes.size(); ++i)
+      cancelled += (windings[i] == 0) * areas[i], any_positive |= windings[i] > 0,
+          any_negative |= windings[i] < 0;
+    return cancelled <= 0.005 * area_ && !(any_positive && any_negative);
   }
 
   Solid find(const Weights& repaired, bool is_closed) {
@@ -222,7 +230,7 @@ class SolidFinder {
 
   // Taking a void's walls out of the winding number fills it, and changes nothing elsewhere.
   void remove_walls_of_voids(const std::vector<int8_t>& faces_void) {
-    constexpr double kLeastLit = 0.1, kLeastBuried = 0.75;
+    constexpr double kLeastLit = 0.1, kLeastBuried = 0.9;
     Regions regions = regions_of([&](int32_t patch) { return faces_void[patch]; });
     std::vector<Probe> probes;
     for (Region& region : regions.all) {
@@ -314,7 +322,7 @@ class SolidFinder {
   const Patches& patches_;
   const std::vector<int32_t>& order_;
   const std::vector<Part> parts_;
-  Survey survey_;
+  FaceSurvey survey_;
   std::vector<int8_t>
       signs_;             // Of each patch that encloses space, relative to its orientation. 0 for the others.
   Weights face_factors_;  // What each face's own view makes of its patch's sign, or of its orientation.
@@ -324,19 +332,10 @@ class SolidFinder {
 
 }  // namespace
 
-Solid find_solid(const HostMesh& mesh, const Repair& repair, const Weights& repaired,
-                 const std::vector<int32_t>& order) {
-  const bool is_closed = repair.boundary(repaired).empty(),
-             is_lone = repair.patches().first_faces.size() <= 1;
-  if (is_closed && is_lone && !repair.has_copies) return {repaired};
-  std::vector<Part> parts = measure_parts(mesh, repair);
-  const auto is_plain = [&](const Part& part) {
-    return part.encloses() && (is_lone || part.is_closed) && part.outward() == parts[0].outward();
-  };
-  if (parts.empty() || (!repair.has_copies && std::all_of(parts.begin(), parts.end(), is_plain)))
-    return {repaired};
-
-  Solid solid = SolidFinder(mesh, repair, std::move(parts), order).find(repaired, is_closed);
+Solid find_solid(const HostMesh& mesh, const Repair& repair, const Weights& repaired, bool is_closed,
+                 std::vector<Part> doubtful, const std::vector<int32_t>& order) {
+  if (doubtful.empty()) return {repaired};
+  Solid solid = SolidFinder(mesh, repair, std::move(doubtful), order).find(repaired, is_closed);
   Weights& weights = solid.weights;
   // The overall sign is free, so the weights keep to the repaired ones where they can.
   int64_t agreement = 0;

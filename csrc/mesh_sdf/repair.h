@@ -150,6 +150,11 @@ class Patches {
   std::vector<int32_t> across_;  // Twice the face, plus 1 if the two disagree.
 };
 
+// The two ends of each edge, with the seams closed and with them open.
+struct Boundary {
+  std::vector<int32_t> welded, open;
+};
+
 class Repair {
   const HostMesh mesh_;
   std::vector<int32_t> welded_;
@@ -191,10 +196,10 @@ class Repair {
   }
 
   bool is_collapsed(int64_t face) const { return repeats_a_vertex(&welded_[3 * face]); }
-  std::vector<int32_t> boundary(const Weights& weights) const { return edges_.boundary(weights); }
-  // For a mesh that has seams.
-  std::vector<int32_t> unwelded_boundary(const Weights& weights) const {
-    return unwelded_edges_->boundary(weights);
+
+  Boundary boundary(const Weights& weights) const {
+    const std::vector<int32_t> welded = edges_.boundary(weights);
+    return {welded, seams.empty() ? welded : unwelded_edges_->boundary(weights)};
   }
 
  private:

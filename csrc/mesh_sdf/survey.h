@@ -22,10 +22,10 @@ struct Sight {
   int32_t side;  // Of that face, as in Probe.
 };
 
-class Survey {
+class FaceSurvey {
  public:
   // `order` lists the faces of the tree's slots.
-  Survey(const HostMesh& mesh, const std::vector<int32_t>& order)
+  FaceSurvey(const HostMesh& mesh, const std::vector<int32_t>& order)
       : record_(record_for(order.size())),
         slots_(order),
         points_(3 * mesh.vertex_count),

@@ -84,6 +84,7 @@ class MeshSDF:
         follows: bool = False,
     ) -> None:
         self.signed, self.max_distance = signed, max_distance
+        tree = _beside(tree, parts[0])
         self._given, self._tree, self._packed = parts, tree, packed
         # The module that holds the vertices, their names in it, and whether no update has replaced them.
         self._owner: Callable[[], torch.nn.Module | None] | None = None
@@ -92,7 +93,6 @@ class MeshSDF:
         if tree.winding_data is not None:
             self._for_winding = FittedTree(tree.faces, tree.winding_data, tree.winding_sizes)
         self._single_meshes: dict[int, tuple[slice, FittedTree]] = {}
-        self._for_winding.move(parts[0].device)
         self._for_distances.refresh(parts)
 
     @property
@@ -297,6 +297,7 @@ class MeshSDF:
         moved = [part.to(destination(part.device)) for part in parts]
         if any(new is not old for new, old in zip(moved, parts, strict=True)):
             return self._with(moved)
+        self._tree = _beside(self._tree, parts[0])
         for tree in self._for_distances, self._for_winding:
             tree.move(parts[0].device)
         if parts[0].is_cuda:  # On CPU, vertices that are still to be loaded would raise.
@@ -318,6 +319,7 @@ class MeshSDF:
 
     def __getstate__(self) -> dict[str, Any]:
         parts = [x if isinstance(x, torch.nn.Parameter) else x.detach() for x in self._parts]
+        self._tree = _beside(self._tree, parts[0])
         options = {"packed": self._packed, "signed": self.signed, "max_distance": self.max_distance}
         link = {"names": self._names, "follows": self._follows}
         return {"version": PICKLE_VERSION, "parts": parts, "tree": self._tree, **options, **link}
@@ -326,6 +328,10 @@ class MeshSDF:
         fields = dict(state)
         check_version("MeshSDF", fields.pop("version"), PICKLE_VERSION)
         self._start(**fields)
+
+
+def _beside(tree: TriangleTree, vertices: Tensor) -> TriangleTree:
+    return tree if tree.faces.device == vertices.device or vertices.is_meta else tree.to(vertices.device)
 
 
 def _attribute(module: Any, dotted_name: str, last_known: Tensor) -> Tensor:

@@ -32,11 +32,27 @@ def query(op, function, variant, powers, shared=False, main=False, **options):
     )
 
 
+def with_vertices(sdf, vertices, query, packed=False):
+    """Puts the old vertices back afterwards, since a compiled transform may not leave its tensors behind."""
+    before = sdf.vertices
+    if packed:  # The first mesh is the cube.
+        result = query(sdf.update([before[:8].to(vertices), vertices]))
+    else:
+        result = query(sdf.update(vertices))
+    sdf.update(before)
+    return result
+
+
+def beside_the_cube():
+    pack = geomops.MeshSDF.pack([cube(VERTICES.dtype), (VERTICES, FACES)])
+    return pack.update(pack.vertices)
+
+
 def after_update(op, function, method, kernels):
     def call(api, sdf, points, vertices):
         if api is geomops.reference:
             return getattr(api, function)(points, vertices, FACES)
-        return getattr(sdf.update(vertices), method)(points)
+        return with_vertices(sdf, vertices, lambda field: getattr(field, method)(points))
 
     return Case(
         op,
@@ -50,15 +66,10 @@ def after_update(op, function, method, kernels):
     )
 
 
-def beside_the_cube(pack, vertices):
-    """Updates the second mesh. The cube's own vertices are on the device already."""
-    return pack.update([pack.vertices[:8].detach().to(vertices), vertices])
-
-
 def from_pack(api, sdf, points, vertices):
     if api is geomops.reference:
         return api.mesh_sdf(points, vertices, FACES)
-    return beside_the_cube(sdf, vertices)(points, mesh_index=1)
+    return with_vertices(sdf, vertices, lambda pack: pack(points, mesh_index=1), packed=True)
 
 
 def rays(shared):
@@ -70,10 +81,11 @@ def cast(packed, **options):
     def call(api, sdf, origins, directions, vertices):
         if api is geomops.reference:
             hits = api.cast_rays(origins, directions, vertices, FACES, **options)
-        elif packed:
-            hits = beside_the_cube(sdf, vertices).cast_rays(origins, directions, mesh_index=1, **options)
         else:
-            hits = sdf.update(vertices).cast_rays(origins, directions, **options)
+            chosen = {**options, "mesh_index": 1 if packed else None}
+            hits = with_vertices(
+                sdf, vertices, lambda field: field.cast_rays(origins, directions, **chosen), packed
+            )
         return hits.distance.masked_fill(hits.distance.isinf(), 0), hits.barycentric
 
     return call
@@ -91,7 +103,7 @@ CASES = [
         "packed",
         inputs(shared=True),
         from_pack,
-        lambda: geomops.MeshSDF.pack([cube(VERTICES.dtype), (VERTICES, FACES)]),
+        beside_the_cube,
         kernels=DISTANCE,
         batched=1,
         cuda_module=True,
@@ -114,7 +126,7 @@ CASES = [
         "packed",
         rays(shared=True),
         cast(packed=True, max_distance=0.8),
-        lambda: geomops.MeshSDF.pack([cube(VERTICES.dtype), (VERTICES, FACES)]),
+        beside_the_cube,
         batched=2,
         cuda_module=True,
     ),
