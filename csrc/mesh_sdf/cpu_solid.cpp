@@ -210,7 +210,7 @@ class SolidFinder {
       }
     }
     const std::vector<Sight> sights = survey_.look(probes, true);
-    std::vector<int8_t> faces_void(parts_.size());
+    std::vector<int8_t> faces_void(parts_.size()), is_unseen(parts_.size());
     const Sight* own = sights.data();
     for (int32_t patch : tested) {
       int lit = 0, in_voids = 0;
@@ -223,7 +223,13 @@ class SolidFinder {
       }
       // A body's mouth is a small void too, and a part that was modelled with care may well be made to move.
       const int excused = parts_[patch].is_double_sided() ? 0 : places_on(patch) / 10;
-      faces_void[patch] = lit > 0 && in_voids > excused;
+      faces_void[patch] = lit > 0 && in_voids > excused, is_unseen[patch] = lit == 0;
+    }
+    // A void fills only if all its walls go, and the samples miss those that have a small share in it.
+    if (std::count(faces_void.begin(), faces_void.end(), 1) == 0) return faces_void;
+    for (const Region& region : parts.all) {
+      const int32_t patch = patch_of(parts, region);
+      faces_void[patch] |= parts_[patch].is_double_sided() && !is_lining[patch] && !is_unseen[patch];
     }
     return faces_void;
   }
