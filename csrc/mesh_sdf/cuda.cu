@@ -39,7 +39,7 @@ void search_packets(const Forest<T> forest, const Packets packets, const QueryOp
 template <class T, class Packets>
 void finish_packets(const Forest<T> forest, const Packets packets, const QueryOptions<T> options,
                     const Results<T> results) {
-  warp::launch<20 / sizeof(T)>(
+  warp::launch<16 / sizeof(T)>(
       packets.count(), GEOMOPS_BODY(int64_t i) {
         const warp::Packet<T> packet = packets[i];
         const unsigned defined = forest.is_usable(packet.tree) ? packet.finite_lanes() : 0;
@@ -115,7 +115,7 @@ void winding_numbers(const Tensor& vertices, const Tensor& faces, const Tensor& 
   const Queries<T> queries(points, index, forest.trees());
   const warp::PointPackets<T> packets(queries, warp::packet_size_for(queries.count()));
   T* values = out.data<T>();
-  warp::launch<32 / sizeof(T)>(
+  warp::launch<24 / sizeof(T)>(
       packets.count(), GEOMOPS_BODY(int64_t i) {
         const warp::Packet<T> packet = packets[i];
         auto found = warp::per_lane([](int) { return kNaN<T>; });
