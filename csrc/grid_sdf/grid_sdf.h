@@ -15,6 +15,7 @@ struct Volumes {
   const int64_t* index;
   int64_t sets, per_set, items, nodes = 1, size[3] = {1, 1, 1}, stride[3] = {};
   T lower[3] = {}, upper[3] = {}, inverse_spacing[3] = {};
+  T last_cell[3] = {}, last_window[3] = {};  // The first nodes of the last 2, and of the last 4.
   bool adds_distance = true;
 
   Volumes(const Tensor& point_tensor, const Tensor& index_tensor, const Tensor& value_tensor,
@@ -27,6 +28,8 @@ struct Volumes {
         items(value_tensor.items(low.count)) {
     for (int axis = low.count - 1; axis >= 0; --axis) {
       stride[axis] = nodes, nodes *= size[axis] = value_tensor.size(axis - low.count);
+      last_cell[axis] = std::max<int64_t>(size[axis] - 2, 0),
+      last_window[axis] = std::max<int64_t>(size[axis] - 4, 0);
       lower[axis] = low[axis], upper[axis] = high[axis];
       inverse_spacing[axis] = size[axis] > 1 ? (size[axis] - 1) / (high[axis] - low[axis]) : 0;
     }
@@ -61,12 +64,12 @@ struct Stencil : Weights<V, Axes, Taps, Second> {
       outside[axis] = number<Second>(beyond, beyond == 0 ? V{} : direction[axis]), square += beyond * beyond;
       const V position =
           vmax((inside - grid.lower[axis]) * grid.inverse_spacing[axis], V{});  // NaN becomes 0.
-      const V last = splat<V>(vmax<int64_t>(grid.size[axis] - 2, 0)), cell = vfloor(vmin(position, last));
+      const V last = splat<V>(grid.last_cell[axis]), cell = vfloor(vmin(position, last));
       const V rate = beyond == 0 ? splat<V>(grid.inverse_spacing[axis]) : V{};
       this->set_axis(axis, position - cell, rate, direction[axis], T(-0.5));
       V start = cell;
       if constexpr (Taps == 4) {
-        start = vmin(vmax(cell - 1, V{}), splat<V>(vmax<int64_t>(grid.size[axis] - 4, 0)));
+        start = vmin(vmax(cell - 1, V{}), splat<V>(grid.last_window[axis]));
         fold_borders(weight[axis], cell, last, start);
         fold_borders(slope[axis], cell, last, start);
       }

@@ -5,8 +5,10 @@
 
 namespace geomops {
 
-// The offset of a tap that zero padding leaves out. A node's offset is negative if any of its taps has this.
-constexpr int64_t kNoNode = -(int64_t{1} << 60);
+// A tap that zero padding leaves out has the negative of this offset, so that its nodes' offsets are
+// negative.
+template <class Integer>
+constexpr Integer kOffsetLimit = Integer{1} << (8 * sizeof(Integer) - 3);
 
 // Axes are in the maps' order. The maps and the gradient by them have the same strides.
 template <class T>
@@ -60,15 +62,16 @@ struct FeatureMaps {
 };
 
 // The nodes around each lane's point, and their weights.
-template <class V, int Axes, int Taps, bool Second>
+template <class V, int Axes, int Taps, bool Second, class Offset = Offsets<V>>
 struct FeatureStencil : Weights<V, Axes, Taps, Second> {
   using T = Lane<V>;
+  using Integer = Lane<Offset>;
 
-  Offsets<V> offsets[Axes][Taps];
+  Offset offsets[Axes][Taps];
 
   // The point and the direction are ordered x, y, z.
   GEOMOPS_INLINE FeatureStencil(const FeatureMaps<T>& maps, const V (&point)[3], const V (&direction)[3],
-                                Offsets<V> item_offset) {
+                                Offset item_offset) {
     // Linear border padding clamps the point. Any other pads the taps, and is constant three nodes out.
     const T margin = Taps == 2 && !maps.zeros ? 0 : 3;
     GEOMOPS_EACH_TAP
@@ -85,16 +88,17 @@ struct FeatureStencil : Weights<V, Axes, Taps, Second> {
       for (int tap = 0; tap < Taps; ++tap) {
         const V node = cell + T(tap + 1 - Taps / 2), inside = vclamp(node, V{}, last), none = splat<V>(-1);
         const V padded = maps.zeros ? node == inside ? inside : none : inside;
-        const Offsets<V> at = as_offsets(free == free ? padded : none);
+        const Offset at = as_offsets(free == free ? padded : none);
         // GCC would compare a vector wider than a register lane by lane, so this masks by the sign instead.
-        offsets[axis][tap] = at * maps.stride[axis] + (at >> 63 & kNoNode);
+        const Offset absent = at >> (8 * sizeof(Integer) - 1);
+        offsets[axis][tap] = (at * Integer(maps.stride[axis]) & ~absent) - (absent & kOffsetLimit<Integer>);
         if (axis == 0) offsets[axis][tap] += item_offset;
       }
     }
   }
 
-  GEOMOPS_INLINE Offsets<V> offset(int plane, int row, int column) const {
-    const Offsets<V> in_plane = offsets[Axes - 2][row] + offsets[Axes - 1][column];
+  GEOMOPS_INLINE Offset offset(int plane, int row, int column) const {
+    const Offset in_plane = offsets[Axes - 2][row] + offsets[Axes - 1][column];
     if constexpr (Axes == 3) return pick(offsets[0], plane) + in_plane;
     return in_plane;
   }
