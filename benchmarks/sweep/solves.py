@@ -26,3 +26,40 @@ def _(scale):
 
     solver, b = geomops.LaplacianSolver(topology, STRENGTH), scale.batch_of(mesh, 1, 3, 8)
     return Pair(solver, plain, [b], peer="SciPy", differentiable=False, compiles=False)
+
+
+@row("LaplacianEditor")
+def _(scale):
+    """The same solve by SciPy, with the handles' rows replaced by those of the identity."""
+    from scipy import sparse
+
+    mesh = scale.mesh()
+    rest, topology = mesh.vertices.double(), geomops.Topology(mesh.faces)
+    handles = torch.arange(0, len(rest), scale.pick(4, 7, 7))
+    matrix = geomops.LaplacianMatrix(
+        topology, weights="cotangent", normalize=None, vertices=rest
+    ).to_sparse_csr()
+    laplacian = sparse.csr_array(
+        tuple(x.numpy() for x in (matrix.values(), matrix.col_indices(), matrix.crow_indices()))
+    )
+    areas, held = (
+        geomops.vertex_areas(rest, topology),
+        torch.zeros(len(rest)).double().index_fill(0, handles, 1),
+    )
+    energy = laplacian @ sparse.diags_array((areas.mean() / areas).numpy()) @ laplacian
+    factors = sparse.linalg.splu(
+        (sparse.diags_array(1 - held.numpy()) @ energy + sparse.diags_array(held.numpy())).tocsc()
+    )
+
+    def plain(positions):
+        moves = rest.new_zeros(len(rest), len(positions), 3)
+        moves[handles] = (positions - rest[handles]).movedim(1, 0)
+        return rest + torch.from_numpy(factors.solve(moves.flatten(1).numpy())).reshape(moves.shape).movedim(
+            0, 1
+        )
+
+    editor, positions = (
+        geomops.LaplacianEditor(rest, topology, handles),
+        scale.batch_of(mesh, 1, 3, 8)[:, handles],
+    )
+    return Pair(editor, plain, [positions], peer="SciPy", differentiable=False, compiles=False)
