@@ -84,7 +84,8 @@ def test_against_a_direct_solve(backend, mesh, weights):
         found = solver(b.to(backend.device))
         assert_close(found.unbind(), expected, 1e-4)
         assert torch.equal(found[:, fixed].cpu(), b[:, fixed])
-        assert_close(solver.inverse(expected.to(backend.device)), b, 1e-6)
+        if len(vertices) < 100 or not backend.is_rehearsal:  # Triton's interpreter is slow.
+            assert_close(solver.inverse(expected.to(backend.device)), b, 1e-6)
 
 
 @pytest.mark.parametrize("name", ["koala.obj", "makehuman_body.obj", "fixed_top.ply", "cycloidal.ply"])
@@ -176,6 +177,7 @@ VERTICES, FACES = cube()
         (lambda: LaplacianSolver(FACES, 1).inverse(VERTICES.long()), "x must be float32"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_errors_name_the_cause(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()

@@ -28,13 +28,6 @@ def cholespy_solver(count, places, entries):
     return solve
 
 
-def torus(side):
-    """One part, whose separators are as long as those of a real mesh of its size."""
-    corners = torch.arange(side * side).view(side, side)
-    quads = torch.stack([corners.roll(shift, (0, 1)) for shift in ((0, 0), (1, 0), (1, 1), (0, 1))], dim=-1)
-    return quads[..., [0, 1, 2, 0, 2, 3]].view(-1, 3)
-
-
 def solves(setting, faces, meshes):
     topology = geomops.Topology(faces).to(setting.device)
     count, solver = topology.num_vertices, geomops.LaplacianSolver(topology, STRENGTH)
@@ -62,15 +55,22 @@ def building(setting, faces):
 
 
 def works(setting):
-    def work(name, target, setup, source="generated"):
-        return Work("LaplacianSolver", name, ("cholespy",), {FORWARD: target}, setup, source)
+    def work(name, target, mesh, setup):
+        return Work("LaplacianSolver", name, ("cholespy",), {FORWARD: target}, setup, mesh.name)
 
-    mesh, side = setting.mesh_near(50_000), setting.size(707, 9)
-    size = f"{len(mesh.vertices):,} vertices"
-    yield work(f"{size}, 3 columns", 2, lambda: solves(setting, mesh.faces, 1), mesh.name)
-    yield work(f"{size}, 96 columns", 8, lambda: solves(setting, mesh.faces, 32), mesh.name)
-    yield work("484 vertices, 3 columns", 1, lambda: solves(setting, torus(22), 1))
+    def size(mesh):
+        return f"{len(mesh.vertices):,} vertices"
+
+    small, mesh = setting.mesh_near(500), setting.mesh_near(50_000)
+    yield work(f"{size(mesh)}, 3 columns", 2, mesh, lambda: solves(setting, mesh.faces, 1))
+    yield work(f"{size(mesh)}, 96 columns", 8, mesh, lambda: solves(setting, mesh.faces, 32))
+    yield work(f"small, {size(small)}, 3 columns", 1, small, lambda: solves(setting, small.faces, 1))
+    # Copies, because the peer takes minutes to factor one part of this size.
+    yield work(
+        "500,000 vertices in copies, 3 columns",
+        1,
+        mesh,
+        lambda: solves(setting, setting.mesh_of(500_000).faces, 1),
+    )
     if setting.device == "cpu":
-        # Factoring takes the CPU seconds, whichever device then solves.
-        yield work(f"{size}, built and solved once", 1.5, lambda: building(setting, mesh.faces), mesh.name)
-        yield work(f"{side**2:,} vertices, 3 columns", 1, lambda: solves(setting, torus(side), 1))
+        yield work(f"{size(mesh)}, built and solved once", 1.5, mesh, lambda: building(setting, mesh.faces))
