@@ -16,14 +16,18 @@ struct Tile {
     V parts[Vectors];
   };
 
-  // Adds to output(i), for each i below `outputs`, the sum over k of matrix(i, k) · input(k).
+  // Adds to output(i), for each i below `outputs`, the sum over k of matrix(i, k) · input(k). Fronts are too
+  // short for the processor's own prefetch, so it fetches as many values as it reads, from `ahead` and in
+  // that `direction`.
   template <class Matrix, class Input, class Output>
-  static GEOMOPS_INLINE void add_product(int outputs, int terms, Matrix matrix, Input input, Output output) {
+  static GEOMOPS_INLINE void add_product(int outputs, int terms, Matrix matrix, Input input, Output output,
+                                         const T* ahead, int direction) {
     for (int first = 0; first < outputs; first += kOutputs) {
       with_constant<1, kOutputs>(outputs - first, [&](auto count) GEOMOPS_LAMBDA {
         V sums[count * Vectors] = {};
         for (int64_t k = 0; k < terms; ++k) {
           const Row& term = input(k);
+          __builtin_prefetch(ahead += direction * count);
           unroll<count * Vectors>([&](auto n) GEOMOPS_LAMBDA {
             sums[n] += matrix(int64_t{first} + n / Vectors, k) * term.parts[n % Vectors];
           });
@@ -44,7 +48,8 @@ struct Tile {
           front.height, front.width,
           [&](int64_t i, int64_t k) GEOMOPS_LAMBDA { return front.values[i * front.width + k]; },
           [&](int64_t k) GEOMOPS_LAMBDA -> Row& { return own[k]; },
-          [&](int i) GEOMOPS_LAMBDA -> Row& { return work[rows[i]]; });
+          [&](int i) GEOMOPS_LAMBDA -> Row& { return work[rows[i]]; },
+          front.values + kOutputs * front.width + 1024, 1);
     }
     for (int64_t index = fronts.count - 1; index >= 0; --index) {
       const Front<T> front = fronts[index];
@@ -54,7 +59,7 @@ struct Tile {
           front.width, front.height - front.width,
           [&](int64_t i, int64_t k) GEOMOPS_LAMBDA { return coupling[k * front.width + i]; },
           [&](int64_t k) GEOMOPS_LAMBDA -> Row& { return work[rows[k]]; },
-          [&](int i) GEOMOPS_LAMBDA -> Row& { return work[front.first_row + i]; });
+          [&](int i) GEOMOPS_LAMBDA -> Row& { return work[front.first_row + i]; }, front.values - 512, -1);
     }
   }
 
