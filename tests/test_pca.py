@@ -41,6 +41,128 @@ def test_the_captured_variance_is_within_a_thousandth_of_the_svds(shape, decay, 
     assert_close(pca.encode(samples, whiten=True).var(0), torch.ones(12), 1e-2)
 
 
+def variances_by_svd(samples):
+    centered = samples.double() - samples.double().mean(0)
+    return torch.linalg.svdvals(centered - centered.mean(0)) ** 2 / (len(samples) - 1)
+
+
+def moved_faces(count, size, shift, mean=0.0, dtype=torch.float32):
+    """Modes of a few centimetres, beside a random translation of every vertex and a common offset."""
+    modes = samples_of(count, size).double() - 5
+    return (mean + 0.05 * modes + shift * torch.randn(count, 3).double().repeat(1, size // 3)).to(dtype)
+
+
+@pytest.mark.parametrize("shape", [(60, 900), (900, 42), (600, 702)], ids=str)
+@pytest.mark.parametrize(
+    ("shift", "mean", "dtype"),
+    [
+        (0.1, 0, torch.float32),
+        (1, 0, torch.float32),
+        (300, 0, torch.float32),
+        (0, 1000, torch.float32),
+        (1e7, 1e8, torch.float64),
+    ],
+    ids=str,
+)
+def test_every_variance_is_within_a_percent_however_large_the_first_or_the_mean(shape, shift, mean, dtype):
+    samples = moved_faces(*shape, shift, mean, dtype)
+    exact = variances_by_svd(samples)[:30]
+    for pca in PCA.fit(samples, 30), PCA.fit_batches(iter(samples.split(250)), 30):
+        assert (pca.variance / exact - 1).abs().max() < 0.01
+        assert not pca.empty.any()
+        assert_close(pca.components @ pca.components.T, torch.eye(30))
+
+
+@pytest.mark.parametrize("shape", [(60, 900), (900, 42), (600, 702)], ids=str)
+def test_variances_on_a_gpu_even_with_tf32(gpu, shape):
+    samples, matmul = moved_faces(*shape, shift=1), torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    try:
+        for precision in "ieee", "tf32":
+            matmul.fp32_precision = precision
+            found = PCA.fit(samples.to(gpu.device), 30).variance.cpu()
+            assert (found / variances_by_svd(samples)[:30] - 1).abs().max() < 0.01
+    finally:
+        matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize("spectrum", ["noise", "spike", "ramp"])
+def test_variances_of_a_nearly_flat_spectrum(spectrum):
+    samples = torch.randn(700, 1500)
+    if spectrum != "noise":
+        spike = 1 + 0.03 * torch.eye(700)[0]
+        samples = torch.linalg.qr(torch.randn(700, 700)).Q * (
+            spike if spectrum == "spike" else torch.linspace(1, 0.95, 700)
+        )
+    for count in 1, 12:
+        assert (PCA.fit(samples, count).variance / variances_by_svd(samples)[:count] - 1).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_empty_components_whiten_to_zero(shape, dtype):
+    samples = 10 + torch.randn(shape[0], 5, dtype=dtype) @ torch.randn(5, shape[1], dtype=dtype)
+    pca = PCA.fit(samples, 12)
+    for model in pca, PCA.from_state_dict(pca.state_dict()).double():
+        codes = model.encode(samples, whiten=True)
+        assert not codes[:, 5:].any()
+        assert_close(codes[:, :5].var(0), torch.ones(5), 1e-3)
+
+
+def test_a_small_element_beside_a_huge_one_is_not_empty():
+    samples = torch.randn(200, 4) * torch.tensor([1e9, 3, 2, 1])
+    assert_close(PCA.fit(samples, 4).encode(samples, whiten=True).var(0), torch.ones(4), 1e-3)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+@pytest.mark.parametrize("noise", [0.003, 0.03])
+def test_few_noisy_markers_give_codes_as_good_as_with_the_noise_known(device_backend, noise, unit):
+    along = torch.linspace(0, 1, 300)
+    modes = torch.cos(torch.pi * torch.arange(64.0)[:, None] * along) / torch.arange(1, 65.0)[:, None] ** 1.5
+    samples, mask = 0.2 * torch.randn(540, 64) @ modes, torch.zeros(300, dtype=torch.bool)
+    mask[torch.randperm(300)[:70]] = True
+    truth, seen = samples[500:], samples[500:] + noise * torch.randn(40, 300)
+    pca = PCA.fit(samples[:500].to(device_backend.device) * unit, 64)
+    codes = pca.encode(seen.to(device_backend.device) * unit, mask=mask.to(device_backend.device))
+    covariance = 0.04 * modes.T @ modes
+    best = seen[:, mask] @ torch.linalg.solve(
+        covariance[mask][:, mask] + noise**2 * torch.eye(70), covariance[mask]
+    )
+    assert (pca.decode(codes).cpu() / unit - truth).norm() < 1.15 * (best - truth).norm()
+
+
+def test_masked_codes_have_gradients():
+    pca, mask = PCA.fit(samples_of(30, 20).double(), 6), torch.arange(20) % 3 > 0
+    samples = samples_of(2, 20).double().requires_grad_()
+    assert torch.autograd.gradcheck(lambda x: pca.encode(x, mask=mask), samples)
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        lambda x: DataLoader(TensorDataset(x, x), 10),
+        lambda x: DataLoader(TensorDataset(x, torch.arange(30)), 10),
+        lambda x: DataLoader(x, 10, collate_fn=list),
+        lambda x: DataLoader(x, 1, collate_fn=list),
+        lambda x: [list(part) for part in x.split(1)],
+        lambda x: x,
+    ],
+)
+def test_batches_that_could_mean_another_shape_are_refused(batches):
+    with pytest.raises(TypeError, match="batch"):
+        PCA.fit_batches(batches(torch.randn(30, 8, 3)), 2)
+
+
+def test_a_state_of_version_1_loads_with_the_empty_components_that_it_had():
+    pca = PCA.fit(torch.randn(20, 2) @ torch.randn(2, 9), 4)
+    old = {name: x for name, x in pca.state_dict().items() if name != "empty"} | {"version": torch.tensor(1)}
+    other = PCA.fit(torch.randn(20, 9), 4)
+    other.load_state_dict(old)
+    for model in other, PCA.from_state_dict(old):
+        assert model.empty.tolist() == [False, False, True, True]
+        assert model.version == 2
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_the_order_of_mirror_symmetric_samples_does_not_matter(shape):
     half = samples_of(shape[0], shape[1] // 2)

@@ -9,8 +9,8 @@ from ..ops.basis_product import combine, project
 
 _BAND = 72  # Rows of a symmetric product that are computed at once, up to the diagonal.
 _OVERSAMPLING = 8
-# Iteration stops when the residuals predict that less than this share of the captured variance is missing.
-_TOLERANCE = 1e-4
+_TOLERANCE = 2e-3  # Iteration stops when no eigenvalue is expected to be short by more than this share.
+_RESOLUTION = 1e-10  # The least ratio to the largest eigenvalue at which one keeps three digits.
 
 
 def leading(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -22,18 +22,22 @@ def leading(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values.flip(0)[:count].clamp_min(0), vectors.flip(1)[:, :count].T
 
 
-def _orthonormal(rows: Tensor) -> Tensor:
+def are_resolved(values: Tensor) -> Tensor:
+    """Which of some descending eigenvalues stand clear of the first one's rounding error."""
+    return values >= values[0] * _RESOLUTION
+
+
+def orthonormal(rows: Tensor) -> Tensor:
     return torch.linalg.qr(rows.T).Q.T
 
 
-def from_gram(centered: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For few samples: the eigenvectors of XXᵀ, carried over by X."""
-    wide = centered.double()
+def from_gram(wide: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """For few samples, in float64: the eigenvectors of XXᵀ, carried over by X."""
     gram = wide.new_zeros(len(wide), len(wide))
     for top in range(0, len(wide), _BAND):
         gram[top : top + _BAND, : top + _BAND] = project(wide[top : top + _BAND], wide[: top + _BAND])
     values, mixtures = leading(gram, count)
-    return values, _orthonormal(combine(mixtures, wide))
+    return values, orthonormal(combine(mixtures, wide))
 
 
 def by_block_krylov(multiply: Callable[[Tensor], Tensor], like: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -45,19 +49,21 @@ def by_block_krylov(multiply: Callable[[Tensor], Tensor], like: Tensor, count: i
     start = torch.randn(
         (min(count + _OVERSAMPLING, size), size), generator=torch.Generator().manual_seed(0), device="cpu"
     )
-    block = _orthonormal(multiply(start.to(like)))
+    block = orthonormal(multiply(start.to(like)))
     basis, images = block, multiply(block)
     while True:
-        projected = project(images, basis)
         # The lower triangle pairs each image with the larger directions before it, and so keeps its digits.
-        values, mixtures = leading(projected, count)
-        stepped = combine(mixtures.to(like), images)
-        residuals = (stepped - combine((values.unsqueeze(1) * mixtures).to(like), basis)).norm(dim=1).double()
-        noise = 100 * torch.finfo(like.dtype).eps * values[0]
-        missing = (residuals.square() / values.maximum(noise)).nan_to_num(0).sum()
-        if missing <= _TOLERANCE * values.sum() or len(basis) == size:
-            return values, _orthonormal(stepped)
-        block = images[-len(block) :][: size - len(basis)]
+        values, mixtures = leading(project(images, basis), len(start))
+        values, gaps, mixtures = values[:count], values[:count] - values[-1], mixtures[:count]
+        # Only the newest images reach outside the basis, so the residuals are mixtures of those parts.
+        outside = images[-len(block) :]
         for _ in range(2):
-            block = _orthonormal(block - combine(project(block, basis), basis))
+            outside = outside - combine(project(outside, basis), basis)
+        residuals = combine(mixtures[:, -len(block) :].to(like), outside).double().norm(dim=1)
+        converged = (residuals.square() / gaps).fmin(residuals) <= _TOLERANCE * values
+        # One block alone has small residuals on a flat spectrum, even if it has missed a larger eigenvalue.
+        if len(basis) == size or (len(basis) > len(start) and (converged | ~are_resolved(values)).all()):
+            return values, orthonormal(combine(mixtures.to(like), images))
+        block = orthonormal(outside[: size - len(basis)])
+        block = orthonormal(block - combine(project(block, basis), basis))
         basis, images = torch.cat([basis, block]), torch.cat([images, multiply(block)])

@@ -1,32 +1,30 @@
 """Principal component analysis of samples of any shape."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime.checks import (
-    all_finite,
+    accumulation_dtype,
     as_count,
     as_dtype,
     as_tensor,
+    check_exact,
     check_floating,
     check_shape,
     check_tensor,
     expand_to,
 )
-from .._runtime.layout import difference
 from ..ops.basis_product import combine, project
 from ..prepared.base import builder, check_version
 from ..reference.face_geometry import safe_inverse
+from .analysis import CenteredSamples
+from .completion import expected_codes
 from .devices import check_device
-from .eigenspace import by_block_krylov, from_gram, leading
 from .sample_stream import SampleStream, as_samples
-
-STATE_VERSION = 1
-_DIRECT_SIZE = 512  # Up to this many samples or features, one exact eigendecomposition is the fastest.
 
 
 def _signs(components: Tensor) -> Tensor:
@@ -40,15 +38,26 @@ class VersionedModule(torch.nn.Module):
     """Its state dict carries a format version, which loading checks."""
 
     version: Tensor
+    newest_version = 1
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.register_buffer("version", torch.tensor(STATE_VERSION, device=device))
+        self.register_buffer("version", torch.tensor(self.newest_version, device=device))
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
+    @classmethod
+    def check_state(cls, state: Mapping[str, Tensor], prefix: str = "") -> None:
+        version = state.get(f"{prefix}version")
+        check_version(f"{cls.__name__} state", None if version is None else int(version), cls.newest_version)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
         if f"{prefix}version" in state:
-            check_version(f"{type(self).__name__} state", int(state[f"{prefix}version"]), STATE_VERSION)
+            self.check_state(state, prefix)
         super()._load_from_state_dict(state, prefix, *arguments)
+
+
+def _lost_in_float32(variance: Tensor, total_variance: Tensor) -> Tensor:
+    """The empty components of a model whose samples are not at hand."""
+    return variance <= torch.finfo(torch.float32).eps ** 2 * total_variance
 
 
 class PCA(VersionedModule):
@@ -59,9 +68,17 @@ class PCA(VersionedModule):
     components: Tensor  # (K, *shape), orthonormal.
     variance: Tensor  # (K,), descending, with N - 1 as the divisor.
     total_variance: Tensor
+    empty: Tensor  # (K,) bool: the components that hold only the samples' rounding noise.
+    newest_version = 2
 
     def __init__(
-        self, mean: Tensor, scale: Tensor, components: Tensor, variance: Tensor, total_variance: Tensor
+        self,
+        mean: Tensor,
+        scale: Tensor,
+        components: Tensor,
+        variance: Tensor,
+        total_variance: Tensor,
+        empty: Tensor | None = None,
     ) -> None:
         super().__init__(mean.device)
         check_shape("scale", scale, *mean.shape)
@@ -75,6 +92,22 @@ class PCA(VersionedModule):
         }
         for name, tensor in parts.items():
             self.register_buffer(name, tensor.to(mean).contiguous())
+        empty = _lost_in_float32(variance, total_variance) if empty is None else empty
+        check_exact("empty", empty, torch.bool, len(variance))
+        self.register_buffer("empty", empty.to(mean.device))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        variances = [state.get(prefix + name) for name in ("variance", "total_variance")]
+        if state.get(f"{prefix}version") == 1 and all(x is not None for x in variances):
+            state[f"{prefix}empty"] = _lost_in_float32(*variances)
+            state[f"{prefix}version"] = torch.full_like(state[f"{prefix}version"], self.newest_version)
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "empty" not in self._buffers:  # A pickle of version 1.
+            self.register_buffer("empty", _lost_in_float32(self.variance, self.total_variance))
+            self.version = torch.full_like(self.version, self.newest_version)
 
     @classmethod
     def fit(
@@ -117,53 +150,27 @@ class PCA(VersionedModule):
                 raise ValueError(
                     f"num_components is {wanted}, but {count} samples of {len(like)} numbers allow at most {most}"
                 )
-            mean = (stream.summed(stream.total) / count).to(like)
-            if not all_finite(mean):
-                element = int((~mean.isfinite()).nonzero()[0])
-                raise ValueError(f"samples must be finite, but element {element} of one is NaN or infinite")
             in_memory = isinstance(batches, list) and len(batches) == 1 and not distributed
-            kept = [difference(batch, mean) for batch in stream] if in_memory else None
-
-            def centered() -> Iterator[Tensor]:
-                return iter(kept) if kept else (batch - mean for batch in stream)
-
-            squares = sum(
-                (part.square().sum(0).double() for batch in centered() for part in batch.split(64)),
-                like.double(),
-            )
-            spread = (stream.summed(squares) / (count - 1)).sqrt().to(like)
-            scale = _scale(spread.view(stream.shape), weights, standardize).flatten()
-            total = (spread * scale).double().square().sum()
-            unit = scale * safe_inverse(total.sqrt()).to(like)  # Keeps the products in range at any scale.
-            if kept and count <= min(max(_DIRECT_SIZE, 4 * wanted), len(like)):
-                values, components = from_gram(kept[0].mul_(unit), wanted)
-            elif len(like) <= max(_DIRECT_SIZE, 4 * wanted):
-                parts = ((part * unit).double() for batch in centered() for part in batch.split(4096))
-                values, components = leading(
-                    stream.summed(sum((combine(x.T, x) for x in parts), like.double().diag())), wanted
-                )
-            else:
-
-                def multiply(rows: Tensor) -> Tensor:
-                    images = sum(
-                        (combine(project(rows, x, scale=unit), x) for x in centered()), torch.zeros_like(rows)
-                    )
-                    return stream.summed(images * unit)
-
-                values, components = by_block_krylov(multiply, like, wanted)
-            components = (components * _signs(components)).reshape(wanted, *stream.shape)
+            samples = CenteredSamples(stream, count, in_memory)
+            scale = _scale(samples.spread.to(like).view(stream.shape), weights, standardize).flatten()
+            total = (samples.spread * scale).square().sum()
+            # A total of 1 keeps the products in range at any scale.
+            values, components = samples.components(wanted, scale.double() * safe_inverse(total.sqrt()))
+            variance = values * total / (count - 1)
             return cls(
-                mean.view(stream.shape),
-                scale.view(stream.shape),
-                components,
-                values * total / (count - 1),
-                total,
+                mean=samples.mean.to(like).view(stream.shape),
+                scale=scale.view(stream.shape),
+                components=(components * _signs(components)).reshape(wanted, *stream.shape),
+                variance=variance,
+                total_variance=total,
+                empty=variance <= samples.rounding_variance(components, scale),
             )
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "PCA":
-        check_version("PCA state", int(state["version"]) if "version" in state else None, STATE_VERSION)
-        return cls(*(state[name] for name in ("mean", "scale", "components", "variance", "total_variance")))
+        cls.check_state(state)
+        names = "mean", "scale", "components", "variance", "total_variance"
+        return cls(**{name: state[name] for name in names}, empty=state.get("empty"))
 
     @property
     def explained_variance_ratio(self) -> Tensor:
@@ -171,9 +178,7 @@ class PCA(VersionedModule):
 
     def _deviations(self) -> Tensor:
         """Zero for a component that holds only rounding noise, which whitening would blow up."""
-        return self.variance.sqrt().masked_fill(
-            self.variance <= torch.finfo(torch.float32).eps ** 2 * self.total_variance, 0
-        )
+        return self.variance.sqrt().masked_fill(self.empty, 0)
 
     def _arrays_for(self, name: str, x: Tensor) -> tuple[Any, ...]:
         """The components, the mean and the scale, in the dtype that they share with x."""
@@ -186,8 +191,8 @@ class PCA(VersionedModule):
     def encode(self, samples: Tensor, *, whiten: bool = False, mask: Tensor | None = None) -> Tensor:
         """(..., *shape) to (..., K) codes; with `whiten`, of unit variance.
 
-        A boolean `mask` marks the known elements. The codes then fit those by least squares, and are the
-        likeliest such codes if several fit equally.
+        A boolean `mask` marks the known elements. The codes are then the expected ones, given the variances as
+        a prior and noise on those elements, whose level each sample shows by how well the model can fit it.
         """
         check_floating("samples", samples)
         basis, mean, scale = self._arrays_for("samples", samples)
@@ -200,15 +205,15 @@ class PCA(VersionedModule):
         if mask.dtype != torch.bool:
             raise TypeError(f"mask must be torch.bool, got {mask.dtype}")
         check_device("mask", mask, "the model", mean.device)
-        dims, deviations, basis = mean.dim(), self._deviations(), basis.flatten(1)
-        offsets = (samples - mean) * scale
         expand_to("mask", mask, samples.shape)
-        known = mask.expand(*mask.shape[:-dims], *self.mean.shape).flatten(-dims).unsqueeze(-1)
-        system = (basis * deviations.unsqueeze(1)).T * known
-        # The default cut-off grows with the number of elements, and would drop the small components.
-        inverse = torch.linalg.pinv(system, rtol=10 * torch.finfo(system.dtype).eps)
-        whitened = torch.einsum("...kd,...d->...k", inverse, offsets.masked_fill(~mask, 0).flatten(-dims))
-        return whitened if whiten else whitened * deviations
+        dims, deviations, dtype = mean.dim(), self._deviations(), accumulation_dtype(basis.dtype)
+        with torch.autocast(mean.device.type, enabled=False):
+            whitened = expected_codes(
+                directions=as_dtype(basis.flatten(1), dtype) * deviations.unsqueeze(1),
+                offsets=((as_dtype(samples, dtype) - mean) * scale).flatten(-dims),
+                known=mask.expand(*mask.shape[:-dims], *mean.shape).flatten(-dims),
+            )
+        return as_dtype(whitened.masked_fill(self.empty, 0) if whiten else whitened * deviations, basis.dtype)
 
     def decode(self, codes: Tensor, *, whiten: bool = False) -> Tensor:
         """(..., K or fewer) codes to (..., *shape)."""

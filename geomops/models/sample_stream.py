@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
 
 from .._runtime.checks import as_tensor, at_least_float32, check_floating
 
@@ -33,6 +34,8 @@ class SampleStream:
     """Iterates over (n, D) batches. Those of a one-shot iterator are kept in a temporary file."""
 
     def __init__(self, batches: Iterable[Any], distributed: bool) -> None:
+        if hasattr(batches, "shape"):
+            raise TypeError("batches is one array; use fit, or split it into batches")
         self.batches, self.distributed = batches, distributed
         self.shape: torch.Size | None = None
         self.count = 0
@@ -50,8 +53,7 @@ class SampleStream:
 
     def _read(self) -> Iterator[Tensor]:
         for given in self.batches:
-            # A DataLoader over a TensorDataset gives each batch inside a list.
-            batch = as_samples(given[0] if isinstance(given, list | tuple) and len(given) == 1 else given)
+            batch = as_samples(self._unwrapped(given))
             if self.shape is None:
                 self.shape, self.like = batch.shape[1:], batch.new_zeros(batch.shape[1:].numel())
                 self.total = self.like.double()
@@ -60,6 +62,18 @@ class SampleStream:
                     f"a batch has samples of shape {tuple(batch.shape[1:])}, but the first had {tuple(self.shape)}"
                 )
             yield batch.flatten(1).to(self.like)
+
+    def _unwrapped(self, given: Any) -> Any:
+        """A list of arrays could be samples, or an input and its labels, and a wrong guess would go unseen."""
+        if not isinstance(given, list | tuple) or not any(hasattr(part, "shape") for part in given):
+            return given
+        collated = isinstance(self.batches, DataLoader) and self.batches.collate_fn is default_collate
+        if collated and len(given) == 1:  # A TensorDataset gives each batch inside a list.
+            return given[0]
+        raise TypeError(
+            f"each batch must be one (n, ...) array, got a {type(given).__name__} of {len(given)}. Take the "
+            "inputs from pairs, as in (x for x, y in loader), and join samples with torch.stack."
+        )
 
     def _survey(self, batch: Tensor) -> None:
         self.count += len(batch)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import all_finite, as_count, as_dtype, check_floating, check_option, check_shape
-from ..prepared.base import check_version
 from .eigenspace import leading
-from .pca import PCA, STATE_VERSION, VersionedModule
+from .pca import PCA, VersionedModule
 from .sample_stream import as_samples
 
 
@@ -104,7 +103,7 @@ class BilinearModel(VersionedModule):
     ) -> "BilinearModel":
         """From (T, *shape) clips. `basis` is "dct", or "pca" for one learned from them."""
         check_option("basis", basis, ("dct", "pca"))
-        clips = list(clips)
+        clips = [as_samples(clip) for clip in clips]
         shapes = PCA.fit_batches(clips, num_shapes)
         if basis == "pca":
             return cls(trajectory_basis(clips, num_frames, num_trajectories), shapes)
@@ -112,9 +111,7 @@ class BilinearModel(VersionedModule):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "BilinearModel":
-        check_version(
-            "BilinearModel state", int(state["version"]) if "version" in state else None, STATE_VERSION
-        )
+        cls.check_state(state)
         shapes = {name.removeprefix("shapes."): x for name, x in state.items() if name.startswith("shapes.")}
         return cls(state["trajectories"], PCA.from_state_dict(shapes))
 
