@@ -170,6 +170,7 @@ def _around_vertices(
     face_count: tl.tensor,
     entries: tl.tensor,
     items: tl.tensor,
+    EPSILON: tl.constexpr,
     ITEMS: tl.constexpr,
     BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -184,7 +185,7 @@ def _around_vertices(
     length = tl.where((first < 0) | (end < first) | (end > entries), 0, end - first)
     own = load_vector((vertices if by_sums is None else by_sums) + base + 3 * vertex, live)
     zeros = tl.zeros((SLOTS, BLOCK, ITEMS), out.dtype.element_ty)
-    total = zeros, zeros, zeros
+    total, noise = (zeros, zeros, zeros), zeros
     for step in range(0, tl.max(length), SLOTS):
         slot = step + tl.arange(0, SLOTS)[:, None, None]
         corner = tl.load(corner_columns + first + slot, mask=slot < length, other=-1)
@@ -200,6 +201,9 @@ def _around_vertices(
             term = _cross_of_shorter(
                 side, (_dot(side[0], side[0]), _dot(side[1], side[1]), _dot(side[2], side[2]))
             )
+            length_a, length_b, length_c = _max_abs(side[0]), _max_abs(side[1]), _max_abs(side[2])
+            shortest = tl.minimum(length_a * length_b, length_c * tl.minimum(length_a, length_b))
+            noise += tl.where(slot < length, shortest, 0)
         else:
             by_cross = plus(own, load_corner(by_sums + base, vertex_count, ahead, valid), 1)
             by_cross = plus(by_cross, load_corner(by_sums + base, vertex_count, behind, valid), 1)
@@ -210,12 +214,14 @@ def _around_vertices(
         tl.sum(total[1], 0, keep_dims=True),
         tl.sum(total[2], 0, keep_dims=True),
     )
-    store_vector(out + base + 3 * vertex, sums, live & (item < items))
     if normals is not None:
+        limit = 8 * EPSILON * tl.sum(noise, 0, keep_dims=True)
+        sums = scaled_by(sums, tl.where(_max_abs(sums) <= limit, 0, 1))
         store_vector(normals + base + 3 * vertex, _unit(sums)[0], live & (item < items))
+    store_vector(out + base + 3 * vertex, sums, live & (item < items))
 
 
-TUNE = {"ITEMS": 1, "BLOCK": 128, "SLOTS": 1, "num_warps": 4}
+_VERTEX_TILE = {"ITEMS": 1, "BLOCK": 128, "SLOTS": 1, "num_warps": 4}
 
 
 def _run_vertices(
@@ -223,9 +229,19 @@ def _run_vertices(
 ) -> None:
     vertices, faces, _, corner_columns = mesh
     count, items = vertices.shape[-2], math.prod(vertices.shape[:-2])
-    programs = ceil_div(count, TUNE["BLOCK"]) * ceil_div(items, TUNE["ITEMS"])
+    programs = ceil_div(count, _VERTEX_TILE["BLOCK"]) * ceil_div(items, _VERTEX_TILE["ITEMS"])
     sizes = count, faces.shape[0], corner_columns.shape[0], items
-    launch(_around_vertices, programs, *mesh, by_sums, normals, out, *sizes, **TUNE)
+    launch(
+        _around_vertices,
+        programs,
+        *mesh,
+        by_sums,
+        normals,
+        out,
+        *sizes,
+        EPSILON=torch.finfo(out.dtype).eps,
+        **_VERTEX_TILE,
+    )
 
 
 def vertex_normals(

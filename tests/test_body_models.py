@@ -242,6 +242,26 @@ def test_an_argument_on_another_device_is_named(name):
         from_arrays(model_arrays())(**given | {name: given[name].to("meta")})
 
 
+@pytest.mark.parametrize(
+    ("given", "parents"),
+    [
+        ([1, -1], [1, -1]),
+        ([2, -1, 1, 0], [2, -1, 1, 0]),
+        ([0, 0], [-1, 0]),
+        ([1, 0], [-1, 0]),
+        ([2**32 - 1, 0], [-1, 0]),
+    ],
+)
+def test_joint_0_has_a_parent_if_its_entry_can_be_one(given, parents):
+    assert geomops.Skeleton(given).parents.tolist() == parents
+
+
+def test_a_root_that_is_not_the_first_joint_carries_that_one(backend):
+    rotations = axis_angle_to_matrix(backend.tensor([[0, 0, 0], [0, 0, torch.pi / 2]]))
+    posed, _ = geomops.kinematic_chain(rotations, backend.tensor([[1, 0, 0], [0, 0, 0]]), [1, -1])
+    assert_close(posed, [[0, 1, 0], [0, 0, 0]])
+
+
 def test_parents_are_prepared_once_for_each_device():
     first, again = (
         as_skeleton(parents, torch.device("cpu")) for parents in ([-1, 0, 1], np.array([-1, 0, 1]))
@@ -425,6 +445,11 @@ def test_a_missing_key_is_named(tmp_path):
         (lambda: skin(torch.ones(5, 3), torch.ones(2, 4, 4), torch.ones(2, 5)), r"\(5, 2\), got \(2, 5\)"),
         (lambda: skin(torch.ones(5, 3), torch.ones(2, 3, 4), torch.ones(5, 2)), "transforms must have shape"),
         (lambda: skin(torch.ones(5, 3), torch.ones(2, 4, 4), torch.ones(5, 2), method="dq"), "method"),
+        (
+            lambda: reference.skin(torch.ones(5, 3), torch.ones(2, 4, 4), torch.ones(5, 2), method="lienar"),
+            "method",
+        ),
+        (lambda: from_arrays(model_arrays(2) | {"kintree_table": np.array([[1, -1]])}), "root at joint 0"),
     ],
 )
 def test_bad_input(call, message):

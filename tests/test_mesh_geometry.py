@@ -175,3 +175,33 @@ def test_the_reference_keeps_a_bad_mesh_from_the_others():
     face, weights = choose(areas, torch.tensor([0.2, 0.3]).double().repeat(3), torch.rand(6, 2), starts)
     assert face[4:].tolist() == [4, 5]
     assert weights.isnan().all(1).tolist() == [True] * 4 + [False] * 2
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_vertex_normals_are_zero_where_faces_cancel(backend, dtype, scale):
+    sphere, faces = geomops.icosphere(2)
+    vertices = scale * (sphere * torch.tensor([1, 0.02, 3]) + 0.01 * torch.randn_like(sphere)).to(dtype)
+    # Every face but the first has a reversed twin.
+    topology = Topology(torch.cat([faces, faces[1:].flip(1).roll(1, 1)])[torch.randperm(2 * len(faces) - 1)])
+    expected, (a, b, c) = torch.zeros_like(vertices), vertices[faces[0]] / scale
+    expected[faces[0]] = torch.nn.functional.normalize(torch.linalg.cross(b - a, c - a), dim=0)
+    given = backend.tensor(vertices, dtype, grad=True)
+    found = geomops.vertex_normals(given, topology.to(backend.device))
+    assert_close([found, reference.vertex_normals(vertices, topology)], [expected] * 2, 1e-4)
+    moved = torch.autograd.grad(found.sum(), given)[0].cpu().any(1)
+    assert not moved[(sphere - sphere[faces[0, 0]]).norm(dim=1) > 1].any()
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+@pytest.mark.parametrize("api", [geomops, reference], ids=["geomops", "reference"])
+def test_second_derivatives_through_areas_scale_with_the_mesh(device_backend, api, scale):
+    sphere, faces = geomops.icosphere(1, device=device_backend.device)
+    vertices, direction = 0.03 * sphere + 1e-3 * torch.randn_like(sphere), torch.randn_like(sphere)
+
+    def curvature(v):
+        options = {"weights": "cotangent", "normalize": "area", "squared": True, "detach_weights": False}
+        loss = api.laplacian_loss(v.requires_grad_(), Topology(faces), **options)
+        return torch.autograd.grad(torch.autograd.grad(loss, v, create_graph=True), v, direction)[0].double()
+
+    assert_close(curvature(vertices * scale) * scale**4, curvature(vertices), 1e-4)

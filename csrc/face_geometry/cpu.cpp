@@ -99,9 +99,16 @@ GEOMOPS_INLINE void pull_back(const Face<V>& face, Quantity quantity, const Lane
   });
 }
 
-// Sums, at each vertex, what terms(face, item, index, count, by_corner) gives its corners: one term
-// for all of them, or three. Each worker adds its
-// faces into sums of its own, which stay in cache. Only the GPU needs the lists of corners.
+// A face's one term for all its corners, and a bound on the rounding error of that.
+template <class V>
+struct CommonTerm {
+  Vec3<V> vector;
+  V noise;
+};
+
+// Sums at each vertex what terms(face, item, index, count, by_corner) gives its corners: three vectors, or a
+// CommonTerm, whose sum is zero unless it exceeds the summed noise. Each worker adds its faces into sums of
+// its own, which stay in cache. Only the GPU needs the lists of corners.
 template <class T, int Corners, class Terms>
 void sum_at_vertices(const Tensor& vertices, const Tensor& faces, const Tensor& out, Terms terms) {
   using V = Vec<T>;
@@ -126,11 +133,15 @@ void sum_at_vertices(const Tensor& vertices, const Tensor& faces, const Tensor& 
           const int64_t end = std::min(begin + kRun, last);
           for_faces(vertices.item<T>(item, 2), corners, begin, end,
                     [&](const Face<V>& face, int64_t index, auto lanes) GEOMOPS_LAMBDA {
-                      Vec3<V> by[Corners];
+                      std::conditional_t<Corners == 1, CommonTerm<V>, Vec3<V>[3]> by;
                       terms(face, item, index, lanes, by);
-                      unroll<Corners>([&](auto k) GEOMOPS_LAMBDA {
-                        store_interleaved(rows[k] + 4 * (index - begin), {by[k].x, by[k].y, by[k].z, V{}});
-                      });
+                      const int64_t at = 4 * (index - begin);
+                      if constexpr (Corners == 1) {
+                        store_interleaved(rows[0] + at, {by.vector.x, by.vector.y, by.vector.z, by.noise});
+                      } else {
+                        for (int k = 0; k < 3; ++k)
+                          store_interleaved(rows[k] + at, {by[k].x, by[k].y, by[k].z, V{}});
+                      }
                     });
           const int32_t* corner = corners + 3 * begin;
           for (int64_t face = 0; face < end - begin; ++face) {
@@ -146,6 +157,8 @@ void sum_at_vertices(const Tensor& vertices, const Tensor& faces, const Tensor& 
           Row sum = load<Row>(&parts[4 * vertex]);
           for (int worker = 1; worker < workers; ++worker)
             sum += load<Row>(&parts[4 * (worker * count + vertex)]);
+          if (Corners == 1 && vabs(sum[0]) <= sum[3] && vabs(sum[1]) <= sum[3] && vabs(sum[2]) <= sum[3])
+            sum = Row{};
           store_first(target + 3 * (item * count + vertex), sum, 3);
         }
       });
@@ -190,9 +203,12 @@ void unit_vectors(const Tensor& vectors, const Tensor& upstream, const Tensor& o
 template <class T>
 void vertex_normals(const Tensor& vertices, const Tensor& faces, const Tensor& /* corner_starts */,
                     const Tensor& /* corner_columns */, const Tensor& normals, const Tensor& sums) {
-  sum_at_vertices<T, 1>(vertices, faces, sums,
-                        [](const auto& face, int64_t, int64_t, auto, auto& by)
-                            GEOMOPS_LAMBDA { by[0] = face.cross_product * (face.size * face.size); });
+  const auto terms = [](const auto& face, int64_t, int64_t, auto, auto& by) GEOMOPS_LAMBDA {
+    const auto a = max_abs(face.side[0]), b = max_abs(face.side[1]), c = max_abs(face.side[2]);
+    const auto square = face.size * face.size;
+    by = {face.cross_product * square, vmin(a * b, c * vmin(a, b)) * (8 * kEpsilon<T>)*square};
+  };
+  sum_at_vertices<T, 1>(vertices, faces, sums, terms);
   unit_vectors<T>(sums, Tensor{}, normals);
 }
 

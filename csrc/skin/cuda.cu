@@ -3,7 +3,11 @@
 
 namespace geomops {
 
-template <class Blend, class T, int Items, int Teams>
+// The teams on a multiprocessor that leave each thread the registers it needs.
+template <class T>
+constexpr int kTeams = 16 / sizeof(T);
+
+template <class Blend, class T, int Items>
 struct SkinForward {
   using Own = Tile<Blend, T, Items>;
   Rig<T> rig;
@@ -16,21 +20,23 @@ struct SkinForward {
     team.each(tile.vertices, [&](int vertex) {
       const auto own = tile.blended(vertex);
       tile.for_items([&](int item) {
-        if (item < tile.items) write3(out + tile.place(item, vertex), Blend::apply(own.blend[item], own.rest[item]));
+        if (item < tile.items)
+          write3(out + tile.place(item, vertex), Blend::apply(own.blend[item], own.rest[item]));
       });
     });
   }
 
   static void run(const Rig<T>& rig, T* out) {
     const int64_t tiles = ceil_div(rig.count, kTileVertices);
-    launch_teams<kTileVertices, Teams>(tiles * ceil_div(rig.items, Own::kItems),
-                                Own::blends_from_staged(rig) * kTileVertices * Own::pitch(rig) * sizeof(T), 0,
-                                SkinForward{rig, out, unsigned(tiles)});
+    launch_teams<kTileVertices, kTeams<T>>(
+        tiles * ceil_div(rig.items, Own::kItems),
+        Own::blends_from_staged(rig) * kTileVertices * Own::pitch(rig) * sizeof(T), 0,
+        SkinForward{rig, out, unsigned(tiles)});
   }
 };
 
 // A team takes one part of the tiles in one part of the items. It alone adds to the sums that it starts.
-template <class Blend, class T, int Items, int Teams>
+template <class Blend, class T, int Items>
 struct SkinBackward {
   using Own = Tile<Blend, T, Items>;
   using Pose = typename Own::Pose;
@@ -61,7 +67,8 @@ struct SkinBackward {
     for (int64_t group = first_group; group < last_group; ++group) {
       for (int64_t number = first_tile; number < last_tile; ++number) {
         const Own tile(rig, number, group, reinterpret_cast<T*>(&shared + 1));
-        T* by_poses = pose_sums ? pose_sums + (vertex_part * rig.items + tile.first_item) * item_size : nullptr;
+        T* by_poses =
+            pose_sums ? pose_sums + (vertex_part * rig.items + tile.first_item) * item_size : nullptr;
         if (by_poses && number == first_tile)
           team.each(tile.items * item_size, [&](int i) { by_poses[i] = 0; });
         for (int first = 0; first < (by_poses ? rig.joints : 1); first += kTileJoints<T>) {
@@ -84,7 +91,8 @@ struct SkinBackward {
     const auto own = tile.blended(vertex);
     T by_blend[kItems][Blend::kUsed];
     tile.for_items([&](int item) {
-      const Vec3<T> by_rest = Blend::pull_back(own.blend[item], own.rest[item], by_posed[item], by_blend[item]);
+      const Vec3<T> by_rest =
+          Blend::pull_back(own.blend[item], own.rest[item], by_posed[item], by_blend[item]);
       if (grad_vertices && item < tile.items) write3(grad_vertices + tile.place(item, vertex), by_rest);
       Row row;
       for (int k = 0; k < Blend::kUsed; ++k) row.values[k] = by_blend[item][k];
@@ -106,7 +114,8 @@ struct SkinBackward {
   }
 
   // The product of the staged weights with the rows. A task takes one item and a few of the joints in use.
-  GEOMOPS_INLINE void sum_poses(Team team, const Own& tile, const Shared& shared, int first, T* by_poses) const {
+  GEOMOPS_INLINE void sum_poses(Team team, const Own& tile, const Shared& shared, int first,
+                                T* by_poses) const {
     const JointSet used = shared.used;
     const int count = used.count(), pitch = Own::pitch(rig);
     const auto add = [&](int task, int lane, int stride, T* sums) {
@@ -162,18 +171,15 @@ struct SumParts {
   void run() const { launch_teams<kThreads>(ceil_div(rows * columns, kPerTeam), 0, 0, *this); }
 };
 
-template <int N>
-using Int = std::integral_constant<int, N>;
-
 // Calls body with the blend, and the number of items in a tile.
 template <class T, class Body>
 void with_tile(const Rig<T>& rig, const Tensor& poses, Body body) {
   with_blend(poses, [&](auto blend) {
     if constexpr (sizeof(T) == 4) {
       if (rig.items > 1 && reinterpret_cast<uintptr_t>(rig.poses) % 16 == 0)
-        return body(blend, Int<4>{}, Int<4>{});
+        return body(blend, std::integral_constant<int, 2>{});
     }
-    body(blend, Int<1>{}, Int<(sizeof(T) == 4 ? 4 : 2)>{});
+    body(blend, std::integral_constant<int, 1>{});
   });
 }
 
@@ -181,8 +187,8 @@ template <class T>
 void skin(const Tensor& vertices, const Tensor& poses, const Tensor& weights, const Tensor& starts,
           const Tensor& columns, const Tensor& out) {
   const Rig<T> rig(vertices, poses, weights, starts, columns);
-  with_tile(rig, poses, [&](auto blend, auto items, auto teams) {
-    SkinForward<decltype(blend), T, decltype(items)::value, decltype(teams)::value>::run(rig, out.data<T>());
+  with_tile(rig, poses, [&](auto blend, auto items) {
+    SkinForward<decltype(blend), T, decltype(items)::value>::run(rig, out.data<T>());
   });
 }
 
@@ -196,13 +202,15 @@ void skin_backward(const Tensor& vertices, const Tensor& poses, const Tensor& we
   const auto per_part = [](int64_t count, const Tensor& scratch) {
     return scratch && count ? ceil_div(count, scratch.size(0)) : 1;
   };
-  with_tile(rig, poses, [&](auto blend, auto items, auto teams) {
-    using Body = SkinBackward<decltype(blend), T, decltype(items)::value, decltype(teams)::value>;
+  with_tile(rig, poses, [&](auto blend, auto items) {
+    using Body = SkinBackward<decltype(blend), T, decltype(items)::value>;
     const int64_t tiles = ceil_div(rig.count, kTileVertices), groups = ceil_div(rig.items, Body::kItems);
-    const int64_t tiles_per_part = per_part(tiles, pose_scratch), groups_per_part = per_part(groups, weight_scratch);
-    const int64_t vertex_parts = ceil_div(tiles, tiles_per_part), item_parts = ceil_div(groups, groups_per_part);
+    const int64_t tiles_per_part = per_part(tiles, pose_scratch),
+                  groups_per_part = per_part(groups, weight_scratch);
+    const int64_t vertex_parts = ceil_div(tiles, tiles_per_part),
+                  item_parts = ceil_div(groups, groups_per_part);
     T* pose_sums = (vertex_parts == 1 ? grad_poses : pose_scratch).data<T>();
-    launch_teams<kTileVertices, decltype(teams)::value>(
+    launch_teams<kTileVertices, kTeams<T>>(
         vertex_parts * item_parts,
         sizeof(typename Body::Shared) + kTileVertices * Body::Own::pitch(rig) * sizeof(T), 0,
         Body{rig, upstream.data<T>(), grad_vertices.data<T>(), pose_sums, weight_scratch.data<T>(),

@@ -25,6 +25,7 @@ from ..prepared.base import Prepared, builder
 from ..prepared.skeleton import Skeleton
 from ..prepared.sparse_matrix import SparseMatrix
 from ..prepared.topology import as_faces
+from ..reference.skin import METHODS
 from .base import PreparedModule
 
 
@@ -92,7 +93,7 @@ class BodyModel(PreparedModule):
     """The model of the SMPL paper: shape blend shapes, regressed joints, pose blend shapes, and skinning.
 
     The arrays have the shapes of the model files: v_template (V, 3), shapedirs (V, 3, K), posedirs
-    (V, 3, 9(J - 1)), J_regressor (J, V), weights (V, J), and parents (J,), whose first entry is not read.
+    (V, 3, 9(J - 1)), J_regressor (J, V), weights (V, J), and parents (J,), whose first joint is the root.
     They are constants, and are kept in the precision of v_template. `pose_mean` (3J,) is added to each pose.
     """
 
@@ -113,9 +114,11 @@ class BodyModel(PreparedModule):
         method: str = "linear",
     ) -> None:
         super().__init__()
-        check_option("method", method, ("linear", "dual_quaternion"))
+        check_option("method", method, METHODS)
         template, skeleton = _constant("v_template", v_template, "V", 3), Skeleton(parents)
         count, joints, dtype = len(template), len(skeleton.links), accumulation_dtype(template.dtype)
+        if skeleton.parents[0] >= 0:
+            raise ValueError("parents must have its root at joint 0, which has no pose blend shapes")
         shapes = _constant("shapedirs", shapedirs, count, 3, "K").to(template.device, dtype)
         poses = _constant("posedirs", posedirs, count, 3, 9 * (joints - 1)).to(shapes)
         regressor = _constant("J_regressor", J_regressor, joints, count).to(template.device, torch.float64)

@@ -10,8 +10,9 @@ from .._runtime import native
 from .._runtime.checks import accumulation_dtype, at_least_float32, check_exact, check_option
 from .._runtime.layout import contiguous
 from .._runtime.op import Op, Spec, Tensors
+from .._runtime.torch_private import may_be_differentiated
 from ..prepared.topology import Topology, check_has_faces, check_on_topology
-from ..reference.face_geometry import formula, normals_at_vertices
+from ..reference.face_geometry import formula, inverse_areas, normals_at_vertices, safe_inverse
 from .sparse_product import check_pattern, multiply
 
 _QUANTITIES = ("half_cotangents", "normal", "area")
@@ -113,7 +114,7 @@ def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
 
 
 def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
-    """Area-weighted unit normals (..., V, 3); zero at a vertex in no face."""
+    """Area-weighted unit normals (..., V, 3); zero at a vertex in no face, and where its faces cancel."""
     return _vertex_normals(*_mesh(vertices, topology, "vertex_normals"))[0]
 
 
@@ -121,3 +122,11 @@ def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
     """A third of the area of the faces around each vertex, (..., V)."""
     areas = face_quantity(vertices, topology, "area", "vertex_areas")
     return multiply(topology.vertex_faces, topology.face_vertices, areas).squeeze(-1) / 3
+
+
+def inverse_vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
+    """1 / `vertex_areas`, or zero."""
+    check_on_topology("vertices", vertices, topology, 3)
+    if not may_be_differentiated(vertices):
+        return safe_inverse(vertex_areas(vertices, topology))
+    return inverse_areas(vertices, lambda scaled: vertex_areas(scaled, topology))

@@ -19,12 +19,12 @@ from .._runtime.checks import (
 from .._runtime.layout import contiguous, packed
 from .._runtime.op import Op, Spec, Tensors
 from ..prepared.sparse_matrix import SparseMatrix
-from ..reference.skin import dense_weights, formula
+from ..reference.skin import METHODS, dense_weights, formula
 from .kinematics import convert_joints
 from .point_queries import same_precision
 from .sparse_product import check_pattern
 
-_TILE_VERTICES, _TILE_ITEMS = 128, 4  # What a CUDA block takes at once; see csrc/skin/tile.h.
+_TILE_VERTICES, _TILE_ITEMS = 128, 2  # What a CUDA block takes at once; see csrc/skin/tile.h.
 _BLOCKS = 1024  # Enough to fill a GPU.
 
 
@@ -109,7 +109,7 @@ def skin(
     Returns:
         (..., V, 3), in at least float32.
     """
-    check_option("method", method, ("linear", "dual_quaternion"))
+    check_option("method", method, METHODS)
     check_floating("vertices", vertices)
     check_shape("vertices", vertices, ..., "V", 3)
     transforms = same_precision("transforms", transforms, "vertices", vertices)

@@ -11,8 +11,21 @@ from .._runtime.native import signature
 from .base import Prepared, builder
 
 
+def _parent_of_first(parents: list[int]) -> int:
+    joint = 0
+    for _ in parents:
+        joint = parents[joint]
+        if not 0 < joint < len(parents):
+            break
+    return parents[0] if joint != 0 and 0 < parents[0] < len(parents) else -1
+
+
 class Skeleton(Prepared):
-    """Each joint's parent, in any order. Joint 0 is the root, whatever its entry; -1 marks further roots."""
+    """Each joint's parent, in any order. -1 marks a root.
+
+    Model files mark joint 0 as the root in many ways, so it is one too if its entry is no joint, or leads
+    back to it.
+    """
 
     parents: Tensor  # (J,) int64, with -1 at each root
     links: Tensor  # (J, 2) int32: (joint, parent) in breadth-first order, so siblings are neighbours
@@ -29,7 +42,8 @@ class Skeleton(Prepared):
         given = as_tensor(parents)
         check_integer("parents", given)
         check_shape("parents", given, "J")
-        above = [-1, *given.tolist()[1:]]
+        above = given.tolist()
+        above[:1] = [_parent_of_first(above)]
         children: dict[int, list[int]] = {}
         for joint, parent in enumerate(above):
             if not -1 <= parent < len(given) or not len(given):

@@ -1,9 +1,12 @@
 """The specification of per-face and per-vertex normals and areas."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .._runtime.checks import accumulation_dtype
+from .._runtime.checks import accumulation_dtype, at_least_float32
 from ..prepared.topology import Topology
 
 
@@ -49,9 +52,14 @@ def _sum_around_vertices(per_face: Tensor, faces: Tensor, count: int) -> Tensor:
 
 
 def normals_at_vertices(vertices: Tensor, faces: Tensor) -> Tensor:
-    return unit_vectors(
-        _sum_around_vertices(formula(vertices, faces, "area_vector"), faces, vertices.shape[-2])
-    )
+    """Zero where the faces cancel, and leave a sum no larger than its rounding error."""
+    vertices, count = at_least_float32(vertices), vertices.shape[-2]
+    sums = _sum_around_vertices(2 * formula(vertices, faces, "area_vector"), faces, count)
+    corners = vertices.detach()[..., faces, :]
+    lengths = (corners - corners.roll(1, -2)).abs().amax(-1)
+    noise = _sum_around_vertices((lengths * lengths.roll(1, -1)).amin(-1, keepdim=True), faces, count)
+    cancels = sums.detach().abs().amax(-1, keepdim=True) <= 8 * torch.finfo(sums.dtype).eps * noise
+    return unit_vectors(sums.masked_fill(cancels, 0))
 
 
 def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
@@ -77,3 +85,15 @@ def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
         )[..., 0]
         / 3
     )
+
+
+def inverse_areas(vertices: Tensor, areas_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """1 / areas_of(vertices), or zero, with derivatives that stay in range at any scale.
+
+    A second derivative by a tiny area overflows long before that by the vertices does. So the areas are those
+    of a copy that an exact power of two has scaled to a size of about a thousand.
+    """
+    vertices = at_least_float32(vertices)
+    size = pad(vertices.detach().flatten(-2).nan_to_num(0, 0, 0).abs(), (0, 1), value=2.0**-40).amax(-1, True)
+    factor = (10 - size.log2().round()).exp2()
+    return safe_inverse(areas_of(vertices * factor.unsqueeze(-1))) * factor.square()

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._runtime.checks import accumulation_dtype
+from .._runtime.checks import accumulation_dtype, check_option
 from ..prepared.sparse_matrix import SparseMatrix, entry_rows
 from .face_geometry import safe_inverse
 from .kinematics import dual_quaternions
+
+METHODS = "linear", "dual_quaternion"
 
 
 def dense_weights(starts: Tensor, columns: Tensor, values: Tensor, joints: int) -> Tensor:
@@ -32,6 +34,7 @@ def skin(
     vertices: Tensor, transforms: Tensor, weights: Tensor | SparseMatrix, *, method: str = "linear"
 ) -> Tensor:
     """`geomops.skin` in plain PyTorch."""
+    check_option("method", method, METHODS)
     vertices = vertices.to(accumulation_dtype(vertices.dtype))
     if isinstance(weights, SparseMatrix):
         weights = weights.to_sparse_coo().to_dense()
