@@ -1,94 +1,22 @@
-import functools
-import math
-
 import torch
-from torch.nn.functional import grid_sample
 
 import geomops
-from geomops.reference.gaussian_field import factors_of
 
-from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
-
-
-def in_parts(parts):
-    """On CPU grid_sample runs one thread per batch item, so it also gets the points as a batch."""
-
-    def sample(points, values):
-        points = points.flip(-1).view(parts, *[1] * (values.dim() - 1), -1, values.dim())
-        return grid_sample(values.expand(parts, 1, *values.shape), points, align_corners=True).view(-1)
-
-    return sample
-
-
-def lookup(setting):
-    side, count = setting.size((128, 2**20), (8, 96))
-    grid, threads = geomops.Grid(-1, 1, (side,) * 3), math.gcd(torch.get_num_threads(), count)
-    points = (1.99 * torch.rand(count, 3) - 0.995).to(setting.device)
-
-    prepare = {
-        OURS: lambda: lambda p, v: geomops.grid_sdf(p, v, grid),
-        "grid_sample": lambda: in_parts(1),
-        "grid_sample, batched": lambda: in_parts(threads),
-    }
-    values = setting.normal(*grid.shape)
-    moved = nbytes(points, values) + 4 * count
-    # A point within rounding of a cell's border gets the slope of either side.
-    return Problem([points, values], prepare, ((moved, 0), (2 * moved, 0)), tolerance=2e-2)
-
-
-def plain_gaussians(points, means, scales, rotations, weights):
-    """One (points, Gaussians) expression per coordinate, which Inductor vectorises best."""
-    factors = factors_of(3, None, scales, rotations)
-    offsets = [points[:, j, None] - means[:, j] for j in range(3)]
-    square = sum(sum(factors[:, i, j] * offsets[j] for j in range(3)).square() for i in range(3))
-    return (weights * torch.exp(-square / 2)).sum(1)
-
-
-def wide_gaussians(setting):
-    point_count, count = setting.size((65536, 256), (50, 5))
-    inputs = [
-        setting.normal(point_count, 3),
-        setting.normal(count, 3),
-        1 + setting.normal(count, 3).abs(),
-        setting.normal(count, 4),
-        setting.normal(count),
-    ]
-
-    prepare = {
-        OURS: lambda: lambda p, m, s, r, w: geomops.gaussian_field(p, m, scales=s, rotations=r, weights=w),
-        "eager": lambda: plain_gaussians,
-        "compiled": lambda: compiled(plain_gaussians),
-    }
-    return Problem(inputs, prepare)
-
-
-def small_gaussians(setting):
-    side, count = setting.size((128, 100_000), (6, 50))
-    points = geomops.Grid(-1, 1, (side,) * 3).points(device=setting.device).view(-1, 3)
-    means, scales = (
-        (2 * torch.rand(count, 3) - 1).to(setting.device),
-        ((0.3 + 0.7 * torch.rand(count, 3)) * 2 / side).to(setting.device),
-    )
-    field = functools.partial(
-        geomops.gaussian_field, means=means, scales=scales, rotations=setting.normal(count, 4)
-    )
-    return Problem(
-        [points], {OURS: lambda: field, "geomops, unculled": lambda: functools.partial(field, cull=False)}
-    )
+from ..work import FORWARD, OURS, Problem, Work, nbytes
 
 
 def surface_error(theirs, ours):
     """Vertex and axis orders differ, and scikit-image adds vertices in ambiguous cells."""
     return max(
         abs(len(theirs) / len(ours) - 1),
-        abs(float(torch.as_tensor(theirs.copy()).double().mean() / ours.double().mean()) - 1),
+        abs(float(torch.as_tensor(theirs.copy()).double().mean() / ours.double().mean().cpu()) - 1),
     )
 
 
 def surface(setting, side):
     mesh = setting.mesh_near(3000)
     grid = geomops.Grid.around(mesh.vertices, setting.size(side, 24))
-    values = geomops.sample_grid(geomops.MeshSDF(mesh.vertices, mesh.faces), grid).to(setting.device)
+    values = geomops.sample_grid(geomops.MeshSDF(mesh.vertices, mesh.faces).to(setting.device), grid)
 
     def flying_edges():
         from vtkmodules import vtkCommonCore, vtkCommonDataModel, vtkFiltersCore
@@ -113,7 +41,8 @@ def surface(setting, side):
     def scikit_image():
         from skimage.measure import marching_cubes
 
-        return lambda v: marching_cubes(v.numpy(), 0)[0]
+        on_host = values.cpu().numpy()
+        return lambda _: marching_cubes(on_host, 0)[0]
 
     prepare = {
         OURS: lambda: lambda v: geomops.marching_cubes(v)[0],
@@ -124,30 +53,10 @@ def surface(setting, side):
 
 
 def works(setting):
-    yield Work(
-        "grid_sdf",
-        "linear, 1M points in 128³",
-        ("grid_sample", "grid_sample, batched"),
-        {FORWARD: 4, BOTH: 4},
-        lambda: lookup(setting),
-    )
-    yield Work(
-        "gaussian_field",
-        "65,536 points × 256 wide",
-        ("eager", "compiled"),
-        {FORWARD: 2, BOTH: 15},
-        lambda: wide_gaussians(setting),
-        small=True,
-    )
-    yield Work(
-        "gaussian_field",
-        "128³ points × 100,000 small",
-        ("geomops, unculled",),
-        {FORWARD: 50},
-        lambda: small_gaussians(setting),
-    )
     side, name = 256 if setting.device == "cpu" else 512, setting.mesh_near(3000).name
-    for peer, target in ("VTK Flying Edges", 2), ("scikit-image", 20):
+    # Both peers run on the host. On CUDA one is enough to check the result.
+    peers = [("VTK Flying Edges", 2)] if setting.device == "cpu" else []
+    for peer, target in *peers, ("scikit-image", 20):
         yield Work(
             "marching_cubes",
             f"{side}³ against {peer.split()[0]}",
@@ -155,5 +64,4 @@ def works(setting):
             {FORWARD: target},
             lambda: surface(setting, side),
             name,
-            cpu_only=(peer,),
         )
