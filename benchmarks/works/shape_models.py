@@ -127,12 +127,14 @@ def skinning(setting, method, batch, learned):
     return Problem(inputs, prepare, ((2 * nbytes(vertices), 0), (3 * nbytes(vertices), 0)))
 
 
-def components(setting):
-    """Component i has a standard deviation of 1/i, which decays more slowly than real shapes do."""
-    count, size, wanted = setting.size((2000, 15069, 64), (40, 30, 4))
-    samples = (
-        setting.normal(count, count) / torch.arange(1, count + 1, device=setting.device)
-    ) @ setting.normal(count, size)
+def components(setting, sizes, shift):
+    """Component i has a standard deviation of 1/i, which decays more slowly than real shapes do.
+
+    Each sample is also moved by a random translation that is `shift` times the size of the first component.
+    """
+    count, size, wanted = setting.size(sizes, (40, 30, 4))
+    modes = setting.normal(count, count) / torch.arange(1, count + 1, device=setting.device)
+    samples = modes @ setting.normal(count, size) + shift * setting.normal(count, 3).repeat(1, size // 3)
 
     def scikit_learn():
         from sklearn.decomposition import PCA
@@ -140,14 +142,12 @@ def components(setting):
         return lambda x: PCA(wanted).fit(x.numpy()).components_
 
     def shortfall(theirs, ours):
-        """The share of the peer's captured variance that ours misses."""
-        captured = [
-            (samples.double() @ torch.as_tensor(basis).double().T).var(0).sum() for basis in (theirs, ours)
-        ]
-        return max(float(1 - captured[1] / captured[0]), 0)
+        """The largest share of a component's variance that the peer captures and ours misses."""
+        captured = [(samples.double() @ torch.as_tensor(basis).double().T).var(0) for basis in (theirs, ours)]
+        return max(float((1 - captured[1] / captured[0]).max()), 0)
 
     prepare = {OURS: lambda: lambda x: geomops.PCA.fit(x, wanted).components, "scikit-learn": scikit_learn}
-    return Problem([samples], prepare, error=shortfall, tolerance=1e-5)
+    return Problem([samples], prepare, error=shortfall, tolerance=1e-3)
 
 
 def works(setting):
@@ -180,11 +180,15 @@ def works(setting):
             setting.mesh_near(MODELS[name][0]).name,
             small=True,
         )
-    yield Work(
-        "PCA.fit",
-        "2,000 × 15,069, 64 components",
-        ("scikit-learn",),
-        {FORWARD: 2},
-        lambda: components(setting),
-        cpu_only=("scikit-learn",),
-    )
+    for name, sizes, shift in (
+        ("2,000 × 15,069, 64 components", (2000, 15069, 64), 0),
+        ("600 × 1,404, moved far, 30 components", (600, 1404, 30), 100),
+    ):
+        yield Work(
+            "PCA.fit",
+            name,
+            ("scikit-learn",),
+            {FORWARD: 2},
+            functools.partial(components, setting, sizes, shift),
+            cpu_only=("scikit-learn",),
+        )
