@@ -1,11 +1,10 @@
 // spiral_indices. docs/spirals.md states both orders. Python has checked the faces and vertices.
 #include "common/indices.h"
 
-#include <mutex>
-#include <optional>
+#include <vector>
 
 #include "common/threads.h"
-#include "spiral_conv/nearest_points.h"
+#include "common/vec3.h"
 
 namespace geomops {
 namespace {
@@ -181,19 +180,13 @@ void spiral_indices(const Tensor& vertices, const Tensor& faces, int64_t dilatio
   const int64_t count = vertices.size(0), length = out.size(1), wanted = length * dilation;
   const Fans fans(faces.data<int32_t>(), faces.size(0), count);
   int64_t* rows = out.output<int64_t>();
-  std::optional<NearestPoints> space;
-  std::once_flag space_built;
   parallel_ranges(count, workers_for(count, 50 * wanted), [&](int64_t begin, int64_t end, int) {
     Walker walker(fans, points, count);
-    std::vector<NearestPoints::Found> nearest;
     for (int64_t v = begin; v < end; ++v) {
       if (!like_spiralnet) {
         walker.nearest_order(v, wanted);
       } else if (!walker.spiralnet_order(v, wanted)) {
-        std::call_once(space_built, [&] { space.emplace(points, count); });
-        space->find(v, wanted - 1, nearest);
-        walker.spiral.resize(1);
-        for (const auto& found : nearest) walker.spiral.push_back(found.second);
+        walker.spiral.clear();  // Python fills a row of -1 from the point tree.
       }
       for (int64_t i = 0; i < length; ++i)
         rows[v * length + i] = size_t(i * dilation) < walker.spiral.size() ? walker.spiral[i * dilation] : -1;

@@ -11,7 +11,7 @@ from .._runtime import native
 from .._runtime.checks import check_option
 from .._runtime.layout import contiguous, new_tensor
 from .._runtime.op import Op, Spec, Tensors
-from ..prepared.point_tree import PointTree, unpack_cloud
+from ..prepared.point_tree import PointTree, build_scratch, unpack_cloud
 from ..reference.clouds import batch_mean, mean_distance, nearest_index
 from . import cloud_common as common
 
@@ -48,7 +48,7 @@ class _ChamferDistance(Op[_Arguments]):
         _, a_index, b_index = results
         # There is at most one partial sum for each lane of each leaf.
         sums = a_index.numel() + b_index.numel() + 2 * _LEAF_PADDING * a_index.shape[:-1].numel()
-        size = common.build_scratch(x.a, x.a_tree) + common.build_scratch(x.b, x.b_tree) + sums
+        size = build_scratch(x.a, x.a_tree) + build_scratch(x.b, x.b_tree) + sums
         inputs = contiguous(x.a, x.a_lengths, x.a_tree, x.b, x.b_lengths, x.b_tree)
         native.run_native(
             "chamfer_distance", *inputs, x.squared, new_tensor(x.a, (size,), torch.int64), *results

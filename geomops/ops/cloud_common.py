@@ -9,7 +9,7 @@ from .._runtime import native
 from .._runtime.checks import broadcast_batches, check_exact
 from .._runtime.layout import new_tensor
 from .._runtime.op import Tensors
-from ..prepared.point_tree import check_cloud, sort_scratch, tree_words
+from ..prepared.point_tree import check_cloud, tree_words
 
 
 def check_searched(names: Sequence[str], cloud: Tensor, lengths: Tensor | None, tree: Tensor | None) -> None:
@@ -33,13 +33,6 @@ def paired_batch(name: str, cloud: Tensor, other_name: str, other: Tensor) -> tu
     if cloud.shape[-1] != other.shape[-1]:
         raise ValueError(f"{name} has {cloud.shape[-1]} coordinates, but {other_name} has {other.shape[-1]}")
     return broadcast_batches(**{name: cloud.shape[:-2], other_name: other.shape[:-2]})
-
-
-def build_scratch(cloud: Tensor, tree: Tensor | None) -> int:
-    """The int64 entries that a kernel needs in order to build a missing tree."""
-    if tree is not None:
-        return 0
-    return sort_scratch(cloud) + cloud.shape[:-2].numel() * tree_words(cloud) // 2
 
 
 def summed_gradients(

@@ -10,7 +10,7 @@ from .._runtime import native
 from .._runtime.checks import as_count, as_dtype, check_exact, check_integer, expand_to
 from .._runtime.layout import contiguous, new_tensor
 from .._runtime.op import Op, Spec, Tensors
-from ..prepared.point_tree import PointTree, tree_words, unpack_cloud
+from ..prepared.point_tree import PointTree, build_scratch, tree_words, unpack_cloud
 from ..reference.clouds import farthest_index
 from . import cloud_common as common
 
@@ -42,7 +42,7 @@ class _FarthestPoints(Op[_Arguments]):
 
     def forward(self, a: _Arguments, results: Tensors) -> None:
         # The distances and the peak of each box take less room than the tree.
-        size = common.build_scratch(a.cloud, a.tree) + a.cloud.shape[:-2].numel() * tree_words(a.cloud) // 2
+        size = build_scratch(a.cloud, a.tree) + a.cloud.shape[:-2].numel() * tree_words(a.cloud) // 2
         inputs = contiguous(a.cloud, a.lengths, a.tree, a.starts)
         native.run_native(
             "farthest_points", *inputs, a.start, new_tensor(a.cloud, (size,), torch.int64), *results

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._runtime import native
 from .._runtime.checks import as_count
-from .._runtime.layout import contiguous, new_tensor
+from .._runtime.layout import contiguous
 from .._runtime.op import Op, Spec, Tensors
-from ..prepared.point_tree import PointTree, check_cloud, unpack_cloud
+from ..prepared.point_tree import PointTree, check_cloud, find_nearest, unpack_cloud
 from ..reference.clouds import Neighbors, distances_to, nearest_index
 from . import cloud_common as common
 from .point_queries import same_precision
@@ -44,9 +44,7 @@ class _NearestPoints(Op[_Arguments]):
         return (shape, a.points.dtype), (shape, torch.int64)
 
     def forward(self, a: _Arguments, results: Tensors) -> None:
-        size = common.build_scratch(a.points, None) + common.build_scratch(a.cloud, a.tree)
-        inputs = contiguous(a.points, a.cloud, a.lengths, a.tree)
-        native.run_native("nearest_points", *inputs, new_tensor(a.points, (size,), torch.int64), *results)
+        find_nearest(a.points, a.cloud, a.lengths, a.tree, *results)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         index = results[1]

@@ -15,7 +15,7 @@ from .._runtime.checks import (
     check_integer,
     expand_to,
 )
-from .._runtime.layout import new_tensor
+from .._runtime.layout import contiguous, new_tensor
 from .._runtime.op import KERNEL_DEVICES
 from .base import Prepared, builder
 
@@ -33,9 +33,29 @@ def tree_words(cloud: Tensor) -> int:
             return numbers * (cloud.dtype.itemsize // 4)
 
 
-def sort_scratch(cloud: Tensor) -> int:
+def _sort_scratch(cloud: Tensor) -> int:
     """The int64 entries that sorting a batch of clouds takes, with room to align what follows."""
     return 2 * (cloud.numel() // cloud.shape[-1]) + 16
+
+
+def build_scratch(cloud: Tensor, tree: Tensor | None) -> int:
+    """The int64 entries that a kernel needs in order to build a missing tree."""
+    if tree is not None:
+        return 0
+    return _sort_scratch(cloud) + cloud.shape[:-2].numel() * tree_words(cloud) // 2
+
+
+def find_nearest(
+    points: Tensor,
+    cloud: Tensor,
+    lengths: Tensor | None,
+    tree: Tensor | None,
+    distance: Tensor,
+    index: Tensor,
+) -> None:
+    """Fills the (..., P, k) distances and indices, for arguments that have passed their checks."""
+    scratch = new_tensor(points, (build_scratch(points, None) + build_scratch(cloud, tree),), torch.int64)
+    native.run_native("nearest_points", *contiguous(points, cloud, lengths, tree), scratch, distance, index)
 
 
 def check_cloud(name: str, cloud: Tensor, *, may_be_empty: bool = False) -> None:
@@ -108,7 +128,7 @@ class PointTree(Prepared):
         tree = None
         if points.device.type in KERNEL_DEVICES:
             tree = new_tensor(points, (*points.shape[:-2], tree_words(points)), torch.int32)
-            scratch = new_tensor(points, (sort_scratch(points),), torch.int64)
+            scratch = new_tensor(points, (_sort_scratch(points),), torch.int64)
             native.run_native("point_tree", points, lengths, tree, scratch)
         self._set(points=points, lengths=lengths, tree=tree)
 

@@ -17,10 +17,12 @@ from .._runtime.checks import (
 )
 from .._runtime.native import run_cpu
 from .base import Prepared, builder
+from .point_tree import PointTree, find_nearest
 from .sparse_matrix import group_positions
 from .topology import as_faces
 
 MAX_SPAN = 4096
+_NEIGHBORS_AT_ONCE = 2**20
 
 
 @builder
@@ -42,15 +44,26 @@ def spiral_indices(vertices: Any, faces: Any, length: int, *, order: str, dilati
     check_finite_vertices(vertices)
     triangles = as_faces(faces, len(vertices))[0].cpu()
     indices = torch.empty((len(vertices), length), dtype=torch.int64)
-    run_cpu(
-        "spiral_indices",
-        vertices.cpu().double().contiguous(),
-        triangles,
-        dilation,
-        order == "spiralnet++",
-        indices,
-    )
+    points = vertices.cpu().double().contiguous()
+    run_cpu("spiral_indices", points, triangles, dilation, order == "spiralnet++", indices)
+    _fill_from_space(indices, points, dilation)
     return indices.to(vertices.device)
+
+
+def _fill_from_space(indices: Tensor, points: Tensor, dilation: int) -> None:
+    """Where the rings ran out, the row is empty. It gets its own vertex, and then the nearest in space."""
+    rows = (indices[:, 0] < 0).nonzero()[:, 0]
+    if len(rows) == 0:
+        return
+    tree, k = PointTree(points), min((indices.shape[1] - 1) * dilation + 1, len(points))
+    for some in rows.split(_NEIGHBORS_AT_ONCE // k):
+        nearest = torch.empty((len(some), k), dtype=torch.int64)
+        find_nearest(points[some], points, None, tree.tree, points.new_empty(nearest.shape), nearest)
+        # Equal vertices of lower index come before the row's own, which may then be missing.
+        past_own = (nearest == some[:, None]).cumsum(1)[:, :-1] > 0
+        others = torch.where(past_own, nearest[:, 1:], nearest[:, :-1])
+        spirals = torch.cat([some[:, None], others], 1)[:, ::dilation]
+        indices[some, : spirals.shape[1]] = spirals
 
 
 class Spirals(Prepared):
