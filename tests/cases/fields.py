@@ -20,43 +20,20 @@ def lookup(mode, shape, shared=False, main=False):
     )
 
 
-def gaussians(ndim, shared=False, main=False):
-    def inputs(batch):
-        own = (*(() if shared else batch), 5)
-        rotations = normal(*own, 4) if ndim == 3 else normal(*own)
-        return [
-            normal(*batch, 19, ndim),
-            normal(*own, ndim),
-            uniform(0.5, 2, *own, ndim),
-            rotations,
-            normal(*own),
-        ]
-
-    def call(api, _, points, means, scales, rotations, weights):
-        return api.gaussian_field(points, means, scales=scales, rotations=rotations, weights=weights)
-
+def feature_lookup(mode, outside, coords, shape, shared=False, main=False):
+    """`shape` is that of one item of the features."""
+    ndim = len(shape) - 1
+    place = geomops.Grid((-1, -0.5, 0)[:ndim], (1, 1, 0.7)[:ndim], shape[1:]) if coords == "grid" else coords
     return Case(
-        "gaussian_field",
-        f"{ndim}d",
-        inputs,
-        call,
+        "sample_features",
+        f"{mode}-{outside}-{coords}-{'x'.join(map(str, shape))}",
+        lambda batch: [0.7 * normal(*batch, 21, ndim), normal(*(() if shared else batch), *shape)],
+        lambda api, _, points, maps: api.sample_features(
+            maps, points, coords=place, mode=mode, outside=outside
+        ),
         batched=1 if shared else None,
-        units=((1, 1, 1, 0, 0), (0,)),
+        cuda_module=True,
         main=main,
-    )
-
-
-def from_covariances(ndim):
-    return Case(
-        "gaussian_field",
-        f"covariances-{ndim}d",
-        lambda batch: [
-            normal(*batch, 9, ndim),
-            normal(*batch, 3, ndim),
-            torch.eye(ndim) + uniform(-0.25, 0.25, *batch, 3, ndim, ndim),
-        ],
-        lambda api, _, points, means, covariances: api.gaussian_field(points, means, covariances=covariances),
-        units=((1, 1, 2), (0,)),
     )
 
 
@@ -72,19 +49,7 @@ def crossed_edges(api, edges, values):
     return vertices.view(*values.shape[:-1], 3)
 
 
-def axis_aligned(ndim):
-    return Case(
-        "gaussian_field",
-        f"scales-{ndim}d",
-        lambda batch: [normal(*batch, 9, ndim), normal(*batch, 3, ndim), uniform(0.5, 2, *batch, 3, ndim)],
-        lambda api, _, points, means, scales: api.gaussian_field(points, means, scales=scales),
-        units=((1, 1, 1), (0,)),
-    )
-
-
 CASES = [
-    axis_aligned(2),
-    axis_aligned(3),
     Case(
         "place_vertices",
         "edges",
@@ -99,18 +64,8 @@ CASES = [
     lookup("linear", (5, 2), shared=True),
     lookup("cubic", (6, 2, 3), shared=True),
     lookup("cubic", (4, 7)),
-    gaussians(3, main=True),
-    gaussians(2, shared=True),
-    from_covariances(2),
-    from_covariances(3),
-]
-
-FULL_SIZE = [
-    (
-        "gaussian_field",
-        lambda points, means, scales: geomops.gaussian_field(points, means, scales=scales),
-        [(65536, ndim), (1000, ndim), (1000, ndim)],
-        dtypes,
-    )
-    for ndim, dtypes in ((3, (torch.float32, torch.float64)), (2, (torch.float32,)))
+    feature_lookup("linear", "border", "centers", (21, 4, 5), main=True),
+    feature_lookup("linear", "zeros", "corners", (3, 4, 3, 5), shared=True),
+    feature_lookup("cubic", "zeros", "centers", (2, 6, 5)),
+    feature_lookup("cubic", "border", "grid", (8, 3, 2, 5), shared=True),
 ]
