@@ -61,6 +61,14 @@ def test_the_iou_of_boxes(device_backend, low, high, iou):
     assert found.iou == pytest.approx(iou, rel=0.01)
 
 
+def test_a_hole_keeps_the_iou_and_a_sheet_has_none():
+    vertices, faces = geomops.icosphere(2)
+    assert score((vertices, faces[1:]), (2 * vertices, faces), samples=4096).iou == pytest.approx(
+        1 / 8, rel=0.05
+    )
+    assert score(square(slope=1.0), (vertices, faces), samples=500).iou is None
+
+
 def test_clouds_give_what_they_can(device_backend):
     predicted = device_backend.tensor([[0, 0, 0], [1, 0, 0], [5, 0, 0]])
     target = device_backend.tensor([[0, 0, 1], [1, 0, 0]], DOUBLE)

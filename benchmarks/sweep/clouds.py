@@ -73,3 +73,33 @@ def _(scale):
         differentiable=False,
         compiles="ours",
     )
+
+
+@row("interpolate_on_surface")
+def _(scale):
+    mesh = scale.mesh()
+    topology = geomops.Topology(mesh.faces, len(mesh.vertices))
+    location = geomops.sample_surface(mesh.vertices, topology, scale.pick(5, 3001, 500_000))
+
+    def plain(values):
+        corners = values[mesh.faces[location.face]]
+        return (corners * location.barycentric[..., None].to(values.dtype)).sum(-2)
+
+    values = torch.randn(len(mesh.vertices), scale.pick(3, 7, 24))
+    return Pair(lambda x: geomops.interpolate_on_surface(x, mesh.faces, location), plain, [values])
+
+
+@row("surface_metrics")
+def _(scale):
+    nearest = tree_neighbors("pykdtree", 1)
+
+    def ours(a, b):
+        return torch.tensor(geomops.surface_metrics(a, b, threshold=0.01)[1:4])
+
+    def theirs(a, b):
+        there, back = nearest(a, b), nearest(b, a)
+        return [there.mean(), back.mean(), max(there.max(), back.max())]
+
+    pair = library(ours, theirs, [x.view(-1, 3) for x in clouds(scale)])
+    pair.compiles = False
+    return pair

@@ -33,7 +33,8 @@ class SurfaceMetrics(NamedTuple):
         f_score: the harmonic mean of those two, or 0 if both are.
         normal_consistency: the mean |cosine| between the normals of a point and its closest, over both
             directions. None unless both sides have normals.
-        iou: the volume of the intersection over that of the union. None unless both are closed meshes.
+        iou: the volume of the intersection over that of the union. None unless both are meshes with
+            an inside, as `MeshSDF` defines it.
     """
 
     chamfer: float
@@ -85,6 +86,8 @@ class _Mesh:
     def share_inside(self, other: "_Mesh", unit_points: Tensor) -> float | None:
         """The share of this mesh's volume that lies in the other, or None if it has no volume."""
         low, high = self.extra_points.aminmax(dim=0)
+        if (low == high).any():
+            return None
         points = low + (high - low) * unit_points
         inside = points[self.sdf(points) < 0]
         return float((other.sdf(inside) < 0).double().mean()) if len(inside) else None
@@ -137,7 +140,7 @@ def _errors(source: _Cloud | _Mesh, other: _Cloud | _Mesh) -> Errors:
 
 def _iou(a: _Cloud | _Mesh, b: _Cloud | _Mesh, samples: int, seed: int) -> float | None:
     """Each mesh is sampled in its own box, since one around both may hardly hit either."""
-    if not (isinstance(a, _Mesh) and isinstance(b, _Mesh) and a.sdf.is_closed and b.sdf.is_closed):
+    if not (isinstance(a, _Mesh) and isinstance(b, _Mesh)):
         return None
     sobol = torch.quasirandom.SobolEngine(3, scramble=True, seed=seed)
     unit_points = sobol.draw(samples, dtype=torch.float64).to(a.points.device)
