@@ -164,15 +164,6 @@ def test_a_miss_gives_zero_whatever_its_weights():
     assert torch.autograd.grad(found.sum(), values)[0].flatten().tolist() == [0, 0.25, 0.5, 0.25]
 
 
-def test_interpolation_has_every_derivative_and_can_be_traced():
-    inputs = [torch.randn(shape, dtype=DOUBLE, requires_grad=True) for shape in ((2, 4, 2), (3, 3))]
-    assert torch.autograd.gradcheck(interpolated, inputs, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(interpolated, inputs)
-    compiled = torch.compile(interpolated, fullgraph=True, dynamic=True, backend="aot_eager")
-    for traced in compiled, torch.func.vmap(interpolated, (0, None)):
-        assert_close(traced(*inputs), interpolated(*inputs), 1e-14)
-
-
 def test_a_bad_face_raises_on_cpu_and_gives_nan_on_a_gpu(device_backend):
     weights = device_backend.tensor(torch.ones(2, 3))
     for count, bad in (4, 2), (4, -2), (3, 1):

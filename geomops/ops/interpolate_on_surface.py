@@ -1,51 +1,80 @@
 """Values at the vertices, carried to points on the faces."""
 
-import math
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._runtime import torch_private as private
+from .._runtime import native
 from .._runtime.checks import (
+    accumulation_dtype,
+    as_dtype,
     as_tensor,
     at_least_float32,
     broadcast_batches,
+    check_exact,
     check_floating,
     check_integer,
     check_shape,
 )
+from .._runtime.layout import contiguous
+from .._runtime.op import Op, Spec, Tensors
 from ..prepared.topology import Topology
+from ..reference.interpolate_on_surface import Location, formula
 
 
-class Location(Protocol):
-    """Points on a mesh, such as the result of `closest_points` or `sample_surface`."""
-
-    @property
-    def face(self) -> Tensor: ...
-
-    @property
-    def barycentric(self) -> Tensor: ...
+class _Arguments(NamedTuple):
+    values: Tensor
+    faces: Tensor
+    face: Tensor  # It has the whole batch shape.
+    barycentric: Tensor
 
 
-def _check_arguments(values: Tensor, faces: Tensor, location: Location) -> None:
-    check_floating("values", values)
-    check_shape("values", values, ..., "V", "C")
-    check_integer("faces", faces)
-    check_shape("faces", faces, "F", 3)
-    if not (hasattr(location, "face") and hasattr(location, "barycentric")):
-        raise TypeError(f"location must have .face and .barycentric, got {type(location).__name__}")
-    check_integer("location.face", location.face)
-    check_shape("location.face", location.face, ..., "P")
-    check_floating("location.barycentric", location.barycentric)
-    check_shape("location.barycentric", location.barycentric, *location.face.shape, 3)
-    for name, tensor in ("location.face", location.face), ("location.barycentric", location.barycentric):
-        if tensor.device != values.device:
-            raise ValueError(f"{name} is on {tensor.device}, but values is on {values.device}")
-    if faces.shape[0] == 0 or values.shape[-2] == 0:
-        raise ValueError(
-            f"faces and values must not be empty, got {tuple(faces.shape)} and {tuple(values.shape)}"
-        )
+class _InterpolateOnSurface(Op[_Arguments]):
+    name = "interpolate_on_surface"
+    Arguments = _Arguments
+    kernel = native.Kernel("interpolate_on_surface")
+    differentiable = ("values", "barycentric")
+    batched = ("values", "face", "barycentric")
+
+    def describe(self, a: _Arguments) -> Sequence[Spec]:
+        dtype = accumulation_dtype(a.values.dtype)
+        check_exact("values", a.values, dtype, ..., "V", "C")
+        check_exact("faces", a.faces, torch.int64, "F", 3)
+        check_exact("face", a.face, torch.int64, ..., "P")
+        check_exact("barycentric", a.barycentric, dtype, *a.face.shape, 3)
+        batch = tuple(a.face.shape[:-1])
+        if broadcast_batches(values=a.values.shape[:-2], face=batch) != batch:
+            raise ValueError(f"values must broadcast to the batch shape {batch}, got {tuple(a.values.shape)}")
+        if a.faces.shape[0] == 0 or a.values.shape[-2] == 0:
+            raise ValueError(
+                f"faces and values must not be empty, got {tuple(a.faces.shape)} and {tuple(a.values.shape)}"
+            )
+        return (((*a.face.shape, a.values.shape[-1]), dtype),)
+
+    def kernel_inputs(self, a: _Arguments) -> Sequence[Any]:
+        return contiguous(*a)
+
+    def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        inputs, (by_values, by_weights) = contiguous(*a, gradients[0]), self.new_gradients(a, needs)
+        if by_values is None or not (
+            native.on_gpu(a.values) and torch.are_deterministic_algorithms_enabled()
+        ):
+            native.run_native("interpolate_on_surface_backward", *inputs, by_values, by_weights, None)
+            return by_values, by_weights
+        # Atomic additions have no fixed order, so torch makes them. A last row takes those of the misses.
+        rows = a.face.new_empty(a.barycentric.numel())
+        native.run_native("interpolate_on_surface_backward", *inputs, None, by_weights, rows)
+        terms = (a.barycentric[..., None] * gradients[0][..., None, :]).flatten(0, -2)
+        sums = a.values.new_zeros((a.values.shape[:-1].numel() + 1, a.values.shape[-1]))
+        return by_values.copy_(sums.index_add_(0, rows, terms)[:-1].view(a.values.shape)), by_weights
+
+    def formula(self, a: _Arguments, notes: Tensors) -> Tensors:
+        return (formula(*a),)
+
+
+_op = _InterpolateOnSurface()
 
 
 def interpolate_on_surface(values: Tensor, faces: Any, location: Location) -> Tensor:
@@ -65,28 +94,24 @@ def interpolate_on_surface(values: Tensor, faces: Any, location: Location) -> Te
         >>> found = geomops.closest_points(points, vertices, faces)
         >>> point_colors = geomops.interpolate_on_surface(vertex_colors, faces, found)
     """
+    if not (hasattr(location, "face") and hasattr(location, "barycentric")):
+        raise TypeError(f"location must have .face and .barycentric, got {type(location).__name__}")
     faces = faces.faces if isinstance(faces, Topology) else as_tensor(faces)
-    _check_arguments(values, faces, location)
-    faces, face = faces.to(values.device, non_blocking=values.is_cuda), location.face.long()
-    *own, count, channels = values.shape
-    batch = broadcast_batches(values=own, location=face.shape[:-1])
-
-    # A bad index would stop the GPU for the whole process, so it is clamped, and gives NaN.
-    corners = faces[face.clamp(0, faces.shape[0] - 1)].long()
-    missed = (face == -1)[..., None]
-    is_bad = (
-        (corners < 0) | (corners >= count) | ((face < 0) | (face >= faces.shape[0]))[..., None]
-    ) & ~missed
-    if values.is_cpu and private.is_plain_eager() and is_bad.any():
-        raise ValueError(
-            f"location.face holds {int(face[is_bad.any(-1)][0])}, which is not one of the {faces.shape[0]} faces, "
-            f"or has a corner outside the {count} rows of values"
-        )
-    wide = at_least_float32(values).flatten(0, -2)
-    weights = torch.where(missed, 0, torch.where(is_bad, math.nan, location.barycentric.to(wide.dtype)))
-    items = torch.arange(math.prod(own), device=values.device).view(*own, 1, 1)
-    rows = corners.clamp(0, count - 1) + count * items
-    shape = (*batch, face.shape[-1], channels)
-    first, second, third = (wide.index_select(0, row.flatten()).view(shape) for row in rows.unbind(-1))
-    total = (first * weights[..., :1]).addcmul(second, weights[..., 1:2]).addcmul(third, weights[..., 2:])
-    return torch.where(missed, 0, total).to(values.dtype)
+    face, weights = location.face, location.barycentric
+    check_floating("values", values)
+    check_integer("faces", faces)
+    check_integer("location.face", face)
+    check_floating("location.barycentric", weights)
+    wide = at_least_float32(values)
+    if faces.device != values.device:
+        faces = faces.to(values.device, non_blocking=values.is_cuda)
+    if values.dim() != 2 or face.dim() != 1:
+        check_shape("values", values, ..., "V", "C")
+        check_shape("location.face", face, ..., "P")
+        check_shape("location.barycentric", weights, *face.shape, 3)
+        batch = broadcast_batches(values=values.shape[:-2], location=face.shape[:-1])
+        face, weights = face.expand(*batch, -1), weights.expand(*batch, -1, -1)
+        # vmap puts its axis in front of both, which lines up only if they have equally many.
+        wide = wide[(None,) * (weights.dim() - wide.dim())]
+    indices = as_dtype(faces, torch.int64), as_dtype(face, torch.int64)
+    return as_dtype(_op(wide, *indices, as_dtype(weights, wide.dtype))[0], values.dtype)

@@ -46,7 +46,28 @@ def ragged_chamfer(api, _, a, b):
     return api.chamfer_distance(a, b, squared=False, reduction="none", **lengths)
 
 
+def interpolation(variant, shared, **options):
+    def call(api, topology, weights, values):
+        face = (torch.arange(9, device=weights.device) * 5 % 21 - 1).roll(1).expand(weights.shape[:-1])
+        location = geomops.SurfaceSamples(points=None, face=face, barycentric=weights)
+        return api.interpolate_on_surface(values, topology, location)
+
+    return Case(
+        "interpolate_on_surface",
+        variant,
+        lambda batch: [normal(*batch, 9, 3), normal(*(() if shared else batch), 12, 5)],
+        call,
+        lambda: geomops.Topology(geomops.icosphere(0)[1]),
+        batched=1 if shared else None,
+        units=((0, 1), (1,)),
+        cuda_module=True,
+        **options,
+    )
+
+
 CASES = [
+    interpolation("batched", shared=False, main=True),
+    interpolation("shared", shared=True),
     nearest("three", clouds(), lambda api, _, points, cloud: api.nearest_points(points, cloud, 3), main=True),
     nearest(
         "shared-flat-ragged",

@@ -1,0 +1,1 @@
+#include "interpolate_on_surface/kernels.h"
