@@ -38,13 +38,8 @@ def tree_search(library):
 
 
 def as_arrays(cloud):
-    return (
-        cloud.detach()
-        .reshape(-1, *cloud.shape[-2:])
-        .to(torch.promote_types(cloud.dtype, torch.float32))
-        .contiguous()
-        .numpy()
-    )
+    items = cloud.detach().reshape(-1, *cloud.shape[-2:])
+    return items.to("cpu", torch.promote_types(cloud.dtype, torch.float32)).contiguous().numpy()
 
 
 def tree_neighbors(library, k):
@@ -72,8 +67,8 @@ def all_pairs_chamfer(a, b):
     return one_way(a, b) + one_way(b, a)
 
 
-def all_pairs_neighbors(points, cloud, k, squares=all_squares):
-    parts = [squares(some, cloud).topk(k, largest=False).values for some in points.split(4000, -2)]
+def all_pairs_neighbors(cloud, k, squares):
+    parts = [squares(some, cloud).topk(k, largest=False).values for some in cloud.split(4000, -2)]
     return torch.cat(parts, -2).sqrt()
 
 
@@ -114,7 +109,7 @@ def neighbors(setting, size, k):
     cloud = near_surface(setting, setting.size(size, 40))
     prepare = {
         OURS: lambda: lambda x: geomops.nearest_points(x, x, k).distance,
-        "compiled": lambda: lambda x, squares=compiled(all_squares): all_pairs_neighbors(x, x, k, squares),  # noqa: B008
+        "compiled": lambda: functools.partial(all_pairs_neighbors, k=k, squares=compiled(all_squares)),
         **{name: lambda name=name: lambda x: tree_neighbors(name, k)(x, x) for name in TREES},
     }
     return Problem([cloud], prepare, ((nbytes(cloud) + 12 * k * len(cloud), 0), (0, 0)))
@@ -160,13 +155,14 @@ def works(setting):
         ((1_000_000,), 0, 4),
     ):
         small = len(shape) > 1
-        # Eagerly, all pairs of 100,000 points take 40 GB a tensor.
-        peers = TREES if on_cpu else ("eager", "compiled") if small else ("compiled",)
+        # Eagerly, all pairs of 100,000 points take 40 GB a tensor, and those of a million take seconds compiled.
+        by_trees = on_cpu or shape[-1] > 100_000
+        on_gpu = ("pykdtree",) if by_trees else ("eager", "compiled") if small else ("compiled",)
         yield Work(
             "chamfer_distance",
             f"{shape_name(*shape)} points" + (", half their size apart" if apart else ""),
-            peers,
-            {FORWARD if on_cpu else BOTH: target},
+            TREES if on_cpu else on_gpu,
+            {FORWARD if by_trees else BOTH: target},
             functools.partial(chamfer, setting, shape, apart),
             mesh,
             small=small,
