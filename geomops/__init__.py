@@ -18,7 +18,6 @@ from .ops.heatmap_divergence import heatmap_divergence
 from .ops.heatmap_moments import heatmap_moments
 from .ops.kinematics import axis_angle_to_matrix, kinematic_chain
 from .ops.laplacian import laplacian
-from .ops.laplacian_editor import LaplacianEditor
 from .ops.laplacian_loss import laplacian_loss
 from .ops.laplacian_matrix import LaplacianMatrix
 from .ops.laplacian_solver import LaplacianSolver
@@ -33,6 +32,7 @@ from .ops.smoothing import laplacian_smooth, taubin_smooth
 from .ops.soft_argmax import soft_argmax
 from .ops.sparse_product import sparse_product
 from .ops.spiral_conv import spiral_conv, spiral_depthwise_conv
+from .ops.weld import Welded, weld
 from .ops.winding_number import winding_number
 from .plot import plot_field, plot_mesh
 from .prepared.grid import Grid
@@ -54,7 +54,6 @@ __all__ = [
     "Closest",
     "Grid",
     "HeatmapMoments",
-    "LaplacianEditor",
     "LaplacianMatrix",
     "LaplacianSolver",
     "MeshHierarchy",
@@ -67,6 +66,7 @@ __all__ = [
     "Spirals",
     "SurfaceSamples",
     "Topology",
+    "Welded",
     "axis_angle_to_matrix",
     "chamfer_distance",
     "closest_points",
@@ -112,5 +112,6 @@ __all__ = [
     "vertex_areas",
     "vertex_normals",
     "voxelize",
+    "weld",
     "winding_number",
 ]
