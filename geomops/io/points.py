@@ -1,0 +1,149 @@
+"""Files of point clouds."""
+
+import io
+import os
+import re
+import warnings
+from array import array
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._runtime.checks import all_finite, check_floating, check_option
+from . import obj, ply
+from .text import bad_line, text_lines
+
+Arrays = tuple[NDArray[Any], NDArray[Any] | None]  # Points, and normals if there are any.
+_NORMAL_NAMES = ("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z")
+_UNIT_TOLERANCE = 0.02  # Text files round normals to as few as two decimals.
+_SIGNS_OF_FACES = {"ply": rb"[\r\n]element\s+(?:face|tristrips)\s+0*[1-9]", "obj": rb"[\r\n][ \t]*f[ \t]"}
+
+
+class Points(NamedTuple):
+    """A cloud from a file.
+
+    Attributes:
+        points: (N, 3) in the file's order, or (N, 2) from a table of two columns.
+        normals: (N, 3), or None.
+    """
+
+    points: Tensor
+    normals: Tensor | None
+
+
+def _read_ply(content: bytes) -> Arrays:
+    body, elements = ply.read_columns(content, {"x", "y", "z"}.union(*_NORMAL_NAMES))
+    columns = elements.get("vertex", {})
+
+    def table(names: tuple[str, ...]) -> NDArray[Any] | None:
+        if not columns.keys() >= set(names):
+            return None
+        return np.stack([ply.column_values(body, columns[name]) for name in names], 1, dtype=np.float64)
+
+    points = table(("x", "y", "z"))
+    if points is None:
+        raise ValueError("it holds no vertices with x, y and z")
+    return points, next((found for names in _NORMAL_NAMES if (found := table(names)) is not None), None)
+
+
+def _read_obj(content: bytes) -> Arrays:
+    triples, pairs = {"v": array("d"), "vn": array("d")}, array("q")
+    for number, words in obj.statements(content, ("v", "vn", "f")):
+        try:
+            if words[0] != "f":
+                x, y, z = words[1:4]
+                triples[words[0]].extend((float(x), float(y), float(z)))
+                continue
+            for corner in (word.split("/") for word in words[1:]):
+                if len(corner) == 3 and corner[2]:
+                    for index, listed in zip(map(int, corner[::2]), triples.values(), strict=True):
+                        pairs.append(index - 1 if index >= 0 else index + len(listed) // 3)
+        except (ValueError, OverflowError):
+            raise bad_line(number, words, "indices" if words[0] == "f" else "three coordinates") from None
+    points, normals = (np.reshape(listed, (-1, 3)) for listed in triples.values())
+    if not pairs or len(normals) == 0:
+        return points, normals if len(normals) == len(points) else None
+    # Faces pair vertices with normals. A vertex on a crease has several, and gets their mean direction.
+    used = np.unique(np.reshape(pairs, (-1, 2)), axis=0)
+    if (used < 0).any() or (used >= [len(points), len(normals)]).any():
+        raise ValueError("a face refers to a vertex or normal that the file does not hold")
+    sums = np.zeros_like(points)
+    np.add.at(sums, used[:, 0], normals[used[:, 1]])
+    lengths = np.linalg.norm(sums, axis=1, keepdims=True)
+    return points, sums / np.where(lengths > 0, lengths, 1)
+
+
+def _split_table(table: NDArray[Any]) -> Arrays:
+    """Columns 4 to 6 may as well be colours, so they count as normals only if they have unit length."""
+    if table.ndim != 2 or table.shape[1] < 2 or table.dtype.kind not in "fiu":
+        raise ValueError(
+            f"it must hold a table of numbers with a row for each point, got {table.dtype} {table.shape}"
+        )
+    points, extra = table[:, :3].astype(np.float64), table[:, 3:6].astype(np.float64)
+    lengths = np.linalg.norm(extra, axis=1)
+    are_normals = extra.shape[1] == 3 and ((np.abs(lengths - 1) < _UNIT_TOLERANCE) | (lengths == 0)).all()
+    return points, extra if are_normals else None
+
+
+def _read_xyz(content: bytes) -> Arrays:
+    # With semicolons between the columns, a comma is a decimal point.
+    lines = (
+        line.replace(",", ".").replace(";", " ") if ";" in line else line.replace(",", " ")
+        for line in text_lines(content)
+        if not line.lstrip().startswith(("//", "x", "X"))
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # An empty file is reported as an error.
+        table = np.loadtxt(lines, ndmin=2)
+    return _split_table(table if table.size else np.empty((0, 3)))
+
+
+def _read_npy(content: bytes) -> Arrays:
+    return _split_table(np.lib.format.read_array(io.BytesIO(content), allow_pickle=False))
+
+
+READERS = {"ply": _read_ply, "obj": _read_obj, "xyz": _read_xyz, "npy": _read_npy}
+
+
+def is_cloud_file(path: str | os.PathLike[str]) -> bool:
+    """Whether it is of a format that `load_points` reads, and has no faces."""
+    kind = Path(path).suffix[1:].lower()
+    if kind not in _SIGNS_OF_FACES:
+        return kind in READERS
+    return not re.search(_SIGNS_OF_FACES[kind], b"\n" + Path(path).read_bytes())
+
+
+def load_points(path: str | os.PathLike[str], *, dtype: torch.dtype = torch.float32) -> Points:
+    """The points of a PLY, OBJ, XYZ or NPY file, with their normals if it has any. A mesh gives its vertices.
+
+    Args:
+        dtype: of both results. Survey coordinates need float64.
+
+    Returns:
+        `.points` (N, 3), and `.normals` (N, 3) or None.
+    """
+    kind = Path(path).suffix[1:].lower()
+    check_option(f"the extension of {path}", kind, READERS)
+    check_floating("dtype", torch.empty(0, dtype=dtype))
+    try:
+        points, normals = READERS[kind](Path(path).read_bytes())
+        if len(points) == 0:
+            raise ValueError("it holds no points")
+        is_finite = np.isfinite(points).all(1)
+        if not is_finite.all():
+            raise ValueError(f"point {is_finite.argmin()} is {points[is_finite.argmin()].tolist()}")
+        if not all_finite(rounded := torch.from_numpy(points).to(dtype).contiguous()):
+            raise ValueError(f"its coordinates are too large for {dtype}")
+    except ValueError as error:
+        raise ValueError(f"cannot read {path} as a cloud: {error}") from error
+    if normals is not None:
+        # Programs write zeros or NaN for the normals that they do not have.
+        normals = np.where(np.isfinite(normals).all(1, keepdims=True), normals, 0)
+    has_normals = normals is not None and normals.any()
+    return Points(
+        points=rounded, normals=torch.from_numpy(normals).to(dtype).contiguous() if has_normals else None
+    )
