@@ -80,6 +80,7 @@ BAD_FILES = {
     "empty.obj": (b"", "no points"),
     "empty.xyz": (b"", "no points"),
     "ragged.xyz": (b"1 2 3\n4 5\n", "columns"),
+    "commas.xyz": (b"0,5 1,5 2,5\n", "malformed"),
     "nan.xyz": (b"1 2 3\n4 nan 6\n", "point 1 is"),
     "huge.xyz": (b"1 2 1e60\n", "too large"),
     "volume.npy": (np.zeros((2, 3, 3)), "table"),

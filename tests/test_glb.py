@@ -10,6 +10,8 @@ from geomops import load_mesh
 
 from .support import assert_close
 
+pytest.importorskip("trimesh")
+
 SQUARE = np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0]], "f4")
 FACES = [[0, 1, 2], [0, 2, 3]]
 QUARTER_TURN = [0, 0, 0.5**0.5, 0.5**0.5]  # About z.
@@ -77,7 +79,7 @@ def test_nodes_of_the_default_scene_are_placed_depth_first(glb):
 
 def test_a_chain_of_thousands_of_nodes(glb):
     nodes = [{"children": [i + 1], "translation": [0, 0, 1]} for i in range(3000)]
-    assert_squares(glb.load(nodes=[*nodes, {"mesh": 0}], scenes=[]), np.add(SQUARE, [0, 0, 3000]))
+    assert_squares(glb.load(nodes=[*nodes, {"mesh": 0}]), np.add(SQUARE, [0, 0, 3000]))
 
 
 def test_a_mirrored_node_keeps_its_outside(glb):
@@ -86,33 +88,31 @@ def test_a_mirrored_node_keeps_its_outside(glb):
     assert torch.linalg.cross(b - a, c - a).tolist() == [[0, 0, 1]] * 2
 
 
-def test_fans_and_strips_beside_lines(glb):
-    attributes, strip = glb.primitive["attributes"], glb.add(np.array([[1], [2], [0], [3], [3]], "u1"))
-    glb.mesh["primitives"] += [
-        {"attributes": attributes, "mode": 1},
-        {"attributes": attributes, "mode": 6},
-        {"attributes": attributes, "mode": 5, "indices": strip},
-    ]
-    assert glb.load()[1].tolist() == [*FACES, [4, 5, 6], [4, 6, 7], [9, 10, 8], [10, 11, 8]]
+def test_strips_beside_points_and_lines(glb):
+    attributes, strip = glb.primitive["attributes"], glb.add(np.array([[1], [2], [0], [3]], "u1"))
+    glb.json["meshes"].insert(0, {"primitives": [{"attributes": attributes, "mode": m} for m in range(4)]})
+    glb.mesh["primitives"].append({"attributes": attributes, "mode": 5, "indices": strip})
+    vertices, faces = glb.load(nodes=[{"mesh": 0, "children": [1]}, {"mesh": 1}])
+    a, b, c = vertices[faces].unbind(1)
+    assert faces.sort().values.tolist() == [*FACES, [4, 5, 6], [4, 6, 7]]
+    assert torch.linalg.cross(b - a, c - a).tolist() == [[0, 0, 1]] * 4
 
 
-def test_sparse_quantized_and_interleaved_positions(glb):
-    padded = np.pad(SQUARE * 32767, ((0, 0), (1, 0))).astype("i2")
-    moved = {"indices": glb.view(np.array([2], "u4")), "values": glb.view(np.array([-32767, 0, 0], "i2"))}
-    glb.json["accessors"][0] |= glb.view(padded, byteStride=8)
-    glb.json["accessors"][0] |= {"byteOffset": 2, "normalized": True, "sparse": {"count": 1} | moved}
-    mesh = glb.load(extensionsRequired=["KHR_mesh_quantization", "KHR_texture_basisu"])
-    assert_squares(mesh, [[0, 0, 0], [1, 0, 0], [-1, 0, 0], [0, 1, 0]])
+def test_whole_and_interleaved_positions(glb):
+    padded = np.pad(SQUARE * 300, ((0, 0), (1, 0))).astype("i2")
+    glb.json["accessors"][0] |= glb.view(padded, byteStride=8) | {"byteOffset": 2}
+    assert_squares(glb.load(extensionsRequired=["KHR_mesh_quantization", "KHR_texture_basisu"]), 300 * SQUARE)
 
 
 def test_a_node_overrides_the_morph_weights_of_its_mesh(glb):
-    glb.primitive["targets"], glb.mesh["weights"] = [{"NORMAL": 0}, {"POSITION": 0}], [1, 1]
-    mesh = glb.load(nodes=[{"mesh": 0}, {"mesh": 0, "weights": [0, 0.5]}], scenes=[{"nodes": [0, 1]}])
-    assert_squares(mesh, 2 * SQUARE, 1.5 * SQUARE)
+    glb.primitive["targets"], glb.mesh["weights"] = [{"POSITION": 0}], [1]
+    assert_squares(glb.load(nodes=[{"mesh": 0, "weights": [0]}]), SQUARE)
+    with pytest.raises(ValueError, match="morph weights"):
+        glb.load()
 
 
 @pytest.mark.parametrize("lift", [0, 200])
-def test_only_its_joints_place_a_skinned_mesh(glb, lift):
+def test_a_skinned_mesh_keeps_its_bind_pose_and_follows_its_first_joint(glb, lift):
     weights = np.array([[1, 0, 0, 0], [0.5, 0.5, 0, 0], [0, 1, 0, 0], [1, 0, 0, 0]], "f4")
     joints = np.tile(np.array([0, 1, 0, 0], "u1"), (4, 1))
     glb.primitive["attributes"] |= {"JOINTS_0": glb.add(joints), "WEIGHTS_0": glb.add(weights)}
@@ -120,11 +120,11 @@ def test_only_its_joints_place_a_skinned_mesh(glb, lift):
     nodes = [
         {"scale": [0.01] * 3, "children": [1, 2]},
         {"mesh": 0, "skin": 0, "translation": [7, 7, 7]},
-        {"children": [3]},
-        {"translation": [0, 0, lift]},
+        {"children": [3], "translation": [0, 0, lift]},
+        {"translation": [0, lift, 0]},
     ]
     mesh = glb.load(nodes=nodes, skins=[{"joints": [2, 3], "inverseBindMatrices": inverses}])
-    assert_squares(mesh, SQUARE + np.outer(weights[:, 1], [0, 0, lift / 100]))
+    assert_squares(mesh, np.add(SQUARE, [0, 0, lift / 100]))
 
 
 def test_a_buffer_may_be_embedded_as_text(glb):
@@ -142,8 +142,11 @@ def test_a_buffer_may_be_embedded_as_text(glb):
         ({"nodes": [{"mesh": 0, "children": [0]}]}, "own ancestor"),
         ({"nodes": [{"mesh": 5}]}, "missing or wrong"),
         ({"nodes": [{}]}, "no faces"),
-        ({"bufferViews": [{"buffer": 0, "byteLength": 40}] * 2}, "past the end"),
-        ({"accessors": [{"componentType": 5126, "count": 10**9, "type": "VEC3"}] * 2}, "limit"),
+        ({"bufferViews": [{"buffer": 0, "byteLength": 400}] * 2}, "missing or wrong"),
+        ({"accessors": [{"componentType": 5126, "count": 10**9, "type": "VEC3"}] * 2}, "sparse"),
+        ({"accessors": [{"bufferView": 0, "sparse": {}}] * 2}, "sparse"),
+        ({"accessors": [{"bufferView": 0, "normalized": True}] * 2}, "quantization"),
+        ({"meshes": [{"primitives": [{"attributes": {"POSITION": 0}, "mode": 6}]}]}, "fan"),
         ({"end": -4}, "cut short"),
         ({"end": 10}, "cut short"),
     ],
@@ -151,6 +154,12 @@ def test_a_buffer_may_be_embedded_as_text(glb):
 def test_what_cannot_be_read_is_named(glb, entries, message):
     with pytest.raises(ValueError, match=message):
         glb.load(**entries)
+
+
+def test_a_small_file_may_not_place_a_huge_scene(glb):
+    glb.primitive["attributes"]["POSITION"] = glb.add(np.zeros((100_000, 3), "f4"))
+    with pytest.raises(ValueError, match="limit"):
+        glb.load(nodes=[{"mesh": 0}] * 1001, scenes=[{"nodes": list(range(1001))}])
 
 
 def test_an_index_may_not_reach_into_the_next_part(glb):

@@ -1,51 +1,61 @@
-"""Wavefront OBJ: its positions and faces, and nothing else."""
+"""Wavefront OBJ, as tables for `np.loadtxt`.
 
-from array import array
+Mesh libraries drop unused vertices, misplace relative indices, or read `nan` and `0,5` as 0.
+"""
+
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .polygons import Polygons
-from .text import bad_line, cut_short, text_lines
-
-_EXPECTED = {"v": "three coordinates with decimal points", "f": "whole numbers as indices"}
+from .text import cut_short, read_table, text_lines
 
 
-def _statements(content: bytes) -> Iterator[tuple[int, list[str]]]:
-    """The line number and words of each vertex and face. A backslash after one continues it."""
-    words: list[str] = []
-    for number, line in enumerate(text_lines(content), 1):
-        statement = line.partition("#")[0].rstrip()
-        words += statement.removesuffix("\\").split()
-        if words and words[0] in _EXPECTED:
-            is_continued = statement.endswith("\\")
-            if not line.endswith("\n") and (is_continued or len(words) < 4):
-                raise cut_short(f"line {number}")
-            if is_continued:
-                continue
-            yield number, words
-        words = []
-    if words:
-        raise cut_short(f"line {number}")
+class Statements:
+    """The text and line number of each vertex, normal and face. A backslash after one continues it."""
+
+    def __init__(self, content: bytes) -> None:
+        self.rows: dict[str, list[str]] = {"v": [], "vn": [], "f": []}
+        self.numbers: dict[str, list[int]] = {keyword: [] for keyword in self.rows}
+        parts: list[str] = []
+        for number, line in enumerate(text_lines(content), 1):
+            statement = line.partition("#")[0].strip()
+            if not parts:
+                keyword = statement.split(maxsplit=1)[0] if statement else ""
+            if keyword in self.rows:
+                parts.append(statement.removesuffix("\\"))
+                if not statement.endswith("\\") and (line.endswith("\n") or len(" ".join(parts).split()) > 3):
+                    self.rows[keyword].append(" ".join(parts))
+                    self.numbers[keyword].append(number)
+                    parts = []
+        if parts:
+            raise cut_short(f"line {number}")
+        self.sizes = np.array([len(row.split()) - 1 for row in self.rows["f"]], np.int64)
+
+    def coordinates(self, keyword: str) -> NDArray[Any]:
+        return read_table(self.rows[keyword], f"{keyword} lines", np.float64, range(1, 4))
+
+    def corners(self) -> Iterator[str]:
+        return (word for row in self.rows["f"] for word in row.split()[1:])
+
+    def indices(self, keyword: str, mask: Any = ...) -> NDArray[Any]:
+        """The "v" or "vn" of each corner, or of those in `mask`, counted from 0."""
+        words = self.corners() if mask is ... else itertools.compress(self.corners(), mask)
+        given = read_table(words, "face corners", np.int64, [0 if keyword == "v" else 2], "/")[:, 0]
+        if not given.all():
+            raise ValueError("a face holds the index 0, but OBJ indices count from 1")
+        earlier = np.repeat(np.searchsorted(self.numbers[keyword], self.numbers["f"]), self.sizes)[mask]
+        indices = given + np.where(given > 0, -1, earlier)
+        if (indices < 0).any():
+            raise ValueError(
+                f"the relative index {given[indices.argmin()]} counts back past the first {keyword}"
+            )
+        return indices
 
 
 def read_obj(content: bytes) -> Polygons:
-    coordinates, indices, sizes, vertices_before = array("d"), array("q"), array("q"), array("q")
-    for number, words in _statements(content):
-        try:
-            if words[0] == "v":
-                x, y, z = words[1:4]
-                coordinates.extend((float(x), float(y), float(z)))
-            else:
-                indices.extend([int(word.partition("/")[0]) for word in words[1:]])
-                sizes.append(len(words) - 1)
-                vertices_before.append(len(coordinates) // 3)
-        except (ValueError, OverflowError):
-            raise bad_line(number, words, _EXPECTED[words[0]]) from None
-    given = np.asarray(indices)
-    if not given.all():
-        raise ValueError("a face holds the index 0, but OBJ indices count from 1")
-    corners = given + np.where(given > 0, -1, np.repeat(vertices_before, sizes))
-    if (corners < 0).any():
-        raise ValueError(f"the relative index {given[corners.argmin()]} counts back past the first vertex")
-    return Polygons(vertices=np.reshape(coordinates, (-1, 3)), corners=corners, sizes=np.asarray(sizes))
+    found = Statements(content)
+    return Polygons(vertices=found.coordinates("v"), corners=found.indices("v"), sizes=found.sizes)

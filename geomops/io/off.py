@@ -1,54 +1,30 @@
-"""Geomview's OFF, with or without colours, normals and texture coordinates."""
-
-from array import array
-from collections.abc import Iterator
+"""Geomview's OFF, as tables for `np.loadtxt`. Mesh libraries refuse or misread its comments and polygons."""
 
 import numpy as np
 
-from .polygons import Polygons
-from .text import bad_line, cut_short, text_lines
-
-Rows = Iterator[tuple[int, list[str]]]  # The number and words of each line that has any.
-
-
-def _read_counts(rows: Rows) -> tuple[int, int]:
-    number, words = next(rows, (1, []))
-    prefix, keyword, rest = " ".join(words).partition("OFF")
-    if not keyword or prefix.strip("STCN") or "BINARY" in rest:
-        raise bad_line(number, words, "OFF (binary, 4OFF and nOFF files are not read)")
-    if rest:  # ModelNet writes the counts straight after the keyword.
-        words = rest.split()
-    else:
-        number, words = next(rows, (number + 1, []))
-    if len(words) < 2 or not all(word.isdecimal() for word in words[:2]):
-        raise bad_line(number, words, "the numbers of vertices and faces")
-    return int(words[0]), int(words[1])
+from .polygons import Polygons, starts_of
+from .text import cut_short, read_table, text_lines
 
 
 def read_off(content: bytes) -> Polygons:
-    lines = enumerate(text_lines(content), 1)
-    rows = ((number, words) for number, line in lines if (words := line.partition("#")[0].split()))
-    vertex_count, face_count = _read_counts(rows)
-    coordinates, corners, sizes = array("d"), array("q"), array("q")
-    for row in range(vertex_count + face_count):
-        number, words = next(rows, (0, []))
-        is_vertex = row < vertex_count
-        try:
-            if is_vertex:
-                x, y, z = words[:3]
-                coordinates.extend((float(x), float(y), float(z)))
-            else:
-                sizes.append(int(words[0]))
-                if not 0 <= sizes[-1] < len(words):
-                    raise ValueError
-                corners.extend(map(int, words[1 : 1 + sizes[-1]]))
-        except (ValueError, IndexError, OverflowError):
-            if next(rows, None) is None:
-                raise cut_short(f"{vertex_count} vertices" if is_vertex else f"{face_count} faces") from None
-            expected = (
-                "three coordinates with decimal points" if is_vertex else "a count and that many indices"
-            )
-            raise bad_line(number, words, expected) from None
-    return Polygons(
-        vertices=np.reshape(coordinates, (-1, 3)), corners=np.asarray(corners), sizes=np.asarray(sizes)
-    )
+    lines = [row for line in text_lines(content) if (row := line.partition("#")[0].strip())]
+    prefix, keyword, rest = "".join(lines[:1]).partition("OFF")
+    if not keyword or prefix.strip("STCN") or "BINARY" in rest:
+        raise ValueError("it does not start with OFF (binary, 4OFF and nOFF files are not read)")
+    lines[:1] = [rest] if rest else []  # ModelNet writes the counts straight after the keyword.
+    if not lines:
+        raise cut_short("header")
+    vertex_count, face_count = read_table(lines[:1], "counts", np.uint64, range(2))[0].tolist()
+    if len(lines) <= vertex_count + face_count:
+        raise cut_short(f"{vertex_count} vertices and {face_count} faces")
+    vertices = read_table(lines[1 : 1 + vertex_count], "vertices", np.float64, range(3))
+    faces = np.array(lines[1 + vertex_count :][:face_count], object)
+    sizes = read_table(faces, "faces", np.uint32, [0])[:, 0].astype(np.int64)
+    is_short = sizes >= [len(row.split()) for row in faces]
+    if is_short.any():
+        raise ValueError(f"face {is_short.argmax()} has too few indices; the file may be cut short")
+    corners, starts = np.empty(sizes.sum(), np.int64), starts_of(sizes)
+    for size in np.unique(sizes[sizes > 0]):
+        table = read_table(faces[sizes == size], f"faces of {size} corners", np.int64, range(1, 1 + size))
+        corners[starts[sizes == size, None] + np.arange(size)] = table
+    return Polygons(vertices=vertices, corners=corners, sizes=sizes)

@@ -1,15 +1,19 @@
-"""Stanford PLY. A text body is first turned into a binary one of doubles, so that one walk reads both."""
+"""Stanford PLY. A text body is first turned into a binary one of doubles, so that one walk reads both.
+
+No permissively licensed library reads mixed polygons and doubles, and also notices a file that is cut short.
+"""
 
 import itertools
 import struct
 from array import array
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .polygons import Polygons, ranks_in
-from .text import bad_line, cut_short, text_lines
+from .text import cut_short, text_lines
 
 _NAMES = {
     "b": "char int8",
@@ -83,8 +87,13 @@ def _read_header(header: list[list[str]]) -> tuple[list[Element], bool]:
             case ["property", value, name, *_] if elements and value in _CODES:
                 elements[-1].properties.append(Property(name=name, value=layout(value), length=None))
             case ["element" | "property", *_]:
-                raise bad_line(number, words, "an element and its count, or a property of a known type")
+                raise ValueError(f"line {number} has an unknown type or no count: {' '.join(words)[:80]!r}")
     return elements, form == "ascii"
+
+
+def declares_faces(content: bytes) -> bool:
+    elements, _ = _read_header(_split(content)[0])
+    return any(element.rows for element in elements if element.name in ("face", "tristrips"))
 
 
 def _walk(body: bytes, at: int, element: Element, rows: int) -> tuple[NDArray[Any], NDArray[Any], int]:
@@ -111,7 +120,7 @@ def _gather(body: bytes, dtype: str, places: NDArray[Any]) -> NDArray[Any]:
     return at_every_byte[places]
 
 
-def _locate(body: bytes, at: int, element: Element) -> tuple[dict[str, Column], int]:
+def _locate(body: bytes, at: int, element: Element, wanted: Container[str]) -> tuple[dict[str, Column], int]:
     """The element's columns, and where it ends. Rows are walked one by one only if their lengths differ."""
     starts, lengths, end = _walk(body, at, element, 1)
     stride, end = end - at, at + (end - at) * element.rows
@@ -132,16 +141,17 @@ def _locate(body: bytes, at: int, element: Element) -> tuple[dict[str, Column], 
             lengths=np.broadcast_to(lengths[:, k], element.rows),
         )
         for k, (name, value, _) in enumerate(element.properties)
-        if name in ("x", "y", "z", "vertex_indices", "vertex_index")
+        if name in wanted
     }, end
 
 
-def _values(body: bytes, column: Column) -> NDArray[Any]:
+def column_values(body: bytes, column: Column) -> NDArray[Any]:
     steps = np.dtype(column.dtype).itemsize * ranks_in(column.lengths)
     return _gather(body, column.dtype, np.repeat(column.starts, column.lengths) + steps)
 
 
-def read_ply(content: bytes) -> Polygons:
+def read_columns(content: bytes, wanted: Container[str]) -> tuple[bytes, dict[str, dict[str, Column]]]:
+    """The body, and where the wanted properties of each element lie in it."""
     header, body = _split(content)
     elements, is_text = _read_header(header)
     if is_text:
@@ -150,9 +160,14 @@ def read_ply(content: bytes) -> Polygons:
     columns, at = {}, 0
     for element in elements:
         if element.rows and element.properties:
-            columns[element.name], at = _locate(body, at, element)
+            columns[element.name], at = _locate(body, at, element, wanted)
     if at < len(body) and (is_text or body[at:].strip(b"\0\r\n ")):
         raise ValueError("it holds more data than its header declares")
+    return body, columns
+
+
+def read_ply(content: bytes) -> Polygons:
+    body, columns = read_columns(content, ("x", "y", "z", "vertex_indices", "vertex_index"))
     if "tristrips" in columns:
         raise ValueError("its faces are triangle strips (tristrips), which are not read; export triangles")
     if "face" not in columns:
@@ -160,11 +175,13 @@ def read_ply(content: bytes) -> Polygons:
     faces = columns["face"].get("vertex_indices") or columns["face"].get("vertex_index")
     if faces is None or not columns.get("vertex", {}).keys() >= set("xyz"):
         raise ValueError("it needs a vertex element with x, y and z, and a face element with vertex_indices")
-    corners = _values(body, faces)
+    corners = column_values(body, faces)
     if corners.dtype.kind == "f" and not (corners % 1 == 0).all():
         raise ValueError("a face holds an index that is not a whole number")
     return Polygons(
-        vertices=np.stack([_values(body, columns["vertex"][axis]) for axis in "xyz"], 1, dtype=np.float64),
+        vertices=np.stack(
+            [column_values(body, columns["vertex"][axis]) for axis in "xyz"], 1, dtype=np.float64
+        ),
         corners=corners.astype(np.int64),
         sizes=faces.lengths,
     )

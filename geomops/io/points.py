@@ -2,9 +2,6 @@
 
 import io
 import os
-import re
-import warnings
-from array import array
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +12,11 @@ from torch import Tensor
 
 from .._runtime.checks import all_finite, check_floating, check_option
 from . import obj, ply
-from .text import bad_line, text_lines
+from .text import read_table, text_lines
 
 Arrays = tuple[NDArray[Any], NDArray[Any] | None]  # Points, and normals if there are any.
 _NORMAL_NAMES = ("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z")
 _UNIT_TOLERANCE = 0.02  # Text files round normals to as few as two decimals.
-_SIGNS_OF_FACES = {"ply": rb"[\r\n]element\s+(?:face|tristrips)\s+0*[1-9]", "obj": rb"[\r\n][ \t]*f[ \t]"}
 
 
 class Points(NamedTuple):
@@ -51,25 +47,14 @@ def _read_ply(content: bytes) -> Arrays:
 
 
 def _read_obj(content: bytes) -> Arrays:
-    triples, pairs = {"v": array("d"), "vn": array("d")}, array("q")
-    for number, words in obj.statements(content, ("v", "vn", "f")):
-        try:
-            if words[0] != "f":
-                x, y, z = words[1:4]
-                triples[words[0]].extend((float(x), float(y), float(z)))
-                continue
-            for corner in (word.split("/") for word in words[1:]):
-                if len(corner) == 3 and corner[2]:
-                    for index, listed in zip(map(int, corner[::2]), triples.values(), strict=True):
-                        pairs.append(index - 1 if index >= 0 else index + len(listed) // 3)
-        except (ValueError, OverflowError):
-            raise bad_line(number, words, "indices" if words[0] == "f" else "three coordinates") from None
-    points, normals = (np.reshape(listed, (-1, 3)) for listed in triples.values())
-    if not pairs or len(normals) == 0:
+    found = obj.Statements(content)
+    points, normals = found.coordinates("v"), found.coordinates("vn")
+    has_normal = np.array([word.count("/") == 2 and word[-1] != "/" for word in found.corners()], bool)
+    if len(normals) == 0 or not has_normal.any():
         return points, normals if len(normals) == len(points) else None
     # Faces pair vertices with normals. A vertex on a crease has several, and gets their mean direction.
-    used = np.unique(np.reshape(pairs, (-1, 2)), axis=0)
-    if (used < 0).any() or (used >= [len(points), len(normals)]).any():
+    used = np.unique(np.stack([found.indices(keyword, has_normal) for keyword in ("v", "vn")], 1), axis=0)
+    if (used >= [len(points), len(normals)]).any():
         raise ValueError("a face refers to a vertex or normal that the file does not hold")
     sums = np.zeros_like(points)
     np.add.at(sums, used[:, 0], normals[used[:, 1]])
@@ -90,15 +75,13 @@ def _split_table(table: NDArray[Any]) -> Arrays:
 
 
 def _read_xyz(content: bytes) -> Arrays:
-    # With semicolons between the columns, a comma is a decimal point.
-    lines = (
-        line.replace(",", ".").replace(";", " ") if ";" in line else line.replace(",", " ")
-        for line in text_lines(content)
-        if not line.lstrip().startswith(("//", "x", "X"))
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # An empty file is reported as an error.
-        table = np.loadtxt(lines, ndmin=2)
+    rows = (line.partition("#")[0].strip() for line in text_lines(content))
+    lines = [row for row in rows if row and not row.startswith(("//", "x", "X"))]
+    # One delimiter holds for the whole file, so that "0,5 1,5" is an error and not four columns.
+    delimiter = next((mark for mark in ";," if mark in "".join(lines[:1])), None)
+    if delimiter == ";":  # Then a comma is a decimal point.
+        lines = [line.replace(",", ".") for line in lines]
+    table = read_table(lines, "points", np.float64, delimiter=delimiter)
     return _split_table(table if table.size else np.empty((0, 3)))
 
 
@@ -112,9 +95,14 @@ READERS = {"ply": _read_ply, "obj": _read_obj, "xyz": _read_xyz, "npy": _read_np
 def is_cloud_file(path: str | os.PathLike[str]) -> bool:
     """Whether it is of a format that `load_points` reads, and has no faces."""
     kind = Path(path).suffix[1:].lower()
-    if kind not in _SIGNS_OF_FACES:
-        return kind in READERS
-    return not re.search(_SIGNS_OF_FACES[kind], b"\n" + Path(path).read_bytes())
+    try:
+        if kind == "ply":
+            return not ply.declares_faces(Path(path).read_bytes())
+        if kind == "obj":
+            return not any(line.split()[:1] == ["f"] for line in text_lines(Path(path).read_bytes()))
+    except ValueError:
+        return False  # Loading it will name the cause.
+    return kind in READERS
 
 
 def load_points(path: str | os.PathLike[str], *, dtype: torch.dtype = torch.float32) -> Points:

@@ -2,7 +2,12 @@
 
 import codecs
 import io
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 
 def is_utf16(content: bytes) -> bool:
@@ -16,9 +21,21 @@ def text_lines(content: bytes) -> Iterator[str]:
     return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace")
 
 
+def read_table(
+    rows: Iterable[str],
+    what: str,
+    dtype: DTypeLike,
+    columns: Sequence[int] | None = None,
+    delimiter: str | None = None,
+) -> NDArray[Any]:
+    """(rows, columns) numbers. `what` names the rows in an error."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # The caller reports a table without rows.
+            return np.loadtxt(rows, dtype, delimiter=delimiter, usecols=columns, ndmin=2)
+    except ValueError as error:
+        raise ValueError(f"a number is missing or malformed among its {what}: {error}") from error
+
+
 def cut_short(what: str) -> ValueError:
     return ValueError(f"the file is cut short: it ends within its {what}")
-
-
-def bad_line(number: int, words: list[str], expected: str) -> ValueError:
-    return ValueError(f"line {number} must hold {expected}, but it is {' '.join(words)[:80]!r}")
