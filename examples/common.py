@@ -1,6 +1,7 @@
 """What the examples share."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,8 +11,10 @@ import geomops
 from geomops.shapes import blob
 
 
-def parse_options(description: str | None, *, takes_mesh: bool = True) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def parse_options(
+    description: str | None, *, takes_mesh: bool = True, parents: Sequence[argparse.ArgumentParser] = ()
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, parents=parents)
     if takes_mesh:
         parser.add_argument("mesh", type=Path, nargs="?", help="a mesh file (default: a generated shape)")
     parser.add_argument(

@@ -4,8 +4,10 @@ from . import nn, reference
 from .fields.mesh_sdf import MeshSDF
 from .fields.sampling import sample_grid
 from .fields.surface import extract_surface
+from .fields.surface_metrics import SurfaceMetrics, surface_metrics
 from .fields.voxelize import voxelize
 from .files import load_mesh, load_sdf, save_mesh, save_sdf
+from .io.points import Points, load_points
 from .models.hierarchy import MeshHierarchy, mesh_hierarchy
 from .models.pca import PCA
 from .models.trajectories import BilinearModel, dct_basis, trajectory_basis
@@ -16,8 +18,10 @@ from .ops.gaussian_field import gaussian_field
 from .ops.grid_sdf import grid_sdf
 from .ops.heatmap_divergence import heatmap_divergence
 from .ops.heatmap_moments import heatmap_moments
+from .ops.interpolate_on_surface import interpolate_on_surface
 from .ops.kinematics import axis_angle_to_matrix, kinematic_chain
 from .ops.laplacian import laplacian
+from .ops.laplacian_editor import LaplacianEditor
 from .ops.laplacian_loss import laplacian_loss
 from .ops.laplacian_matrix import LaplacianMatrix
 from .ops.laplacian_solver import LaplacianSolver
@@ -54,16 +58,19 @@ __all__ = [
     "Closest",
     "Grid",
     "HeatmapMoments",
+    "LaplacianEditor",
     "LaplacianMatrix",
     "LaplacianSolver",
     "MeshHierarchy",
     "MeshSDF",
     "Neighbors",
     "PointTree",
+    "Points",
     "RayHits",
     "Skeleton",
     "SparseMatrix",
     "Spirals",
+    "SurfaceMetrics",
     "SurfaceSamples",
     "Topology",
     "Welded",
@@ -81,11 +88,13 @@ __all__ = [
     "heatmap_divergence",
     "heatmap_moments",
     "icosphere",
+    "interpolate_on_surface",
     "kinematic_chain",
     "laplacian",
     "laplacian_loss",
     "laplacian_smooth",
     "load_mesh",
+    "load_points",
     "load_sdf",
     "marching_cubes",
     "mesh_hierarchy",
@@ -107,6 +116,7 @@ __all__ = [
     "spiral_conv",
     "spiral_depthwise_conv",
     "spiral_indices",
+    "surface_metrics",
     "taubin_smooth",
     "trajectory_basis",
     "vertex_areas",

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import geomops
@@ -56,6 +57,23 @@ def test_neural_sdf_on_a_users_soup(tmp_path):
 def test_fit_template(tmp_path):
     before, after = figures(tmp_path, "fit_template", "--quick")
     assert after < before / 5
+
+
+def test_fit_template_of_a_cloud_to_a_users_scan(tmp_path):
+    points = 100 * geomops.shapes.blob(3)[0] + 500
+    np.save(tmp_path / "template.npy", points)
+    np.savetxt(tmp_path / "scan.xyz", points + 10)
+    arguments = tmp_path / "template.npy", "--scan", tmp_path / "scan.xyz", "--quick"
+    before, after = figures(tmp_path, "fit_template", *arguments)
+    assert after < before / 5
+    assert (geomops.load_points(tmp_path / "fitted.xyz").points - points - 10).norm(dim=1).mean() < 2
+
+
+def test_large_steps(tmp_path):
+    pytest.importorskip("qdldl")
+    _, _, distance, flipped = figures(tmp_path, "large_steps", "--quick")
+    assert distance < 0.2
+    assert flipped == 0
 
 
 def test_the_basis_of_real_motion_approaches_the_dct(tmp_path, data_file):

@@ -11,9 +11,10 @@ for family in FAMILIES.split():
 # Public names with no row, and why.
 LEFT_OUT = {
     "only a container or a base class": (
-        "Body Closest HeatmapMoments MeshHierarchy Neighbors PreparedModule RayHits SurfaceSamples Welded"
+        "Body Closest HeatmapMoments MeshHierarchy Neighbors Points PreparedModule RayHits "
+        "SurfaceMetrics SurfaceSamples Welded"
     ),
-    "one call into a library": "load_mesh load_sdf save_mesh save_sdf plot_field plot_mesh",
+    "one call into a library": "load_mesh load_points load_sdf save_mesh save_sdf plot_field plot_mesh",
     "built once, and without a counterpart in PyTorch": "Skeleton Spirals icosphere spiral_indices",
     "built once, and compared with libigl in the tests": "mesh_hierarchy",
 }

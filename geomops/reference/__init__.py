@@ -7,6 +7,7 @@ from .gaussian_field import gaussian_field
 from .grid_sdf import grid_sdf
 from .heatmap_divergence import heatmap_divergence
 from .heatmap_moments import heatmap_moments
+from .interpolate_on_surface import interpolate_on_surface
 from .kinematics import axis_angle_to_matrix, kinematic_chain
 from .laplacian import laplacian, laplacian_loss
 from .laplacian_solver import laplacian_solve
@@ -33,6 +34,7 @@ __all__ = [
     "grid_sdf",
     "heatmap_divergence",
     "heatmap_moments",
+    "interpolate_on_surface",
     "kinematic_chain",
     "laplacian",
     "laplacian_loss",
