@@ -3,6 +3,7 @@
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -44,6 +45,13 @@ def test_an_autoencoder_of_version_1():
 def test_an_sdf_file_of_version_1():
     values, grid = geomops.load_sdf(SAVED / "cube-1.npz")
     assert_close(values, box_distance(grid.points()))
+
+
+def test_a_samples_file_of_version_1():
+    with np.load(SAVED / "cube-samples-1.npz") as file:
+        assert file["format_version"] == 1
+        points, values = file["points"] * file["scale"] + file["center"], file["values"] * file["scale"]
+    assert_close(torch.from_numpy(values).float(), box_distance(torch.from_numpy(points)).float())
 
 
 def test_a_newer_pickle_is_refused():

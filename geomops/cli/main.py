@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import compare, demo, info, sdf
+from . import compare, demo, info, samples, sdf
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -12,7 +12,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="python -m geomops", description="Fast, differentiable geometry ops."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"compare": compare, "demo": demo, "info": info, "sdf": sdf}.items():
+    for name, module in {
+        "compare": compare,
+        "demo": demo,
+        "info": info,
+        "samples": samples,
+        "sdf": sdf,
+    }.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

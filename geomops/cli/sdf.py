@@ -15,6 +15,15 @@ from ..plot import new_figure, plot_field
 from ..prepared.grid import Grid
 
 
+def add_sign_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sign",
+        choices=("solid", "normal"),
+        default="solid",
+        help="negative in what the mesh encloses (solid, the default), or behind the nearest surface",
+    )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("mesh", type=Path, metavar="MESH", help="an OBJ, PLY, STL, OFF or GLB file")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.npz")
@@ -24,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--padding", type=float, default=0.05, help="the margin, as a share of the mesh's size (default 0.05)"
     )
+    add_sign_argument(parser)
     parser.add_argument("--unsigned", action="store_true", help="store the distance without a sign")
     parser.add_argument("--slice", type=Path, metavar="PICTURE.png", help="also draw the three middle slices")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
@@ -46,7 +56,8 @@ def run(options: argparse.Namespace) -> None:
         torch.tensor(grid.lower, dtype=torch.float64) + torch.tensor(grid.upper, dtype=torch.float64)
     ) / 2
     half = (grid.upper[0] - grid.lower[0]) / 2
-    sdf = MeshSDF((vertices - center).to(options.device, torch.float32), faces, signed=not options.unsigned)
+    centered = (vertices - center).to(options.device, torch.float32)
+    sdf = MeshSDF(centered, faces, signed=not options.unsigned, sign=options.sign)
     figure = new_figure(3) if options.slice else None
     # The files are opened first, so that a bad path fails before the work.
     with write_whole(options.slice) if options.slice else contextlib.nullcontext() as picture:
@@ -60,5 +71,5 @@ def run(options: argparse.Namespace) -> None:
     print(
         f"wrote {options.output}: {options.resolution}³ values from {values.min():.4g} to {values.max():.4g}"
     )
-    if not options.unsigned and not sdf.is_closed:
+    if not options.unsigned and options.sign == "solid" and not sdf.is_closed:
         print("the mesh is open, so the sign changes across its openings")
