@@ -6,6 +6,7 @@ from .fields.sampling import sample_grid
 from .fields.surface import extract_surface
 from .fields.surface_metrics import SurfaceMetrics, surface_metrics
 from .fields.voxelize import voxelize
+from .fields.watertight import make_watertight
 from .files import load_mesh, load_sdf, save_mesh, save_sdf
 from .io.points import Points, load_points
 from .models.hierarchy import MeshHierarchy, mesh_hierarchy
@@ -96,6 +97,7 @@ __all__ = [
     "load_mesh",
     "load_points",
     "load_sdf",
+    "make_watertight",
     "marching_cubes",
     "mesh_hierarchy",
     "mesh_sdf",

@@ -102,6 +102,7 @@ BUILDS = {
     "closest_points": lambda s: geomops.closest_points(s.points, s.vertices, s.faces).point,
     "winding_number": lambda s: geomops.winding_number(s.points, s.vertices, s.faces[:-9]),
     "voxelize": lambda s: [geomops.voxelize(s.rest, s.faces, GRID, mode=x) for x in ("solid", "surface")],
+    "make_watertight": lambda s: geomops.make_watertight(s.rest, s.faces, 5),
     "PointTree-build": lambda s: geomops.nearest_points(
         s.points, geomops.PointTree(s.poses, lengths=s.lengths)
     ),

@@ -16,6 +16,7 @@ LEFT_OUT = {
     ),
     "one call into a library": "load_mesh load_points load_sdf save_mesh save_sdf plot_field plot_mesh",
     "built once, and without a counterpart in PyTorch": "Skeleton Spirals icosphere spiral_indices",
+    "without a counterpart in PyTorch, and compared with point-cloud-utils in the benchmarks": "make_watertight",
     "built once, and compared with libigl in the tests": "mesh_hierarchy",
 }
 
