@@ -68,6 +68,22 @@ def test_data_loader_workers(start, threads):
     )
 
 
+def test_a_plain_fork_after_a_threaded_call():
+    code = """if True:
+        import os, signal, torch, geomops
+        torch.set_num_threads(3)
+        vertices, faces = geomops.icosphere(5)
+        work = lambda: geomops.laplacian(vertices.repeat(20, 1, 1), geomops.Topology(faces)).abs().sum()
+        expected = work()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(0 if torch.allclose(work(), expected) else 1)
+        print(os.wait()[1], torch.get_num_threads())
+    """
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.stdout == "0 3\n", done.stderr
+
+
 def test_half_leaves_prepared_data_alone():
     model = Everything()
     halved, x = copy.deepcopy(model).half(), torch.randn(162, 3)

@@ -330,8 +330,11 @@ def test_no_gpu_memory_outlives_a_call(case, rehearsed):
     function, inputs = case.function("cuda"), case.make((1,), torch.float32, "cuda")
     gc.collect()
     before = torch.cuda.memory_allocated()
-    for _ in range(2):
-        with_gradients(function, inputs)
+    # Autograd's own thread would still hold the gradients for a moment after a backward returns.
+    with torch.autograd.set_multithreading_enabled(False):
+        for _ in range(2):
+            with_gradients(function, inputs)
+    gc.collect()
     assert torch.cuda.memory_allocated() <= before
 
 

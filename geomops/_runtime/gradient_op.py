@@ -16,7 +16,7 @@ class GradientOp(Op[Any]):
     """Its formula recomputes everything from the primal op's inputs, so results are only a cache to it."""
 
     def __init__(self, primal: Op[Any]) -> None:
-        self.primal = primal
+        self.primal, self.synchronises = primal, primal.synchronises
         self.name = f"{primal.name}_backward"
         self._results = [f"saved_{name}" for name in (*primal.outputs, *primal.notes)]
         self._gradients = [f"grad_{name}" for name in primal.outputs]

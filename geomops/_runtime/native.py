@@ -24,10 +24,6 @@ def forget_plans() -> None:
         cache.clear()
 
 
-def on_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda
-
-
 def is_built(name: str) -> bool:
     return importlib.util.find_spec(f"{__package__}._{name}") is not None
 
@@ -53,6 +49,8 @@ def cpu_module() -> ModuleType:
     name = os.environ.get("GEOMOPS_CPU") or usable[-1]
     if name not in usable:
         raise ValueError(f"GEOMOPS_CPU is {name!r}; this machine runs {', '.join(usable)}")
+    # OpenMP's threads do not survive a fork, and a child that waited for them would hang.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     return _load(name, _REINSTALL)
 
 
@@ -116,7 +114,7 @@ def run_cuda(kernel: str, first: Tensor, *arguments: Any) -> int:
 
 def run_native(kernel: str, *arguments: Any) -> int:
     """Run a kernel that the CPU and CUDA modules both have."""
-    return (run_cuda if on_gpu(arguments[0]) else run_cpu)(kernel, *arguments)
+    return (run_cuda if arguments[0].is_cuda else run_cpu)(kernel, *arguments)
 
 
 @functools.cache
@@ -129,7 +127,7 @@ def _triton_kernels(family: str) -> ModuleType:
 
 def run(family: str, kernel: str, *arguments: Any) -> None:
     """Run a CPU kernel, or the Triton launcher of the same name and arguments in kernels/<family>.py."""
-    if on_gpu(arguments[0]):
+    if arguments[0].is_cuda:
         getattr(_triton_kernels(family), kernel)(*arguments)
     else:
         run_cpu(kernel, *arguments)
@@ -145,12 +143,12 @@ class Kernel(NamedTuple):
 
     def takes_directly(self, first: Tensor) -> bool:
         """Whether the call goes to the CPU kernel with no conversion."""
-        return not (on_gpu(first) or (self.widened and first.dtype in _NARROW))
+        return not (first.is_cuda or (self.widened and first.dtype in _NARROW))
 
     def __call__(self, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
         if self.takes_directly(inputs[0]):
             run_cpu(self.name, *inputs, *outputs)
-        elif not on_gpu(inputs[0]):
+        elif not inputs[0].is_cuda:
             if not (self.narrow and run_cpu(self.narrow, *inputs, *outputs)):
                 self._run_in_float32(inputs, outputs)
         elif self.family is None:

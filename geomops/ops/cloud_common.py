@@ -40,7 +40,7 @@ def summed_gradients(
 ) -> Tensors:
     """The gradients of two clouds. `run` takes each one's values and rows, and makes `entries` additions."""
     first, second = clouds
-    if not (native.on_gpu(first) and torch.are_deterministic_algorithms_enabled()):
+    if not (first.is_cuda and torch.are_deterministic_algorithms_enabled()):
         by_first = new_tensor(first, first.shape, first.dtype) if needs[0] else None
         by_second = new_tensor(second, second.shape, second.dtype) if needs[1] else None
         run(by_first, None, by_second, None)

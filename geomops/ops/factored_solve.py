@@ -62,7 +62,7 @@ class _FactoredSolve(Op[_Arguments]):
         if a.b.numel() == 0:
             return
         factor = contiguous(a.b, a.order, a.front_starts, a.slot_rows, a.values)
-        if not native.on_gpu(a.b):
+        if not a.b.is_cuda:
             native.run_cpu(self.name, *factor, *results)
             return
         schedule = contiguous(a.update_starts, a.update_slots, a.row_tasks, a.slot_tasks)

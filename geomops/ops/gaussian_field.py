@@ -41,7 +41,7 @@ def _run_pass(derivative: int, a: _Arguments, notes: Tensors, *rest: Tensor | No
     """The forward pass writes the notes, and the others read them."""
     cutoffs, order = notes
     inputs = *contiguous(a.points, a.means, a.shapes, a.rotations, a.weights), cutoffs, order
-    if native.on_gpu(a.points):
+    if a.points.is_cuda:
         size = native.run_cuda("gaussian_field_scratch_bytes", a.points, a.means.shape[-2], order, derivative)
         native.run_cuda(_KERNELS[derivative], *inputs, a.points.new_empty(size, dtype=torch.uint8), *rest)
     else:

@@ -64,7 +64,7 @@ def check_skeleton(links: Tensor, levels: Tensor) -> None:
 
 def chain_scratch(like: Tensor, batch: Sequence[int], joints: int) -> Tensor | None:
     """Working memory for skeletons that are too large for a GPU's shared memory."""
-    if joints <= _MOST_SHARED_JOINTS or not native.on_gpu(like):
+    if joints <= _MOST_SHARED_JOINTS or not like.is_cuda:
         return None
     return like.new_empty((*batch, joints, _SCRATCH_PER_JOINT))
 

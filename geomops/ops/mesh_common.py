@@ -132,7 +132,7 @@ class ChosenFaces:
     def __init__(self, a: Any, face: Tensor, needs_vertices: bool) -> None:
         self._vertices = a.vertices
         self._total = self._terms = self._rows = None
-        if needs_vertices and native.on_gpu(face) and not torch.are_deterministic_algorithms_enabled():
+        if needs_vertices and face.is_cuda and not torch.are_deterministic_algorithms_enabled():
             self._total = a.vertices.new_zeros(a.vertices.shape)
         elif needs_vertices:
             self._terms = new_tensor(face, (face.numel(), 3, 3), a.vertices.dtype)
@@ -149,7 +149,7 @@ class ChosenFaces:
 def scatter_triples(values: Tensor, rows: Tensor, like: Tensor) -> Tensor:
     """Sums (..., 3) values into rows of a tensor shaped as `like`, repeatably in deterministic mode."""
     total = like.new_empty(like.shape)
-    if native.on_gpu(values):
+    if values.is_cuda:
         total.view(-1, 3).zero_().index_add_(0, rows.view(-1), values.view(-1, 3))
     else:
         native.run_cpu("scatter_triples", values, rows, total)

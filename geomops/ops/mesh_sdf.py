@@ -36,7 +36,7 @@ class _Arguments(NamedTuple):
 def _room_to_sort(a: _Arguments) -> Tensor | None:
     """The GPU searches faster for neighbours together. Its sort has no fixed order, which could break ties."""
     count = a.points.numel() // 3
-    if count < _SORTED_FROM or not native.on_gpu(a.points) or torch.are_deterministic_algorithms_enabled():
+    if count < _SORTED_FROM or not a.points.is_cuda or torch.are_deterministic_algorithms_enabled():
         return None
     sets = common.set_count(a)
     if not _SORTED_SETS_FROM <= count // sets <= INDEX_LIMIT:

@@ -70,7 +70,7 @@ class _Skin(Op[_Arguments]):
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         inputs, found = self.kernel_inputs(a), self.new_gradients(a, needs)
-        scratch = _partial_sums(inputs[0], found[1], found[2]) if native.on_gpu(a.vertices) else (None, None)
+        scratch = _partial_sums(inputs[0], found[1], found[2]) if a.vertices.is_cuda else (None, None)
         native.run_native("skin_backward", *inputs, gradients[0].contiguous(), *found, *scratch)
         return found
 
