@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .launch import block_range, ceil_div, exact_sqrt, launch
 from .sparse_product import PLAIN, sparse_product
+from .sparse_rows import next_long_row, row_range
 
 HALF_COTANGENTS, NORMAL, AREA = map(tl.constexpr, range(3))
-_FACES_PER_PROGRAM = 128
+_BLOCK = 128  # The faces or vertices of one program.
 
 
 @triton.jit
@@ -157,7 +158,47 @@ def _unit_gradients(
     store_vector(out + 3 * index, scaled_by(plus(g, unit, -_dot(unit, g)), inverse), index < count)
 
 
-@triton.jit(do_not_specialize=["vertex_count", "face_count", "entries", "items"])
+@triton.jit
+def _sum_corners(
+    vertices: tl.tensor,
+    by_sums: tl.tensor,
+    mesh: tl.tuple,
+    vertex: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    STRIDE: tl.constexpr,
+) -> tl.tuple:
+    """Over every STRIDE-th corner of a vertex: the sum of the faces' cross products, and then of the products
+    of their shorter sides. With `by_sums`, the gradient of the first."""
+    faces, corner_columns, vertex_count, face_count = mesh
+    own = load_vector((vertices if by_sums is None else by_sums) + 3 * vertex.to(tl.int64), length > 0)
+    noise = tl.zeros_like(own[0])
+    total = noise, noise, noise
+    for step in range(0, tl.max(length), STRIDE):
+        corner = tl.load(corner_columns + first + step, mask=step < length, other=-1)
+        valid = (corner >= 0) & (corner // 3 < face_count)
+        ahead = faces + corner + tl.where(corner % 3 == 2, -2, 1)
+        behind = faces + corner + tl.where(corner % 3 == 0, 2, -1)
+        b = load_corner(vertices, vertex_count, ahead, valid)
+        c = load_corner(vertices, vertex_count, behind, valid)
+        if by_sums is None:
+            side = plus(c, b, -1), plus(own, c, -1), plus(b, own, -1)
+            square = _dot(side[0], side[0]), _dot(side[1], side[1]), _dot(side[2], side[2])
+            term, size = (
+                _cross_of_shorter(side, square),
+                (_max_abs(side[0]), _max_abs(side[1]), _max_abs(side[2])),
+            )
+            least = tl.minimum(size[0] * size[1], size[2] * tl.minimum(size[0], size[1]))
+            noise += tl.where(step < length, least, 0)
+        else:
+            by_cross = plus(own, load_corner(by_sums, vertex_count, ahead, valid), 1)
+            by_cross = plus(by_cross, load_corner(by_sums, vertex_count, behind, valid), 1)
+            term = _cross(by_cross, plus(c, b, -1))
+        total = _select(step < length, plus(total, term, 1), total)
+    return total, noise
+
+
+@triton.jit(do_not_specialize=["vertex_count", "face_count", "entries"])
 def _around_vertices(
     vertices: tl.tensor,
     faces: tl.tensor,
@@ -169,79 +210,43 @@ def _around_vertices(
     vertex_count: tl.tensor,
     face_count: tl.tensor,
     entries: tl.tensor,
-    items: tl.tensor,
     EPSILON: tl.constexpr,
-    ITEMS: tl.constexpr,
     BLOCK: tl.constexpr,
-    SLOTS: tl.constexpr,
 ) -> None:
-    """Sums the cross products of each vertex's faces, SLOTS at a time. With `by_sums`, the gradient of that."""
-    blocks = tl.cdiv(vertex_count, BLOCK)
-    vertex = block_range(tl.program_id(0) % blocks, BLOCK)[None, :, None]
-    item = block_range(tl.program_id(0) // blocks, ITEMS)[None, None, :]
-    base, live = tl.minimum(item, items - 1) * vertex_count * 3, vertex < vertex_count
-    first = tl.load(corner_starts + vertex, mask=live, other=0)
-    end = tl.load(corner_starts + vertex + 1, mask=live, other=0)
-    length = tl.where((first < 0) | (end < first) | (end > entries), 0, end - first)
-    own = load_vector((vertices if by_sums is None else by_sums) + base + 3 * vertex, live)
-    zeros = tl.zeros((SLOTS, BLOCK, ITEMS), out.dtype.element_ty)
-    total, noise = (zeros, zeros, zeros), zeros
-    for step in range(0, tl.max(length), SLOTS):
-        slot = step + tl.arange(0, SLOTS)[:, None, None]
-        corner = tl.load(corner_columns + first + slot, mask=slot < length, other=-1)
-        valid, place = (corner >= 0) & (corner // 3 < face_count), corner % 3
-        ahead, behind = (
-            faces + corner + tl.where(place == 2, -2, 1),
-            faces + corner + tl.where(place == 0, 2, -1),
+    """The normals, and in `out` their sums before scaling. With `by_sums`, the gradient by the vertices."""
+    blocks, lane = tl.cdiv(vertex_count, BLOCK), tl.arange(0, BLOCK)
+    vertex = tl.program_id(0) % blocks * BLOCK + lane
+    base = (tl.program_id(0) // blocks).to(tl.int64) * vertex_count * 3
+    vertices += base
+    if by_sums is not None:
+        by_sums += base
+    mesh = faces, corner_columns, vertex_count, face_count
+    first, length, broken = row_range(corner_starts, vertex, vertex_count, entries)
+    sums, noise = _sum_corners(vertices, by_sums, mesh, vertex, first, tl.where(length > BLOCK, 0, length), 1)
+    hub = next_long_row(length, vertex, vertex_count, -1, BLOCK)
+    while hub < vertex_count:
+        start, count, _ = row_range(corner_starts, hub, vertex_count, entries)
+        parts, noises = _sum_corners(
+            vertices, by_sums, mesh, hub + 0 * lane, start + lane, count - lane, BLOCK
         )
-        b = load_corner(vertices + base, vertex_count, ahead, valid)
-        c = load_corner(vertices + base, vertex_count, behind, valid)
-        if by_sums is None:
-            side = plus(c, b, -1), plus(own, c, -1), plus(b, own, -1)
-            term = _cross_of_shorter(
-                side, (_dot(side[0], side[0]), _dot(side[1], side[1]), _dot(side[2], side[2]))
-            )
-            length_a, length_b, length_c = _max_abs(side[0]), _max_abs(side[1]), _max_abs(side[2])
-            shortest = tl.minimum(length_a * length_b, length_c * tl.minimum(length_a, length_b))
-            noise += tl.where(slot < length, shortest, 0)
-        else:
-            by_cross = plus(own, load_corner(by_sums + base, vertex_count, ahead, valid), 1)
-            by_cross = plus(by_cross, load_corner(by_sums + base, vertex_count, behind, valid), 1)
-            term = _cross(by_cross, plus(c, b, -1))
-        total = _select(slot < length, plus(total, term, 1), total)
-    sums = (
-        tl.sum(total[0], 0, keep_dims=True),
-        tl.sum(total[1], 0, keep_dims=True),
-        tl.sum(total[2], 0, keep_dims=True),
-    )
+        sums = _select(vertex == hub, (tl.sum(parts[0]), tl.sum(parts[1]), tl.sum(parts[2])), sums)
+        noise = tl.where(vertex == hub, tl.sum(noises), noise)
+        hub = next_long_row(length, vertex, vertex_count, hub, BLOCK)
+    place, sums = base + 3 * vertex.to(tl.int64), scaled_by(sums, tl.where(broken, float("nan"), 1.0))
     if normals is not None:
-        limit = 8 * EPSILON * tl.sum(noise, 0, keep_dims=True)
-        sums = scaled_by(sums, tl.where(_max_abs(sums) <= limit, 0, 1))
-        store_vector(normals + base + 3 * vertex, _unit(sums)[0], live & (item < items))
-    store_vector(out + base + 3 * vertex, sums, live & (item < items))
-
-
-_VERTEX_TILE = {"ITEMS": 1, "BLOCK": 128, "SLOTS": 1, "num_warps": 4}
+        sums = scaled_by(sums, tl.where(_max_abs(sums) <= 8 * EPSILON * noise, 0, 1))
+        store_vector(normals + place, _unit(sums)[0], vertex < vertex_count)
+    store_vector(out + place, sums, vertex < vertex_count)
 
 
 def _run_vertices(
     mesh: tuple[Tensor, ...], by_sums: Tensor | None, normals: Tensor | None, out: Tensor
 ) -> None:
     vertices, faces, _, corner_columns = mesh
-    count, items = vertices.shape[-2], math.prod(vertices.shape[:-2])
-    programs = ceil_div(count, _VERTEX_TILE["BLOCK"]) * ceil_div(items, _VERTEX_TILE["ITEMS"])
-    sizes = count, faces.shape[0], corner_columns.shape[0], items
-    launch(
-        _around_vertices,
-        programs,
-        *mesh,
-        by_sums,
-        normals,
-        out,
-        *sizes,
-        EPSILON=torch.finfo(out.dtype).eps,
-        **_VERTEX_TILE,
-    )
+    sizes = vertices.shape[-2], faces.shape[0], corner_columns.shape[0]
+    programs = ceil_div(sizes[0], _BLOCK) * math.prod(vertices.shape[:-2])
+    epsilon = torch.finfo(out.dtype).eps
+    launch(_around_vertices, programs, *mesh, by_sums, normals, out, *sizes, EPSILON=epsilon, BLOCK=_BLOCK)
 
 
 def vertex_normals(
@@ -268,12 +273,12 @@ def vertex_normals_backward(
     count = sums.numel() // 3
     launch(
         _unit_gradients,
-        ceil_div(count, _FACES_PER_PROGRAM),
+        ceil_div(count, _BLOCK),
         sums,
         upstream,
         by_sums,
         count,
-        BLOCK=_FACES_PER_PROGRAM,
+        BLOCK=_BLOCK,
     )
     _run_vertices((vertices, faces, corner_starts, corner_columns), by_sums, None, out)
 
@@ -284,9 +289,9 @@ def _run_faces(vertices: Tensor, faces: Tensor, quantity: int, upstream: Tensor 
     constants = {
         "QUANTITY": quantity,
         "EPSILON": torch.finfo(vertices.dtype).eps,
-        "BLOCK": _FACES_PER_PROGRAM,
+        "BLOCK": _BLOCK,
     }
-    launch(_faces, ceil_div(total, _FACES_PER_PROGRAM), *arguments, **constants)
+    launch(_faces, ceil_div(total, _BLOCK), *arguments, **constants)
 
 
 def face_geometry(vertices: Tensor, faces: Tensor, quantity: int, out: Tensor) -> None:

@@ -205,3 +205,17 @@ def test_second_derivatives_through_areas_scale_with_the_mesh(device_backend, ap
         return torch.autograd.grad(torch.autograd.grad(loss, v, create_graph=True), v, direction)[0].double()
 
     assert_close(curvature(vertices * scale) * scale**4, curvature(vertices), 1e-4)
+
+
+@pytest.mark.parametrize("spokes", [128, 129, 300])
+def test_vertex_normals_of_two_hubs(device_backend, spokes):
+    angle, rim = torch.arange(spokes) * (2 * torch.pi / spokes), 2 + torch.arange(spokes)
+    ring = torch.stack([angle.cos(), angle.sin(), 0.01 * torch.randn(spokes)], 1)
+    vertices = torch.cat([torch.tensor([[0.1, 0, 1], [0, 0.2, -0.5]]), ring]) * torch.rand(2, 1, 3).add(1)
+    cones = [rim * 0, rim, rim.roll(-1)], [rim * 0 + 1, rim, rim.roll(1)]
+    topology = Topology(torch.cat([torch.stack(cone, 1) for cone in cones]))
+    assert_matches_reference(
+        lambda v: geomops.vertex_normals(v, topology.to(v.device)),
+        lambda v: reference.vertex_normals(v, topology),
+        [vertices.to(device_backend.device)],
+    )

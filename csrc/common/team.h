@@ -84,8 +84,8 @@ struct Team {
 
 #ifdef __CUDACC__
 
-// The least limit on a block's shared memory among the supported cards.
-constexpr size_t kMostScratch = 64 << 10;
+// The shared memory that every card gives a block unasked.
+constexpr size_t kMostScratch = 48 << 10;
 
 template <int Threads, int Teams, class Body>
 __global__ void __launch_bounds__(Threads, Teams) each_team(const Body body) {
@@ -107,10 +107,6 @@ void launch_teams(int64_t count, size_t scratch_bytes, double /* cycles */, cons
     }
   } else if (count > 0) {
     check_cuda(cudaSetDevice(context.device));
-    if (scratch_bytes > 48 << 10) {
-      check_cuda(cudaFuncSetAttribute(each_team<Threads, Teams, Body>,
-                                      cudaFuncAttributeMaxDynamicSharedMemorySize, kMostScratch));
-    }
     each_team<Threads, Teams>
         <<<count, Threads, scratch_bytes, static_cast<cudaStream_t>(context.stream)>>>(body);
     check_cuda(cudaGetLastError());

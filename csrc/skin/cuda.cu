@@ -40,7 +40,7 @@ template <class Blend, class T, int Items>
 struct SkinBackward {
   using Own = Tile<Blend, T, Items>;
   using Pose = typename Own::Pose;
-  static constexpr int kItems = Own::kItems, kJointsPerTask = 4, kLanesPerTask = Items == 4 ? 8 : 16;
+  static constexpr int kItems = Own::kItems, kJointsPerTask = 4, kLanesPerTask = 16;
 
   // The gradient by a vertex's blend, and then the pivot of a dual quaternion.
   using Row = Packet<T, 12>;
