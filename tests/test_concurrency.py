@@ -80,7 +80,9 @@ def test_a_plain_fork_after_a_threaded_call():
             os._exit(0 if torch.allclose(work(), expected) else 1)
         print(os.wait()[1], torch.get_num_threads())
     """
-    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
     assert done.stdout == "0 3\n", done.stderr
 
 
@@ -109,6 +111,7 @@ def rank_results(rank, folder, samples):
 
 def test_two_ranks_with_their_own_meshes_match_one_process(tmp_path):
     samples = [torch.randn(200, size) / torch.arange(1, size + 1) for size in (30, 900)]
+    samples += [x.double() + 1e7 * torch.randn(200, 1) for x in samples]  # Beside a huge first component.
     torch.multiprocessing.spawn(rank_results, (tmp_path, samples), nprocs=2)
     torch.manual_seed(0)
     models = Everything(seed=0), Everything(seed=1)

@@ -49,3 +49,10 @@ def test_an_sdf_file_of_version_1():
 def test_a_newer_pickle_is_refused():
     with pytest.raises(ValueError, match="format version 2"):
         object.__new__(geomops.Topology).__setstate__({"version": 2})
+
+
+def test_a_pca_state_of_version_2():
+    samples = torch.arange(40.0).sin().view(8, 5)  # Of rank 2.
+    pca = geomops.PCA.from_state_dict(torch.load(SAVED / "pca-2.pt"))
+    assert pca.empty.tolist() == [False, False, True]
+    assert_close(pca(samples), samples)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._runtime import native
 from .._runtime.checks import broadcast_batches, check_exact
 from .._runtime.layout import new_tensor
 from .._runtime.op import Tensors

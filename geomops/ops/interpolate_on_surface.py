@@ -58,9 +58,7 @@ class _InterpolateOnSurface(Op[_Arguments]):
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         inputs, (by_values, by_weights) = contiguous(*a, gradients[0]), self.new_gradients(a, needs)
-        if by_values is None or not (
-            a.values.is_cuda and torch.are_deterministic_algorithms_enabled()
-        ):
+        if by_values is None or not (a.values.is_cuda and torch.are_deterministic_algorithms_enabled()):
             native.run_native("interpolate_on_surface_backward", *inputs, by_values, by_weights, None)
             return by_values, by_weights
         # Atomic additions have no fixed order, so torch makes them. A last row takes those of the misses.

@@ -24,7 +24,7 @@ from ..prepared.sparse_matrix import entry_rows
 from ..prepared.topology import Topology, check_on_topology
 from ..reference.face_geometry import safe_inverse
 from ..reference.laplacian import formula
-from .face_geometry import face_quantity, vertex_areas
+from .face_geometry import face_quantity, inverse_vertex_areas
 from .sparse_product import LAPLACIAN, PRODUCT, TRANSPOSED, check_pattern, multiply, product_inputs
 
 _WEIGHT_GRADIENT = native.Kernel("laplacian_weight_gradient", family="laplacian_weights", widened=True)
@@ -128,7 +128,7 @@ def make_factors(
         values = multiply(topology.entry_sides, topology.side_entries, halves.flatten(-2).unsqueeze(-1))
         values = values.clamp_min(0) if clamp else values
     if normalize == "area":
-        scale = safe_inverse(vertex_areas(vertices, topology))
+        scale = inverse_vertex_areas(vertices, topology)
     elif normalize == "degree" and values is not None:
         scale = safe_inverse(multiply(topology.vertex_entries, topology.entry_vertices, values).squeeze(-1))
     else:

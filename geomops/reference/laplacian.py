@@ -39,10 +39,11 @@ def _apply(
         return formula(x, rows, columns, values, None)
     if normalize == "area":
         assert vertices is not None
-        divisors = face_geometry.vertex_areas(vertices, topology)
+        scale = face_geometry.inverse_areas(vertices, lambda v: face_geometry.vertex_areas(v, topology))
     else:
-        divisors = values.new_zeros((*values.shape[:-1], topology.num_vertices)).index_add(-1, rows, values)
-    return formula(x, rows, columns, values, safe_inverse(divisors))
+        degrees = values.new_zeros((*values.shape[:-1], topology.num_vertices)).index_add(-1, rows, values)
+        scale = safe_inverse(degrees)
+    return formula(x, rows, columns, values, scale)
 
 
 def laplacian(
