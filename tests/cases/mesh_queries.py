@@ -32,27 +32,21 @@ def query(op, function, variant, powers, shared=False, main=False, **options):
     )
 
 
-def with_vertices(sdf, vertices, query, packed=False):
-    """Puts the old vertices back afterwards, since a compiled transform may not leave its tensors behind."""
-    before = sdf.vertices
-    if packed:  # The first mesh is the cube.
-        result = query(sdf.update([before[:8].to(vertices), vertices]))
-    else:
-        result = query(sdf.update(vertices))
-    sdf.update(before)
-    return result
+def updated(sdf, vertices):
+    """A new field, since threads share a case's. A pack keeps the cube as its first mesh."""
+    own = sdf.to(sdf.vertices.device)
+    return own.update([sdf.vertices[:8].to(vertices), vertices] if sdf.batch_shape else vertices)
 
 
 def beside_the_cube():
-    pack = geomops.MeshSDF.pack([cube(VERTICES.dtype), (VERTICES, FACES)])
-    return pack.update(pack.vertices)
+    return geomops.MeshSDF.pack([cube(VERTICES.dtype), (VERTICES, FACES)])
 
 
 def after_update(op, function, method, kernels):
     def call(api, sdf, points, vertices):
         if api is geomops.reference:
             return getattr(api, function)(points, vertices, FACES)
-        return with_vertices(sdf, vertices, lambda field: getattr(field, method)(points))
+        return getattr(updated(sdf, vertices), method)(points)
 
     return Case(
         op,
@@ -69,7 +63,7 @@ def after_update(op, function, method, kernels):
 def from_pack(api, sdf, points, vertices):
     if api is geomops.reference:
         return api.mesh_sdf(points, vertices, FACES)
-    return with_vertices(sdf, vertices, lambda pack: pack(points, mesh_index=1), packed=True)
+    return updated(sdf, vertices)(points, mesh_index=1)
 
 
 def rays(shared):
@@ -82,10 +76,8 @@ def cast(packed, **options):
         if api is geomops.reference:
             hits = api.cast_rays(origins, directions, vertices, FACES, **options)
         else:
-            chosen = {**options, "mesh_index": 1 if packed else None}
-            hits = with_vertices(
-                sdf, vertices, lambda field: field.cast_rays(origins, directions, **chosen), packed
-            )
+            mesh_index = 1 if packed else None
+            hits = updated(sdf, vertices).cast_rays(origins, directions, mesh_index=mesh_index, **options)
         return hits.distance.masked_fill(hits.distance.isinf(), 0), hits.barycentric
 
     return call
