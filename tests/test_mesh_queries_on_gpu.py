@@ -155,7 +155,7 @@ def test_a_refit_frees_only_geometry_that_no_graph_reads(rehearsed, monkeypatch,
     assert (geometry() is not None) == captured
 
 
-def test_a_graph_outlives_refits_and_the_list_of_its_meshes(card):
+def test_a_graph_outlives_refits_and_the_list_of_its_meshes(gpu):
     vertices, faces = tiled_cube()
     vertices, points = vertices.cuda(), torch.randn(2, 40_000, 3, device="cuda")
     sdf, pack = MeshSDF(vertices, faces), MeshSDF.pack([(vertices + 1, faces), (vertices, faces)])
