@@ -58,6 +58,9 @@ STEPS = {
         geomops.nearest_points(s.points, s.tree),
         geomops.chamfer_distance(s.tree, s.points),
     ),
+    "interpolate_on_surface": lambda s: geomops.interpolate_on_surface(
+        s.poses, s.topology, s.sdf.closest(s.points)
+    ),
     "sample_features": lambda s: geomops.sample_features(s.logits, s.centers, coords="unit"),
     "Grid": lambda s: (GRID.to(s.device).points(), GRID.axes(device=s.device)),
     "grid_sdf": lambda s: geomops.grid_sdf(s.points, s.volume, GRID, mode="cubic"),
@@ -129,6 +132,7 @@ BUILDS = {
 # These take tensors from the device, and give theirs on the host.
 EXPORTS = {
     "mesh_hierarchy": lambda s: hierarchy(s),
+    "surface_metrics": lambda s: scores(s),
     "save_mesh": lambda s: reloaded_mesh(s),
     "save_sdf": lambda s: reloaded_sdf(s),
     "plot_field": lambda s: picture(geomops.plot_field, s.volume, GRID),
@@ -136,7 +140,7 @@ EXPORTS = {
 }
 
 # These take no tensor and no device.
-HOST_ONLY = {"load_mesh", "load_sdf"}
+HOST_ONLY = {"load_mesh", "load_points", "load_sdf"}
 
 
 def copies(value):
@@ -151,6 +155,11 @@ def error_of_samples(scene, found):
     """The devices draw different numbers, so this gives 1 plus each point's error instead."""
     corners = scene.vertices[scene.topology.faces[found.face]]
     return 1 + (found.points - (found.barycentric.unsqueeze(-1) * corners).sum(-2)).square()
+
+
+def scores(scene):
+    metrics = geomops.surface_metrics(scene.means, (scene.rest, scene.faces), threshold=0.5, samples=200)
+    return torch.tensor([x for x in metrics if x is not None])
 
 
 def hierarchy(scene):
