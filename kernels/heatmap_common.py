@@ -38,7 +38,9 @@ class Blocks:
         is_packed = logits.is_contiguous()
         channels_last = not is_packed and logits.dim() > ndim and logits.stride(-ndim - 1) == 1
         least_rows = _SECTOR_BYTES // size if channels_last else 1
-        self.block = power_of_two(entries, 16, _MOST_ENTRIES // words // least_rows)
+        self.block = power_of_two(
+            entries, 16, _MOST_ENTRIES // words // least_rows // (1 if is_packed else 2)
+        )
         self.rows = max(_LEAST_ENTRIES // self.block, least_rows)
         self.count = ceil_div(entries, self.block)
         run = _VECTOR_BYTES // size if width * size % _VECTOR_BYTES == 0 else 1

@@ -82,9 +82,11 @@ def _tiles(
     result: int,
     depthwise: bool,
 ) -> Tiles:
-    is_recent = not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
-    tensor_cores = is_recent and dtype != torch.float64 and not depthwise
+    generation = 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
+    tensor_cores = generation >= 8 and dtype != torch.float64 and not depthwise
     sizes = _sizes(which, dtype.itemsize, channels, result, tensor_cores)
+    if generation >= 12:  # Deeper pipelines and wider tiles spill there.
+        sizes = sizes._replace(stages=1, width=min(sizes.width, 64))
     items, width = sizes.items if batched else 1, power_of_two(result, 16, sizes.width)
     depth = (
         width if depthwise else power_of_two(slots * power_of_two(channels, 1, sizes.depth), 16, sizes.depth)

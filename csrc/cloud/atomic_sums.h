@@ -8,11 +8,7 @@ namespace geomops::cloud {
 template <class T>
 GEOMOPS_INLINE void add_point(T* target, Vec3<T> value, int ndim) {
   for (int axis = 0; axis < 3; ++axis) {
-#ifdef __CUDA_ARCH__
-    if (axis < ndim) atomicAdd(target + axis, value[axis]);
-#else
-    if (axis < ndim) target[axis] += value[axis];
-#endif
+    if (axis < ndim) add_atomically(target + axis, value[axis]);
   }
 }
 

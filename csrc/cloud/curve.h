@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cloud/tree.h"
+#include "common/spread_bits.h"
 
 namespace geomops::cloud {
 
@@ -72,15 +73,6 @@ struct Frames {
 // Points outside every cube share a last frame, whose cells grow with their distance from the origin.
 GEOMOPS_INLINE int32_t logarithmic_cell(float offset, int levels) {
   return (flip_if_negative(bit_cast<int32_t>(offset)) ^ 1u << 31) >> (32 - levels);
-}
-
-// Two zeros between each two of ten bits.
-template <class I>
-GEOMOPS_INLINE I spread_bits(I x) {
-  x = (x | x << 16) & 0x030000FF;
-  x = (x | x << 8) & 0x0300F00F;
-  x = (x | x << 4) & 0x030C30C3;
-  return (x | x << 2) & 0x09249249;
 }
 
 // Skilling's transform ("Programming the Hilbert curve", 2004), as the low 30 bits and those above them.

@@ -91,33 +91,13 @@ void launch_both(const Step& first, const Step& second) {
   if (context.device < 0) {
     for (int side : {1, 0})
       for (int64_t i = both.count[side] - 1; i >= 0; --i) both.step[side](i);
-  } else if (most > 0) {
+  } else {
     const int64_t blocks = ceil_div(most, Step::kThreads / kTeamSize<Step>);
-    if (blocks > INT32_MAX) fail("the clouds have too many points for one call");
-    check_cuda(cudaSetDevice(context.device));
-    run_steps<<<dim3(blocks, both.count[1] ? 2 : 1), Step::kThreads, 0,
-                static_cast<cudaStream_t>(context.stream)>>>(both);
-    check_cuda(cudaGetLastError());
-  }
-}
-
-template <class T>
-void clear(T* values, int64_t count) {
-  if (context.device < 0) {
-    std::fill_n(values, count, T{});
-  } else if (count > 0) {
-    check_cuda(cudaSetDevice(context.device));
-    check_cuda(cudaMemsetAsync(values, 0, count * sizeof(T), static_cast<cudaStream_t>(context.stream)));
+    start_kernel(run_steps<Step>, {blocks, Step::kThreads, 0, both.count[1] ? 2 : 1}, both);
   }
 }
 
 #else
-
-template <class T>
-void clear(T* values, int64_t count) {
-  parallel_ranges(count, workers_for(count, 0.2),
-                  [&](int64_t begin, int64_t end, int) { std::fill(values + begin, values + end, T{}); });
-}
 
 // A step's `cycles()` estimates one call.
 template <class Step>

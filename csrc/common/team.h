@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(Threads, Teams) each_team(const Body body) {
 // multiprocessor holds at least Teams teams.
 template <int Threads, int Teams = 1, class Body>
 void launch_teams(int64_t count, size_t scratch_bytes, double /* cycles */, const Body& body) {
-  if (count > INT32_MAX || scratch_bytes > kMostScratch) fail("the input is too large for one GPU launch");
+  if (scratch_bytes > kMostScratch) fail("the input is too large for one GPU launch");
   if (context.device < 0) {
     std::vector<char> scratch(scratch_bytes);
     for (int64_t i = count - 1; i >= 0; --i) {
@@ -105,11 +105,8 @@ void launch_teams(int64_t count, size_t scratch_bytes, double /* cycles */, cons
                 -1);  // Numbers that are read before they are written are NaN.
       body(Team{scratch.data()}, i);
     }
-  } else if (count > 0) {
-    check_cuda(cudaSetDevice(context.device));
-    each_team<Threads, Teams>
-        <<<count, Threads, scratch_bytes, static_cast<cudaStream_t>(context.stream)>>>(body);
-    check_cuda(cudaGetLastError());
+  } else {
+    start_kernel(each_team<Threads, Teams, Body>, {count, Threads, scratch_bytes}, body);
   }
 }
 

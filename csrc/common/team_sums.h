@@ -18,14 +18,6 @@ typename Step::Sum sum_on_host(const Step& step, int64_t output, int members) {
   return sum;
 }
 
-template <class Kernel, class... Arguments>
-void launch_threads(Kernel kernel, int64_t threads, int block, Arguments... arguments) {
-  if (threads == 0) return;
-  check_cuda(cudaSetDevice(context.device));
-  kernel<<<ceil_div(threads, block), block, 0, static_cast<cudaStream_t>(context.stream)>>>(arguments...);
-  check_cuda(cudaGetLastError());
-}
-
 template <class Step>
 __global__ void __launch_bounds__(1 << kTeamBlockBits) sum_in_teams(Step step, int64_t count, int team_bits) {
   __shared__ typename Step::Sum sums[1 << kTeamBlockBits];
@@ -50,7 +42,9 @@ void launch_team_sums(const Step& step, int64_t count, int64_t most_members) {
   while (bits < kTeamBlockBits - 1 && (1 << bits) < most_members && count << bits < kThreadsToFillCard)
     ++bits;
   if (context.device >= 0)
-    return launch_threads(sum_in_teams<Step>, count << bits, 1 << kTeamBlockBits, step, count, bits);
+    return start_kernel(sum_in_teams<Step>,
+                        {ceil_div(count << bits, 1 << kTeamBlockBits), 1 << kTeamBlockBits}, step, count,
+                        bits);
   for (int64_t output = count - 1; output >= 0; --output)
     step.finish(output, sum_on_host(step, output, 1 << bits));
 }
@@ -77,7 +71,7 @@ __global__ void __launch_bounds__(kThreadsPerBlock) sum_in_warps(Step step, int6
 template <class Step>
 void launch_warp_sums(const Step& step, int64_t count) {
   if (context.device >= 0)
-    return launch_threads(sum_in_warps<Step>, count * kWarpLanes, kThreadsPerBlock, step, count);
+    return start_kernel(sum_in_warps<Step>, {ceil_div(count * kWarpLanes, kThreadsPerBlock)}, step, count);
   for (int64_t output = count - 1; output >= 0; --output) {
     const auto sum = sum_on_host(step, output, kWarpLanes);
     for (int lane = 0; lane < kWarpLanes; ++lane) step.finish(output, lane, sum);

@@ -110,9 +110,4 @@ struct Symmetric {
   GEOMOPS_INLINE V trace() const { return diagonal.x + diagonal.y + diagonal.z; }
 };
 
-template <class V>
-GEOMOPS_INLINE Vec3<Lane<V>> reduce_sum3(Vec3<V> a) {
-  return {reduce_sum(a.x), reduce_sum(a.y), reduce_sum(a.z)};
-}
-
 }  // namespace geomops

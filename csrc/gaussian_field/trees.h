@@ -140,9 +140,8 @@ struct SampledBounds {
 inline size_t sort_pairs(void* temporary, size_t bytes, const uint32_t* keys, uint32_t* sorted_keys,
                          const int32_t* indices, int32_t* sorted_indices, int count) {
   if (context.device >= 0) {
-    check_cuda(cudaSetDevice(context.device));
     check_cuda(cub::DeviceRadixSort::SortPairs(temporary, bytes, keys, sorted_keys, indices, sorted_indices,
-                                               count, 0, 32, static_cast<cudaStream_t>(context.stream)));
+                                               count, 0, 32, current_stream()));
   } else if (temporary) {
     std::vector<int> places(count);
     std::iota(places.begin(), places.end(), 0);

@@ -111,7 +111,7 @@ void interpolate_on_surface_backward(const Tensor& values, const Tensor& faces, 
         }
       });
   if (!by_values) return;
-  cloud::clear(by_values, values.numel());
+  clear(by_values, values.numel());
 #ifdef __CUDACC__
   launch(
       at.count() * at.channels, 0, GEOMOPS_BODY(int64_t i) {

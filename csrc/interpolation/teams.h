@@ -14,7 +14,8 @@ struct TeamSums {
 };
 
 template <class Body>
-__global__ void __launch_bounds__(kThreadsPerBlock) each_team(int64_t count, int log_width, const Body body) {
+__global__ void __launch_bounds__(kThreadsPerBlock)
+    each_point(int64_t count, int log_width, const Body body) {
   const int64_t point = (int64_t{blockIdx.x} * kThreadsPerBlock + threadIdx.x) >> log_width;
   const int width = 1 << log_width, member = threadIdx.x & (width - 1);
   typename Body::Sums sums;
@@ -37,23 +38,9 @@ void launch_teams(int64_t count, int log_width, const Body& body) {
       }
       body.finish(point, sums);
     }
-  } else if (count > 0) {
-    const int64_t blocks = ceil_div(count << log_width, kThreadsPerBlock);
-    if (blocks > INT32_MAX) fail("one call takes too many points: ", count);
-    check_cuda(cudaSetDevice(context.device));
-    each_team<<<blocks, kThreadsPerBlock, 0, static_cast<cudaStream_t>(context.stream)>>>(count, log_width,
-                                                                                          body);
-    check_cuda(cudaGetLastError());
+  } else {
+    start_kernel(each_point<Body>, {ceil_div(count << log_width, kThreadsPerBlock)}, count, log_width, body);
   }
-}
-
-template <class T>
-GEOMOPS_INLINE void add_atomically(T* target, T value) {
-#ifdef __CUDA_ARCH__
-  atomicAdd(target, value);
-#else
-  *target += value;
-#endif
 }
 
 // Calls body with a number of the type in which a tensor that is computed on as T is stored.

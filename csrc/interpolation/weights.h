@@ -202,18 +202,4 @@ void for_mode(int axes, bool cubic, const Arguments&... arguments) {
   cubic ? Kernel<T, 3, 4>::run(arguments...) : Kernel<T, 3, 2>::run(arguments...);
 }
 
-template <class T>
-void clear(T* data, int64_t count) {
-#ifdef __CUDACC__
-  if (context.device < 0) return void(std::fill_n(data, count, 0));
-  if (count == 0) return;
-  check_cuda(cudaSetDevice(context.device));
-  check_cuda(cudaMemsetAsync(data, 0, count * sizeof(T), static_cast<cudaStream_t>(context.stream)));
-#else
-  advise_huge_pages(data, count * sizeof(T));
-  parallel_ranges(count, workers_for(count, 0.25),
-                  [&](int64_t begin, int64_t end, int) { std::fill(data + begin, data + end, 0); });
-#endif
-}
-
 }  // namespace geomops

@@ -1,11 +1,16 @@
 // Conversions of one joint's rotation or motion, and their gradients.
 #pragma once
 
+#include "common/float_pair.h"
 #include "common/team.h"
 #include "common/vec3.h"
-#include "kinematics/two_float.h"
 
 namespace geomops {
+
+template <class Real>
+GEOMOPS_INLINE Real inverse_root(Real x) {
+  return Real(1) / vsqrt(x);
+}
 
 // A number with its derivatives by Count inputs, so that a conversion is written once for both passes.
 template <class Real, int Count>
@@ -46,7 +51,7 @@ constexpr double factorial(int n) { return n ? n * factorial(n - 1) : 1; }
 // The sum over n of (-square)^n / (2n + First)!, and its derivative by the square.
 template <int First, int Terms, class Real>
 GEOMOPS_INLINE Dual<Real, 1> alternating_series(Real square) {
-  constexpr Real kCoefficient = 1 / factorial(First);
+  constexpr Real kCoefficient = precise_constant<Real>(1 / factorial(First));
   Dual<Real, 1> sum(kCoefficient);
   if constexpr (Terms > 1) {
     const Dual<Real, 1> rest = alternating_series<First + 2, Terms - 1>(square);
@@ -58,7 +63,7 @@ GEOMOPS_INLINE Dual<Real, 1> alternating_series(Real square) {
 // An axis-angle vector to its row-major rotation matrix. The digits of a large angle need more than T holds.
 template <class T>
 struct AxisAngleToMatrix {
-  using Real = std::conditional_t<kIsCudaModule && sizeof(T) == 4, TwoFloat, double>;
+  using Real = std::conditional_t<kIsCudaModule && sizeof(T) == 4, FloatPair, double>;
   static constexpr int kInputs = 3, kOutputs = 9, kSlopes = kIsCudaModule ? 1 : 3;
 
   template <class Number>
@@ -96,7 +101,7 @@ struct AxisAngleToMatrix {
 
   // A huge angle takes several rounds, since T cannot count its turns exactly.
   static GEOMOPS_INLINE Real within_one_turn(Real angle) {
-    constexpr Real kTurn = 2 * kPi;
+    constexpr Real kTurn = precise_constant<Real>(2 * kPi);
     while (vabs(T(angle)) > 3.5f) angle = angle - kTurn * Real(std::rint(T(angle) * T(0.5 / kPi)));
     return angle;
   }

@@ -1,6 +1,7 @@
 // What a kernel is asked about, and where it sends the gradients of vertices.
 #pragma once
 
+#include "common/spread_bits.h"
 #include "mesh_sdf/tree.h"
 
 namespace geomops {
@@ -36,14 +37,6 @@ struct Queries {
 template <class T>
 GEOMOPS_INLINE bool is_finite(Vec3<T> point) {
   return 0 * point.x + 0 * point.y + 0 * point.z == 0;
-}
-
-// Spreads the low 10 bits to every third place, to interleave three coordinates.
-GEOMOPS_INLINE uint32_t spread_bits(uint32_t x) {
-  x = (x | x << 16) & 0x030000ff;
-  x = (x | x << 8) & 0x0300f00f;
-  x = (x | x << 4) & 0x030c30c3;
-  return (x | x << 2) & 0x09249249;
 }
 
 // The nodes of a lattice, given by their coordinates along each axis.
@@ -100,20 +93,12 @@ class ChosenFaces {
       const int64_t offset = face.positions.corner(face.index, k) - first_.vertices;
       if (terms_) write3(terms_ + 9 * query + 3 * k, by_corner[k]), rows_[3 * query + k] = offset / 3;
       for (int axis = 0; total_ && axis < 3; ++axis) {
-        if (by_corner[k][axis] != 0) add(total_ + offset + axis, by_corner[k][axis]);
+        if (by_corner[k][axis] != 0) add_atomically(total_ + offset + axis, T(by_corner[k][axis]));
       }
     }
   }
 
  private:
-  static GEOMOPS_INLINE void add(T* target, T value) {
-#ifdef __CUDA_ARCH__
-    atomicAdd(target, value);
-#else
-    *target += value;
-#endif
-  }
-
   Positions<T> first_;
   const Mesh* records_;
   const int64_t* chosen_;

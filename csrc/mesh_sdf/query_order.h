@@ -103,11 +103,7 @@ class QueryOrder {
     const auto cell = [&](T x) { return uint32_t(vmin<T>(vmax<T>(x, 0), (1 << bits_) - 1)); };
     int32_t* count =
         counts_ + (set << 3 * bits_) + hilbert_code(cell(place.x), cell(place.y), cell(place.z), bits_);
-#ifdef __CUDA_ARCH__
-    return atomicAdd(count, 1);
-#else
-    return (*count)++;
-#endif
+    return add_atomically(count, 1);
   }
 
   static GEOMOPS_INLINE int32_t total(const int32_t* values, int count) {

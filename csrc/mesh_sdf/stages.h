@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, Blocks) in_stages(Program program) {
 template <int Blocks, class Program>
 void launch(int64_t threads, Program program) {
   if (context.device < 0) return program();
-  check_cuda(cudaSetDevice(context.device));
+  const cudaStream_t stream = current_stream();
   static thread_local int known_device = -1, most_blocks = 0;
   if (known_device != context.device) {
     int multiprocessors, blocks_each;
@@ -55,7 +55,7 @@ void launch(int64_t threads, Program program) {
   const unsigned blocks = std::clamp<int64_t>(ceil_div(threads, kThreads), 1, most_blocks);
   void* arguments[] = {&program};
   check_cuda(cudaLaunchCooperativeKernel(reinterpret_cast<void*>(in_stages<Blocks, Program>), blocks,
-                                         kThreads, arguments, 0, static_cast<cudaStream_t>(context.stream)));
+                                         kThreads, arguments, 0, stream));
 }
 
 #else

@@ -159,10 +159,8 @@ void launch(int64_t count, Body body) {
     for (int64_t i = count - 1; i >= 0; --i) body(i);
     return;
   }
-  check_cuda(cudaSetDevice(context.device));
-  const unsigned blocks = std::min<int64_t>(ceil_div(count * kSize, kThreadsPerBlock), INT32_MAX);
-  each_warp<Blocks><<<blocks, kThreadsPerBlock, 0, static_cast<cudaStream_t>(context.stream)>>>(count, body);
-  check_cuda(cudaGetLastError());
+  const int64_t blocks = std::min<int64_t>(ceil_div(count * kSize, kThreadsPerBlock), INT32_MAX);
+  start_kernel(each_warp<Blocks, Body>, {blocks}, count, body);
 }
 
 #endif

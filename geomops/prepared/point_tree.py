@@ -85,6 +85,10 @@ def as_lengths(name: str, lengths: Any, cloud: Tensor, fewest: int = 1) -> Tenso
         if not torch.compiler.is_compiling():
             check_length_values(name, lengths, cloud.shape[-2], fewest)
         lengths = lengths.to(cloud.device, non_blocking=cloud.is_cuda)
+    if lengths.device != cloud.device:
+        raise ValueError(
+            f"{name} is on {lengths.device}, but its cloud is on {cloud.device}. Move one with .to(device)."
+        )
     return expand_to(name, lengths, cloud.shape[:-2])
 
 
