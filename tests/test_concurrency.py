@@ -68,6 +68,24 @@ def test_data_loader_workers(start, threads):
     )
 
 
+def test_a_plain_fork_after_a_threaded_call():
+    code = """if True:
+        import os, signal, torch, geomops
+        torch.set_num_threads(3)
+        vertices, faces = geomops.icosphere(5)
+        work = lambda: geomops.laplacian(vertices.repeat(20, 1, 1), geomops.Topology(faces)).abs().sum()
+        expected = work()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(0 if torch.allclose(work(), expected) else 1)
+        print(os.wait()[1], torch.get_num_threads())
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
+    assert done.stdout == "0 3\n", done.stderr
+
+
 def test_half_leaves_prepared_data_alone():
     model = Everything()
     halved, x = copy.deepcopy(model).half(), torch.randn(162, 3)
@@ -93,6 +111,7 @@ def rank_results(rank, folder, samples):
 
 def test_two_ranks_with_their_own_meshes_match_one_process(tmp_path):
     samples = [torch.randn(200, size) / torch.arange(1, size + 1) for size in (30, 900)]
+    samples += [x.double() + 1e7 * torch.randn(200, 1) for x in samples]  # Beside a huge first component.
     torch.multiprocessing.spawn(rank_results, (tmp_path, samples), nprocs=2)
     torch.manual_seed(0)
     models = Everything(seed=0), Everything(seed=1)
