@@ -10,40 +10,56 @@ from geomops.plot import new_figure
 
 
 class NeuralSDF(nn.Module):
-    def __init__(self, width: int = 96) -> None:
+    """A small network on a grid of features. Without the grid, it would smooth thin parts away."""
+
+    def __init__(self, resolution: int, channels: int = 4, width: int = 48) -> None:
         super().__init__()
-        self.register_buffer("frequencies", 3 * torch.randn(3, 24))
+        self.features = nn.Parameter(torch.zeros(channels, resolution, resolution, resolution))
         self.layers = nn.Sequential(
-            nn.Linear(51, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, 1)
+            nn.Linear(3 + channels, width),
+            nn.Softplus(beta=30),
+            nn.Linear(width, width),
+            nn.Softplus(beta=30),
+            nn.Linear(width, 1),
         )
 
     def forward(self, points: Tensor) -> Tensor:
-        phases = points @ self.frequencies
-        features = torch.cat([points, phases.sin(), phases.cos()], dim=-1)
-        return points.norm(dim=-1) - 0.5 + self.layers(features)[..., 0] / 3  # It starts as a sphere.
+        features = geomops.sample_features(self.features, (points + 1.1) / 2.2, coords="unit")
+        correction = self.layers(torch.cat([points, features], dim=-1))[..., 0]
+        return points.norm(dim=-1) - 0.5 + correction / 3  # It starts as a sphere.
 
 
 options = parse_options(__doc__)
 vertices, faces, center, radius = unit_mesh(options.mesh)
-sdf, topology, model = geomops.MeshSDF(vertices, faces), geomops.Topology(faces), NeuralSDF()
+resolution, steps, spacing = (16, 150, 0.04) if options.quick else (80, 6000, 0.006)
+sdf, topology, model = geomops.MeshSDF(vertices, faces), geomops.Topology(faces), NeuralSDF(resolution)
 surface = geomops.sample_surface(vertices, topology, 200_000).points
-steps = 150 if options.quick else 8000
+spreads = torch.logspace(-2.5, -1.3, 1536).unsqueeze(1)
 optimizer = torch.optim.Adam(model.parameters(), fused=True)
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
-for _ in trange(steps, desc="fitting"):
-    near = surface[torch.randint(len(surface), (1536,))] + 0.03 * torch.randn(1536, 3)
+for step in trange(steps, desc="fitting"):
+    if step % 100 == 0:
+        # Thin parts have little area, so samples go where the surface is still missed.
+        candidates = surface[torch.randint(len(surface), (30_000,))]
+        with torch.no_grad():
+            missed = candidates[model(candidates).abs().multinomial(len(candidates), replacement=True)]
+    near = missed[torch.randint(len(missed), (len(spreads),))] + spreads * torch.randn(len(spreads), 3)
     points = torch.cat([near, 2.2 * torch.rand(512, 3) - 1.1]).requires_grad_()
     values = model(points)
     (slopes,) = torch.autograd.grad(values.sum(), points, create_graph=True)
-    loss = (values - sdf(points.detach())).abs().mean() + 0.01 * (slopes.norm(dim=1) - 1).square().mean()
+    targets = sdf(points.detach())
+    # A thin part has few points inside, and breaks up unless losing them costs more.
+    weights = torch.where((targets < 0) & (values > 0), 5, 1)
+    loss = (weights * (values - targets).abs()).mean() + 0.001 * (slopes.norm(dim=1) - 1).square().mean()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
     schedule.step()
 
 with torch.no_grad():
-    grid = geomops.Grid(-1.1, 1.1, (48 if options.quick else 160,) * 3)
-    values = geomops.sample_grid(model, grid, progress=True)
+    low, high = vertices.amin(0) - 0.1, vertices.amax(0) + 0.1
+    grid = geomops.Grid(low, high, ((high - low) / spacing).long())
+    values = geomops.sample_grid(model, grid, chunk_size=8192, progress=True)
     fitted, fitted_faces = geomops.marching_cubes(values, grid)
 error = (sdf(fitted).abs().mean() + geomops.mesh_sdf(surface, fitted, fitted_faces, signed=False).mean()) / 2
 print(f"mean distance between the surfaces: {100 * error:.3f}% of the radius")
