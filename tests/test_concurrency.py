@@ -130,7 +130,7 @@ torch.set_num_threads(1)
 nn = torch.nn
 network = nn.Sequential(nn.Linear(3, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
 def step(side):
-    geomops.sample_grid(network, geomops.Grid(-1, 1, (side,) * 3)).sum().backward()
+    geomops.sample_grid(network, geomops.Grid(-1, 1, (side,) * 3), recompute=True).sum().backward()
 step(64)
 print(peak_extra_bytes(lambda: step(180), "cpu"))
 """

@@ -128,7 +128,7 @@ class Waits(TorchDispatchMode):
 def test_the_narrow_band_waits_three_times_per_halving():
     with Waits() as waits:
         extract_surface(lambda p: p.norm(dim=-1) - 0.7, Grid(-1, 1, (128,) * 3), lipschitz=1)
-    assert 21 <= waits.count <= 3 * 21 + 12
+    assert 9 <= waits.count <= 3 * 9 + 12  # From cells of 8 nodes on each axis.
 
 
 class Ball(torch.nn.Module):
@@ -192,6 +192,122 @@ def test_gradients_reach_the_field(lipschitz):
         lambda r: reference.marching_cubes(grid.points(dtype=r.dtype).norm(dim=-1) - r, grid),
         [radius.double()],
     )
+
+
+def bump(height, radius=0.7):
+    """Constant outside a ball, where its result has no gradient."""
+
+    def field(points):
+        out, near = points.new_ones(len(points)), points.norm(dim=1) < radius
+        if near.any():
+            out[near] = 1 - height * (radius - points[near].norm(dim=1))
+        return out
+
+    return field
+
+
+@pytest.mark.parametrize("lipschitz", [None, 4])
+@pytest.mark.parametrize("height", [3.0, 0.5], ids=["ball", "empty"])
+def test_a_field_that_is_constant_outside_a_ball_has_its_gradient(device_backend, lipschitz, height):
+    height, grid = device_backend.tensor(height, grad=True), Grid(-1, 1, (33,) * 3).to(device_backend.device)
+    found = extract_surface(bump(height), grid, lipschitz=lipschitz, chunk_size=4000)[0]
+    expected = reference.marching_cubes(bump(height)(grid.points().view(-1, 3)).view(grid.shape), grid)[0]
+    found, expected = (torch.autograd.grad(x.square().sum(), height)[0].item() for x in (found, expected))
+    assert found == pytest.approx(expected, rel=1e-4)
+    assert (found > 0) == (height > 1)
+
+
+@pytest.mark.parametrize("lipschitz", [None, 2])
+@pytest.mark.parametrize("scale", [1e-6, 1])
+def test_a_field_that_does_not_repeat_gives_no_wrong_gradient(device_backend, lipschitz, scale):
+    radius = device_backend.tensor(0.6 * scale, grad=True)
+    grid = Grid(-scale, scale, (20,) * 3, device=device_backend.device)
+
+    def noisy(points):
+        return points.norm(dim=1) - radius * (1 + 0.02 * torch.rand_like(points[:, 0]))
+
+    with pytest.raises(RuntimeError, match="evaluated again"):
+        extract_surface(noisy, grid, lipschitz=lipschitz)
+    with torch.no_grad():
+        assert_closed_manifold(*extract_surface(noisy, grid, lipschitz=lipschitz))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_rounding_of_a_network_is_no_change(autocast):
+    network = torch.nn.Sequential(torch.nn.Linear(3, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
+    with torch.autocast("cpu", enabled=autocast):
+        vertices, _ = extract_surface(
+            lambda p: p.norm(dim=1) - 0.6 + 0.2 * network(p)[:, 0], Grid(-1, 1, (30,) * 3), chunk_size=501
+        )
+    vertices.square().sum().backward()
+    assert network[2].bias.grad < 0
+
+
+def distance(points, center, radius):
+    return (points - points.new_tensor(center)).norm(dim=1) - radius
+
+
+BETWEEN_NODES = (0.07, 0.07, 0.07)  # As far as can be from the coarse lattice of 128³ nodes.
+FALSE_BOUNDS = {
+    "twice a sphere": (lambda p: 2 * distance(p, 0, 0.5), 1),
+    "a steep speck": (lambda p: 50 * distance(p, BETWEEN_NODES, 0.02), 1),
+    "a clamped logit": (lambda p: (100 * distance(p, 0, 0.5)).clamp(-10, 10), 5),
+    "a clamped speck": (lambda p: (1000 * distance(p, BETWEEN_NODES, 0.02)).clamp(-10, 10), 5),
+    "a clamped cavity": (lambda p: (-1000 * distance(p, BETWEEN_NODES, 0.02)).clamp(-10, 10), 5),
+    "steep only on diagonals": (lambda p: (p - 0.07).abs().sum(1) - 0.05, 1),
+    "a steep part": (lambda p: torch.minimum(distance(p, -0.5, 0.3), 6 * distance(p, 0.57, 0.03)), 1),
+}
+
+
+@pytest.mark.parametrize("name", FALSE_BOUNDS)
+def test_a_false_bound_raises(device_backend, name):
+    (field, lipschitz), grid = FALSE_BOUNDS[name], Grid(-1, 1, (128,) * 3, device=device_backend.device)
+    with pytest.raises(ValueError, match=f"faster than lipschitz={lipschitz}"):
+        extract_surface(field, grid, lipschitz=lipschitz)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_bound_that_is_nearly_true_raises_or_gives_the_dense_mesh(seed):
+    torch.manual_seed(seed)
+    centers, radii = 1.6 * torch.rand(6, 3) - 0.8, 0.03 + 0.3 * torch.rand(6) ** 2
+    grid, slope = Grid(-1, 1, torch.randint(40, 70, (3,)).tolist()), 0.8 + 0.1 * seed
+
+    def field(points):
+        return (slope * ((points[:, None] - centers).norm(dim=-1) - radii).amin(1)).clamp(-0.1, 0.1)
+
+    try:
+        found = extract_surface(field, grid, lipschitz=1)
+    except ValueError:
+        assert slope > 1
+    else:
+        assert_close(found, extract_surface(field, grid), 1e-7)
+
+
+def test_a_surface_that_runs_into_a_discarded_cell_raises():
+    def pin(points):
+        """A ball with a spike that is steep, and too thin for the samples beside it to tell."""
+        on_spike = (points[:, 1:] - 3 / 64).abs().amax(1) < 1e-3
+        ball = distance(points, 0, 0.5)
+        return torch.where(on_spike & (ball > 0) & (ball < 0.4), -1e-3, ball)
+
+    with pytest.raises(ValueError, match="faster than"):
+        extract_surface(pin, Grid(-1, 1, (129,) * 3), lipschitz=1)
+
+
+def test_a_true_bound_saves_evaluations_with_and_without_a_surface():
+    for level, saving in (0, 30), (-1, 300):
+        field = counted(lambda p: distance(p, 0, 0.5))
+        faces = extract_surface(field, Grid(-1, 1, (128,) * 3), level=level, lipschitz=1)[1]
+        assert (len(faces) > 0) == (level == 0)
+        assert field.count < 128**3 / saving
+
+
+def test_a_bound_gives_the_dense_mesh_beside_undefined_values(device_backend):
+    def field(points):
+        return torch.where(points.sum(1) > 0.21, math.nan, distance(points, 0, 0.5))
+
+    grid = Grid(-1, 1, (70,) * 3, device=device_backend.device)
+    assert_close(extract_surface(field, grid, lipschitz=1), extract_surface(field, grid), 1e-7)
 
 
 def test_a_plot_is_red_inside_and_blue_outside():

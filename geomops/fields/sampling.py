@@ -1,15 +1,16 @@
 """Evaluating a field at every node of a grid, in bounded memory."""
 
+import functools
 import itertools
 import math
+import resource
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from .._runtime import native
 from .._runtime import torch_private as private
 from .._runtime.checks import (
     accumulation_dtype,
@@ -17,10 +18,12 @@ from .._runtime.checks import (
     check_memory,
     check_tensor,
     check_type,
+    host_memory,
     optional_module,
 )
 from ..prepared.grid import Grid, NodePoints
 from .mesh_sdf import MeshSDF
+from .recomputation import Recomputation, can_recompute
 
 Field = Callable[[Tensor], Tensor]
 CHUNK_SIZE = 2**16
@@ -68,35 +71,56 @@ def with_progress(steps: Iterable[Any], shown: bool, description: str) -> Iterab
     return optional_module("tqdm", "progress=True").tqdm(steps, desc=description) if shown else steps
 
 
-def fill_grid(grid: Grid, compute: Callable[[int, int], Tensor], step: int, progress: bool) -> Tensor:
+def _peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _check_activations_fit(used: int, share_done: float) -> None:
+    """A host that runs out of memory kills the process. Small growth may be another thread's, and is let pass."""
+    if used > 2**27 and used > max(share_done, 1 / 8) * host_memory():
+        raise MemoryError(
+            f"the field's activations on this grid need about {used / share_done / 1e9:,.1f} GB, but cpu has "
+            f"{host_memory() / 1e9:,.1f} GB in all. Pass recompute=True, or sample under torch.no_grad()"
+        )
+
+
+def fill_grid(
+    grid: Grid,
+    compute: Callable[[int, int], Tensor],
+    step: int,
+    progress: bool,
+    device: torch.device,
+    recompute: bool,
+) -> Tensor:
     """Joins compute(begin, end), the (..., end - begin) values of each run of `step` nodes."""
-    total = math.prod(grid.shape)
-    if total <= step and not progress:
+    total, recompute = math.prod(grid.shape), recompute and can_recompute(device)
+    if total <= step and not (progress or recompute):
         return torch.unflatten(compute(0, total), -1, grid.shape)
-
-    def recomputed(begin: int, end: int) -> Tensor:
-        if begin % _NODES_PER_RELEASE < step and pieces_on_cpu and private.is_plain_eager():
-            native.run_cpu("release_freed_memory")
-        return compute(begin, end)
-
     pieces: list[Tensor] = []
     whole: Tensor | None = None
+    peak_before = None
     for begin in with_progress(range(0, total, step), progress, "sampling"):
         end = min(begin + step, total)
-        if pieces and end < total and not private.transforms_active():
-            # A backward recomputes each run, instead of keeping the activations of all. It starts with the last.
-            piece = checkpoint(recomputed, begin, end, use_reentrant=False)
+        if recompute:
+            releases = device.type == "cpu" and begin > 0 and begin % _NODES_PER_RELEASE < step
+            piece = Recomputation(functools.partial(compute, begin, end), device, releases)()
         else:
             piece = compute(begin, end)
+        tracked = private.may_be_differentiated(piece)
         if begin == 0:
-            pieces_on_cpu = piece.is_cpu
             check_memory(
                 f"a grid of shape {(*piece.shape[:-1], *grid.shape)}",
                 piece[..., 0].numel() * total * piece.element_size(),
                 piece.device,
             )
-            if not private.may_be_differentiated(piece):
-                whole = piece.new_empty((*piece.shape[:-1], total))
+            whole = None if tracked else piece.new_empty((*piece.shape[:-1], total))
+        elif whole is not None and (tracked or piece.dtype != whole.dtype):
+            # The field was a constant so far. A backward through writes in place would copy the grid for each.
+            pieces, whole = [whole[..., :begin]], None
+        if tracked and not recompute and end < total and piece.is_cpu and private.is_plain_eager():
+            # The first run's peak includes temporaries, which later runs use again.
+            peak_before = peak_before or _peak_host_bytes()
+            _check_activations_fit(_peak_host_bytes() - peak_before, end / total)
         if whole is None:
             pieces.append(piece)
         else:
@@ -105,7 +129,7 @@ def fill_grid(grid: Grid, compute: Callable[[int, int], Tensor], step: int, prog
 
 
 def fill_from_mesh(
-    sdf: MeshSDF, grid: Grid, axes: Sequence[Tensor], convert: Field, progress: bool
+    sdf: MeshSDF, grid: Grid, axes: Sequence[Tensor], convert: Field, progress: bool, recompute: bool = False
 ) -> Tensor:
     if grid.ndim != 3:
         raise ValueError(f"a mesh needs a grid of 3 axes, got shape {grid.shape}")
@@ -116,7 +140,7 @@ def fill_from_mesh(
     def slab(begin: int, end: int) -> Tensor:
         return convert(sdf.on_lattice(axes[0][begin // plane : end // plane], axes[1], axes[2]).flatten(-3))
 
-    return fill_grid(grid, slab, planes * plane, progress)
+    return fill_grid(grid, slab, planes * plane, progress, axes[0].device, recompute)
 
 
 def check_grid_fits(grid: Grid, items: int, bytes_per_node: int, device: torch.device) -> None:
@@ -128,6 +152,7 @@ def sample_grid(
     field: Field,
     grid: Grid,
     *,
+    recompute: bool = False,
     chunk_size: int = CHUNK_SIZE,
     progress: bool = False,
     dtype: torch.dtype | None = None,
@@ -138,6 +163,8 @@ def sample_grid(
     Args:
         field: any callable from (P, ndim) points to (..., P) or (..., P, 1) values. A MeshSDF takes a faster
             path that stores no coordinates.
+        recompute: keep no activations, and evaluate each chunk again in the backward. That raises if the field
+            has changed since. Without it the field runs once, and may change freely before the backward.
         chunk_size: how many points the field is given at once.
         progress: show a bar (needs tqdm).
         dtype, device: those of the points. They default to a MeshSDF's or a module's own, else to the grid's.
@@ -147,11 +174,11 @@ def sample_grid(
     check_grid_fits(grid, items, dtype.itemsize, place)
     if isinstance(field, MeshSDF):
         return fill_from_mesh(
-            field, grid, grid.axes(dtype=dtype, device=place), lambda values: values, progress
+            field, grid, grid.axes(dtype=dtype, device=place), lambda values: values, progress, recompute
         )
     points_of = NodePoints(grid, dtype, place)
 
     def run(begin: int, end: int) -> Tensor:
         return evaluate(field, points_of(range(begin, end)))
 
-    return fill_grid(grid, run, as_count("chunk_size", chunk_size, 1), progress)
+    return fill_grid(grid, run, as_count("chunk_size", chunk_size, 1), progress, place, recompute)
