@@ -283,15 +283,14 @@ def test_a_bound_that_is_nearly_true_raises_or_gives_the_dense_mesh(seed):
         assert_close(found, extract_surface(field, grid), 1e-7)
 
 
-def test_a_surface_that_runs_into_a_discarded_cell_raises():
+def test_a_surface_that_runs_into_a_discarded_cell_raises(device_backend):
     def pin(points):
-        """A ball with a spike that is steep, and too thin for the samples beside it to tell."""
-        on_spike = (points[:, 1:] - 3 / 64).abs().amax(1) < 1e-3
-        ball = distance(points, 0, 0.5)
-        return torch.where(on_spike & (ball > 0) & (ball < 0.4), -1e-3, ball)
+        """A ball on a thin rod. No two samples break the bound, but the mesh would lack the rod."""
+        rod = (points[:, 1:] - 3 / 64).abs().sum(1) - 0.005
+        return torch.minimum(distance(points, 0, 0.5), rod).clamp_max(0.05)
 
     with pytest.raises(ValueError, match="faster than"):
-        extract_surface(pin, Grid(-1, 1, (129,) * 3), lipschitz=1)
+        extract_surface(pin, Grid(-1, 1, (129,) * 3, device=device_backend.device), lipschitz=1)
 
 
 def test_a_true_bound_saves_evaluations_with_and_without_a_surface():
