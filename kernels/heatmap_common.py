@@ -55,6 +55,7 @@ class Blocks:
             "BLOCK": self.block,
             "REAL": real_type(logits),
             "num_warps": max(self.rows * self.block * words // per_warp, 1),
+            "maxnreg": 128 if heavy else None,  # Left to itself, ptxas spills to reach a round number.
         }
 
     def view(self, tensor: Tensor | None) -> tuple[Tensor | None, tuple[int, ...] | None]:

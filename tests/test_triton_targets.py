@@ -51,9 +51,10 @@ def test_full_sizes_fit_the_card(target):
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[target] * 1024] == []
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     for kernel in kernels if target in WITH_TENSOR_CORES else ():
-        if kernel["op"] == "spiral_conv" and kernel["dtype"] != "torch.float64":
-            assert kernel["tensor_cores"] == (kernel["dtype"] != "torch.float32"), kernel
-        assert kernel["tf32"] == (kernel["dtype"] == "tf32"), kernel
+        # In float32 these take three TF32 products. test_gpu_hardware.py checks the accuracy of that.
+        multiplies = kernel["op"] == "spiral_conv" and not kernel["kernel"].endswith("_sum_splits")
+        assert kernel["tensor_cores"] == (multiplies and kernel["dtype"] != "torch.float64"), kernel
+        assert kernel["tf32"] == (multiplies and kernel["dtype"] in ("tf32", "torch.float32")), kernel
 
 
 def test_every_contract_case_compiles():

@@ -5,7 +5,7 @@ from torch.nn.functional import normalize
 
 import geomops
 
-from ..works.laplacians import as_csr, eager_vertex_normals, over_columns
+from ..works.laplacians import as_csr, eager_vertex_normals, over_columns, product_with
 from .pair import Pair, row
 
 
@@ -14,15 +14,15 @@ def meshes(scale):
     return geomops.Topology(mesh.faces), scale.batch_of(mesh, 1, 7, 16)
 
 
-def product_with(matrix, dtype):
+def product_in(matrix, dtype):
     """torch has no 16-bit sparse product on CPU, so that one goes through float32."""
     wide = torch.promote_types(dtype, torch.float32)
-    multiply = over_columns(as_csr(matrix.to(wide)))
+    multiply = over_columns(product_with(matrix.to(wide).to_sparse_coo().coalesce(), as_csr))
     return multiply if dtype == wide else lambda x: multiply(x.to(wide)).to(dtype)
 
 
 def uniform_product(topology, dtype):
-    return product_with(geomops.LaplacianMatrix(topology).to_sparse_csr(torch.float64), dtype)
+    return product_in(geomops.LaplacianMatrix(topology).to_sparse_csr(torch.float64), dtype)
 
 
 def corners(vertices, faces):
@@ -142,7 +142,7 @@ def _(scale):
 def _(scale):
     topology, vertices = meshes(scale)
     matrix = geomops.LaplacianMatrix(topology, weights="cotangent", vertices=vertices[0].to(scale.dtype))
-    plain = product_with(matrix.to_sparse_csr(), scale.dtype)
+    plain = product_in(matrix.to_sparse_csr(), scale.dtype)
     return Pair(matrix, plain, [torch.randn(*vertices.shape[:2], 11)], compiles="ours")
 
 
@@ -176,7 +176,7 @@ def pooling(scale, channels):
     indices = torch.stack([torch.arange(count).repeat_interleave(3), columns.flatten()])
     matrix = torch.sparse_coo_tensor(indices, torch.rand(3 * count), check_invariants=True).coalesce()
     x = torch.randn(scale.pick(1, 7, 32), matrix.shape[1], channels)
-    return matrix, product_with(matrix, scale.dtype), [x]
+    return matrix, product_in(matrix, scale.dtype), [x]
 
 
 @row("sparse_product, 3 channels")

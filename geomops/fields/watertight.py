@@ -17,7 +17,7 @@ from .._runtime.checks import (
 )
 from ..ops.marching_cubes import find_surface, place_vertices, values_at
 from ..prepared.grid import Grid
-from ..prepared.topology import Topology, as_faces
+from ..prepared.topology import as_faces
 from .mesh_sdf import MeshSDF
 from .sampling import sample_grid
 
@@ -80,7 +80,7 @@ def make_watertight(vertices: Any, faces: Any, resolution: int = 256) -> tuple[T
     check_floating("vertices", vertices)
     check_shape("vertices", vertices, "V", 3)
     check_finite_vertices(vertices)
-    faces = as_faces(faces.faces if isinstance(faces, Topology) else faces, len(vertices))[0].cpu()
+    faces = as_faces(faces, len(vertices))[0].cpu()
     if len(faces) == 0:
         raise ValueError("faces is empty: there is no surface to make watertight")
     points = vertices.cpu().double()

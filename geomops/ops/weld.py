@@ -9,7 +9,7 @@ from torch import Tensor
 from .._runtime.checks import as_count, as_tensor, check_finite_vertices, check_floating, check_shape
 from .._runtime.native import run_cpu
 from ..prepared.base import builder
-from ..prepared.topology import Topology, as_faces
+from ..prepared.topology import as_faces
 
 
 class Welded(NamedTuple):
@@ -46,6 +46,6 @@ def weld(vertices: Any, faces: Any, *, tolerance: float = 0) -> Welded:
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be finite and not negative, got {tolerance}")
     count = as_count("the vertex count", len(vertices))
-    faces = as_faces(faces.faces if isinstance(faces, Topology) else faces, count)[0]
+    faces = as_faces(faces, count)[0]
     index, kept = _merge(vertices, float(tolerance))
     return Welded(vertices=vertices[kept], faces=index[faces.to(index.device)], index=index)

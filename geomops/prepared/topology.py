@@ -15,7 +15,7 @@ from .sparse_matrix import Rows, group_positions, new_array, new_indices
 
 
 def as_faces(faces: Any, num_vertices: int | None) -> tuple[Tensor, int]:
-    faces = as_tensor(faces)
+    faces = faces.faces if isinstance(faces, Topology) else as_tensor(faces)
     if faces.dim() == 2 and faces.shape[1] > 3:
         raise ValueError(
             f"faces must be triangles (F, 3), got {tuple(faces.shape)}; split quads and polygons first"
