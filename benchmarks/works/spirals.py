@@ -69,15 +69,18 @@ def plain_autoencoder(spirals, down, up):
 
 
 def autoencoder(setting):
-    mesh, levels = setting.mesh_of(5000), setting.size(4, 1)
-    hierarchy = geomops.mesh_hierarchy(mesh.vertices, mesh.faces, [4] * levels)
+    mesh, levels = setting.mesh_near(13_000), setting.size(4, 1)
+    # A mesh cut to size falls into pieces, which cannot be decimated.
+    factor = max(len(mesh.vertices) / setting.size(5000, 100), 1.1)
+    template = geomops.mesh_hierarchy(mesh.vertices, mesh.faces, [factor])
+    hierarchy = geomops.mesh_hierarchy(template.vertices[1], template.faces[1], [4] * levels)
     parts = [
         [x.to(setting.device) for x in part]
         for part in (hierarchy.spirals(order="spiralnet++"), hierarchy.down, hierarchy.up)
     ]
     model = geomops.nn.MeshAutoencoder(3, [32, 32, 32, 64][:levels], 8, *parts).to(setting.device)
     names, parameters = zip(*model.named_parameters(), strict=True)
-    x = setting.normal(setting.size(32, 2), len(mesh.vertices), 3)
+    x = setting.normal(setting.size(32, 2), len(hierarchy.vertices[0]), 3)
     plain = plain_autoencoder(*parts)
 
     def ours(*values):
@@ -111,7 +114,7 @@ def works(setting):
                 setting.mesh_near(count).name,
                 small=True,
             )
-    peers, name = PEERS[: setting.size(2, 1)], setting.mesh_near(5000).name
+    peers, name = PEERS[: setting.size(2, 1)], setting.mesh_near(13_000).name
     yield Work(
         "MeshAutoencoder", "a step on 32 × 5,000", peers, {BOTH: 4}, lambda: autoencoder(setting), name
     )
