@@ -24,6 +24,8 @@ HEADLINES = [
     ("laplacian_loss", "cotangent", BOTH),
     ("spiral_conv", "32 → 32", BOTH),
     ("MeshSDF", "lattice, signed", FORWARD),
+    ("cast_rays", "camera", FORWARD),
+    ("chamfer_distance", "100,000 points", FORWARD),
     ("grid_sdf", "linear", BOTH),
     ("gaussian_field", "wide", BOTH),
     ("marching_cubes", "", FORWARD),
@@ -174,7 +176,7 @@ def draw_chart(path, target):
             ours, peer = sorted(found, key=lambda pair: speed_up(*pair))[(len(found) - 1) // 2]
             labels.append(f"{op}, against {peer['implementation']}")
             ratios.append(speed_up(ours, peer))
-    chart = new_figure(2, size=3.6)
+    chart = new_figure(2, size=4)
     axes = chart.subplots()
     axes.bar_label(axes.barh(labels[::-1], ratios[::-1], left=0, color="#3572a5"), fmt=" %.1fx")
     axes.set(

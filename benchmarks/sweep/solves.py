@@ -3,7 +3,7 @@ import torch
 import geomops
 
 from ..works.solves import STRENGTH, system_of
-from .pair import Pair, row
+from .pair import TINY, Pair, row
 
 
 @row("LaplacianSolver")
@@ -33,7 +33,8 @@ def _(scale):
     """The same solve by SciPy, with the handles' rows replaced by those of the identity."""
     from scipy import sparse
 
-    mesh = scale.mesh()
+    # A mesh cut to size has pieces without a handle, on which the peer's system is singular.
+    mesh = scale.mesh() if scale.size == TINY else scale.setting.mesh_near(scale.pick(None, 4321, 50_000))
     rest, topology = mesh.vertices.double(), geomops.Topology(mesh.faces)
     handles = torch.arange(0, len(rest), scale.pick(4, 7, 7))
     matrix = geomops.LaplacianMatrix(
