@@ -53,7 +53,8 @@ def test_full_sizes_fit_the_card(target):
     for kernel in kernels if target in WITH_TENSOR_CORES else ():
         # In float32 these take three TF32 products. test_gpu_hardware.py checks the accuracy of that.
         multiplies = kernel["op"] == "spiral_conv" and not kernel["kernel"].endswith("_sum_splits")
-        assert kernel["tensor_cores"] == (multiplies and kernel["dtype"] != "torch.float64"), kernel
+        if kernel["dtype"] != "torch.float64":  # For that, Triton uses them where the card has any.
+            assert kernel["tensor_cores"] == multiplies, kernel
         assert kernel["tf32"] == (multiplies and kernel["dtype"] in ("tf32", "torch.float32")), kernel
 
 
