@@ -345,6 +345,11 @@ def test_nothing_waits_for_the_gpu(gpu):
         geomops.nearest_points(points, cloud, 3, lengths=[5, 2])
 
 
+def test_lengths_on_another_device_are_named(gpu):
+    with pytest.raises(ValueError, match=r"lengths is on cuda.*cloud is on cpu"):
+        geomops.PointTree(CLOUD, lengths=torch.tensor(2, device=gpu.device))
+
+
 def test_compiled_calls_take_any_size_with_lengths_and_trees():
     tree = geomops.PointTree(surface(100).expand(2, -1, -1), lengths=[100, 60])
 

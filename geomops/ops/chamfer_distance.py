@@ -86,7 +86,7 @@ def chamfer_distance(
 ) -> Tensor:
     """meanᵢ minⱼ |aᵢ - bⱼ|² + meanⱼ minᵢ |aᵢ - bⱼ|², averaged over the batch: PyTorch3D's value.
 
-    A pair of clouds with a point that is not finite gives NaN.
+    A pair of clouds with a point that is not finite gives NaN. A CUDA graph needs the lengths on the GPU.
 
     Args:
         a: (..., N, 3) or (..., N, 2), or a `PointTree`.

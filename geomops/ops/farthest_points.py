@@ -64,7 +64,7 @@ def farthest_points(
     """Rows that spread evenly over a cloud: each is the farthest from all before it, with ties by index.
 
     Once every distinct point is taken, all distances are zero, so row 0 follows. A cloud that is not finite
-    gives -1 throughout.
+    gives -1 throughout. A CUDA graph needs `lengths` and a tensor `start` on the GPU.
 
     Args:
         cloud: (..., N, 3) or (..., N, 2), or a `PointTree`.

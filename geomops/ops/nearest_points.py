@@ -72,7 +72,8 @@ def nearest_points(
     """The k points of the cloud that are nearest to each query, exactly: nearest first, and ties by index.
 
     Distances are differentiable in both clouds, with a zero gradient at zero distance. A query that is not
-    finite gets NaN and index -1, and so does every query of a cloud that is not finite.
+    finite gets NaN and index -1, and so does every query of a cloud that is not finite. A CUDA graph needs
+    `lengths` on the GPU.
 
     Args:
         points: (..., P, 3) or (..., P, 2).

@@ -85,6 +85,8 @@ def as_lengths(name: str, lengths: Any, cloud: Tensor, fewest: int = 1) -> Tenso
         if not torch.compiler.is_compiling():
             check_length_values(name, lengths, cloud.shape[-2], fewest)
         lengths = lengths.to(cloud.device, non_blocking=cloud.is_cuda)
+    elif lengths.device != cloud.device:
+        raise ValueError(f"{name} is on {lengths.device}, but the cloud is on {cloud.device}")
     return expand_to(name, lengths, cloud.shape[:-2])
 
 
