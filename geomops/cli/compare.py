@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 import statistics
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from ..fields.surface_metrics import SAMPLES, Errors, SurfaceMetrics, measure_su
 from ..files import load_mesh, write_whole
 from ..io.points import is_cloud_file, load_points
 from ..plot import new_figure
+from .folders import find_files
 
 _EXTENSIONS = {".obj", ".ply", ".stl", ".off", ".glb", ".xyz", ".npy"}
 _THRESHOLD_SHARE = 0.01
@@ -48,15 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _files_by_name(folder: Path) -> dict[str, list[Path]]:
     """A name is the path within the folder, without its extension."""
     found: dict[str, list[Path]] = {}
-
-    def refuse(error: OSError) -> None:
-        raise error  # A folder that cannot be listed must not vanish from the mean.
-
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            if path.suffix.lower() in _EXTENSIONS:
-                found.setdefault(path.relative_to(folder).with_suffix("").as_posix(), []).append(path)
+    for path in find_files(folder, _EXTENSIONS):
+        if isinstance(path, OSError):
+            raise path  # A folder that cannot be listed must not vanish from the mean.
+        found.setdefault(path.relative_to(folder).with_suffix("").as_posix(), []).append(path)
     return found
 
 

@@ -22,6 +22,7 @@ from ..fields.mesh_sdf import MeshSDF
 from ..files import load_mesh, write_whole
 from ..ops.sample_surface import sample_surface
 from ..prepared.topology import Topology
+from .folders import find_files
 from .sdf import add_sign_argument
 
 SAMPLES_FILE_VERSION = 1
@@ -102,22 +103,6 @@ def _write_samples(mesh: Path, output: Path, options: argparse.Namespace, device
     return True
 
 
-def _find_meshes(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path | OSError]:
-    """In the same order on every rank. Links are followed, except back into a folder on the way here."""
-    if (place := folder.resolve()) in ancestors:
-        return
-    try:
-        for path in sorted(folder.iterdir()):
-            if path.name.startswith("."):
-                continue
-            if os.path.isdir(path):
-                yield from _find_meshes(path, (*ancestors, place))
-            elif path.suffix.lower() in _EXTENSIONS:
-                yield path
-    except OSError as error:
-        yield error
-
-
 def _output_of(mesh: Path, options: argparse.Namespace) -> Path:
     if mesh != options.path:
         return options.output / f"{mesh.relative_to(options.path)}.npz"
@@ -170,7 +155,7 @@ def run(options: argparse.Namespace) -> None:
     device = torch.device(options.device)
     if device.type == "cuda":
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
-    meshes = list(_find_meshes(options.path)) if options.path.is_dir() else [options.path]
+    meshes = list(find_files(options.path, _EXTENSIONS)) if options.path.is_dir() else [options.path]
     if not meshes:
         raise ValueError(f"{options.path} holds no OBJ, PLY, STL, OFF or GLB file")
     own, written, failed = meshes[rank::ranks], 0, 0
