@@ -45,7 +45,7 @@ class Tiles(NamedTuple):
         return min(ceil_div(self.row_blocks(items, vertices), 4), self.most_splits)
 
 
-def _sizes(which: Pass, size: int, channels: int, result: int, tensor_cores: bool) -> Sizes:
+def _sizes(which: Pass, size: int, channels: int, tensor_cores: bool) -> Sizes:
     if not tensor_cores:
         return Sizes(rows=32, depth=16, width=32)
     if which == Pass.WEIGHT:
@@ -84,7 +84,7 @@ def _tiles(
 ) -> Tiles:
     generation = 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
     tensor_cores = generation >= 8 and dtype != torch.float64 and not depthwise
-    sizes = _sizes(which, dtype.itemsize, channels, result, tensor_cores)
+    sizes = _sizes(which, dtype.itemsize, channels, tensor_cores)
     if generation >= 12:  # Deeper pipelines and wider tiles spill there.
         sizes = sizes._replace(stages=1, width=min(sizes.width, 64))
     items, width = sizes.items if batched else 1, power_of_two(result, 16, sizes.width)

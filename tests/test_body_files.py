@@ -1,4 +1,4 @@
-"""Body files as users save them again. test_body_models.py has the forms in which they are published."""
+"""Body files as users save them again. test_published_bodies.py has the forms in which they are published."""
 
 import collections
 import os
