@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 PY = $(VENV)/bin/python
-NATIVE = $(wildcard csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu tests/rehearsal/*.h tests/rehearsal/*.cpp)
+NATIVE = $(shell find csrc tests/rehearsal -name "*.h" -o -name "*.cpp" -o -name "*.cu")
 # Each further architecture takes as long again, so a build in place serves this machine's cards, or else one.
 CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -x '[0-9]*')
 GEOMOPS_CUDA_ARCHS ?= $(or $(sort $(CARDS)),90)

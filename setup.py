@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
@@ -79,8 +79,8 @@ def compile_commands(module: str) -> list[list[str]]:
     if module == "cuda":
         nvcc = [str(NVCC), *LANGUAGE, *cuda_targets(), "--expt-relaxed-constexpr", "--extended-lambda"]
         nvcc += ["-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"]
-        return commands + [[*nvcc, str(source)] for source in sorted(Path("csrc").glob("*/*.cu"))]
-    for source in sorted(set(Path("csrc").glob("*/*.cpp")) - {BINDING}):
+        return commands + [[*nvcc, str(source)] for source in sorted(Path("csrc").rglob("*.cu"))]
+    for source in sorted(set(Path("csrc").rglob("*.cpp")) - {BINDING}):
         vector = [*INSTRUCTION_SETS[module], "-ffp-contract=fast"] if source.name.startswith("cpu") else []
         commands.append([*host, *OPENMP, *vector, str(source)])
     return commands
@@ -162,6 +162,10 @@ class BuildNative(build_ext):
 
 MODULES = os.environ.get("GEOMOPS_MODULES", "").split() or [*INSTRUCTION_SETS, *(["cuda"] if NVCC else [])]
 setup(
+    packages=[
+        *find_packages(include=["geomops*"], exclude=["geomops.kernels*"]),
+        *(f"geomops.{name}" for name in find_packages(include=["kernels*"])),
+    ],
     ext_modules=[Extension(f"geomops._runtime._{module}", [str(BINDING)]) for module in MODULES],
     cmdclass={"build_ext": BuildNative},
     setup_requires=[NVCC_PACKAGES] if NVCC_FROM_PYPI and not NVCC else [],

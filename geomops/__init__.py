@@ -1,44 +1,48 @@
 """Fast, differentiable geometry ops for PyTorch."""
 
 from . import nn, reference
+from .common.cloud import Neighbors
+from .common.heatmap import HeatmapMoments
+from .common.mesh_query import Closest, RayHits
 from .fields.mesh_sdf import MeshSDF
 from .fields.sampling import sample_grid
 from .fields.surface import extract_surface
 from .fields.surface_metrics import SurfaceMetrics, surface_metrics
 from .fields.voxelize import voxelize
 from .fields.watertight import make_watertight
-from .files import load_mesh, load_sdf, save_mesh, save_sdf
+from .io.meshes import load_mesh, save_mesh
 from .io.points import Points, load_points
+from .io.sdf_files import load_sdf, save_sdf
 from .models.hierarchy import MeshHierarchy, mesh_hierarchy
 from .models.pca import PCA
 from .models.trajectories import BilinearModel, dct_basis, trajectory_basis
-from .ops.chamfer_distance import chamfer_distance
-from .ops.face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
-from .ops.farthest_points import farthest_points
-from .ops.gaussian_field import gaussian_field
-from .ops.grid_sdf import grid_sdf
-from .ops.heatmap_divergence import heatmap_divergence
-from .ops.heatmap_moments import heatmap_moments
-from .ops.interpolate_on_surface import interpolate_on_surface
-from .ops.kinematics import axis_angle_to_matrix, kinematic_chain
-from .ops.laplacian import laplacian
-from .ops.laplacian_editor import LaplacianEditor
-from .ops.laplacian_loss import laplacian_loss
-from .ops.laplacian_matrix import LaplacianMatrix
-from .ops.laplacian_solver import LaplacianSolver
-from .ops.marching_cubes import marching_cubes
-from .ops.mesh_losses import edge_length_loss, normal_consistency_loss
-from .ops.mesh_sdf import closest_points, mesh_sdf
-from .ops.nearest_points import nearest_points
-from .ops.sample_features import sample_features
-from .ops.sample_surface import SurfaceSamples, sample_surface
-from .ops.skin import skin
-from .ops.smoothing import laplacian_smooth, taubin_smooth
-from .ops.soft_argmax import soft_argmax
-from .ops.sparse_product import sparse_product
-from .ops.spiral_conv import spiral_conv, spiral_depthwise_conv
-from .ops.weld import Welded, weld
-from .ops.winding_number import winding_number
+from .ops.cloud.chamfer_distance import chamfer_distance
+from .ops.cloud.farthest_points import farthest_points
+from .ops.cloud.nearest_points import nearest_points
+from .ops.field.gaussian_field import gaussian_field
+from .ops.field.grid_sdf import grid_sdf
+from .ops.field.marching_cubes import marching_cubes
+from .ops.field.sample_features import sample_features
+from .ops.heatmap.heatmap_divergence import heatmap_divergence
+from .ops.heatmap.heatmap_moments import heatmap_moments
+from .ops.heatmap.soft_argmax import soft_argmax
+from .ops.mesh_query.mesh_sdf import closest_points, mesh_sdf
+from .ops.mesh_query.winding_number import winding_number
+from .ops.skinning.kinematics import axis_angle_to_matrix, kinematic_chain
+from .ops.skinning.skin import skin
+from .ops.sparse.laplacian import laplacian
+from .ops.sparse.laplacian_editor import LaplacianEditor
+from .ops.sparse.laplacian_loss import laplacian_loss
+from .ops.sparse.laplacian_matrix import LaplacianMatrix
+from .ops.sparse.laplacian_solver import LaplacianSolver
+from .ops.sparse.smoothing import laplacian_smooth, taubin_smooth
+from .ops.sparse.sparse_product import sparse_product
+from .ops.spiral.spiral_conv import spiral_conv, spiral_depthwise_conv
+from .ops.surface.face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
+from .ops.surface.interpolate_on_surface import interpolate_on_surface
+from .ops.surface.mesh_losses import edge_length_loss, normal_consistency_loss
+from .ops.surface.sample_surface import SurfaceSamples, sample_surface
+from .ops.surface.weld import Welded, weld
 from .plot import plot_field, plot_mesh
 from .prepared.grid import Grid
 from .prepared.point_tree import PointTree
@@ -46,10 +50,6 @@ from .prepared.skeleton import Skeleton
 from .prepared.sparse_matrix import SparseMatrix
 from .prepared.spirals import Spirals, spiral_indices
 from .prepared.topology import Topology
-from .reference.cast_rays import RayHits
-from .reference.clouds import Neighbors
-from .reference.heatmap_moments import HeatmapMoments
-from .reference.mesh_sdf import Closest
 from .shapes import icosphere
 
 __version__ = "0.1.0"

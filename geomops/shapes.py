@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._runtime.checks import as_count
+from ._runtime.indices import as_count
 from .prepared.base import builder
 
 MAX_SUBDIVISIONS = 10

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._runtime.torch_private import current_stream
+from geomops._runtime.torch_private import current_stream
 
 _MOST_LAUNCHERS = 4096
 # The launcher of a compiled kernel, and the values of its parameters after the positional ones.

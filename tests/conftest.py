@@ -77,9 +77,9 @@ def _activate(name, monkeypatch):
 def _spy_on_gpu(backend):
     triton_kernels, cuda_module = native._triton_kernels, native.cuda_module
 
-    def spy_on_triton(family):
+    def spy_on_triton(module):
         pytest.importorskip("triton")
-        return _Spy(triton_kernels(family), backend.ran)
+        return _Spy(triton_kernels(module), backend.ran)
 
     def spy_on_cuda():
         if backend.is_rehearsal and not native.is_built("cuda"):

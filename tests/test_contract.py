@@ -13,8 +13,8 @@ from torch import func
 import geomops
 from geomops._runtime import op as op_helper
 
+from .case import for_cases
 from .cases import CASES
-from .cases.case import for_cases
 from .support import (
     TOLERANCE,
     Calls,

@@ -5,8 +5,8 @@ import torch
 
 import geomops
 
+from .case import for_cases
 from .cases import CASES
-from .cases.case import for_cases
 from .support import (
     assert_close,
     assert_matches_reference,

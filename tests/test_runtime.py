@@ -7,7 +7,7 @@ import torch
 
 import geomops
 from geomops._runtime import native
-from geomops._runtime.layout import packed
+from geomops._runtime.layout import as_contiguous
 
 from .support import Calls, assert_close, assert_matches_reference, with_gradients
 
@@ -76,8 +76,8 @@ def test_any_layout_is_packed(fast_backend, threads, dtype):
         ]
         x = x.expand(choices.choice([1, 1, 3]), *x.shape)
         x = x.permute(choices.sample(range(x.dim()), x.dim()))
-        assert packed(x).is_contiguous()
-        assert torch.equal(packed(x), x)
+        assert as_contiguous(x).is_contiguous()
+        assert torch.equal(as_contiguous(x), x)
 
 
 @pytest.mark.parametrize("order", [(3, 2, 1, 0), (0, 1, 3, 2), (0, 2, 3, 1), (2, 3, 0, 1)], ids=str)

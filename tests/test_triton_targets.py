@@ -31,12 +31,10 @@ def compile_for(*arguments):
 
 
 def launched_kernels():
-    for module in pkgutil.iter_modules(geomops.kernels.__path__):
-        source = Path(importlib.import_module(f"geomops.kernels.{module.name}").__file__).read_text(
-            encoding="utf-8"
-        )
+    for module in pkgutil.walk_packages(geomops.kernels.__path__, "geomops.kernels."):
+        source = Path(importlib.import_module(module.name).__file__).read_text(encoding="utf-8")
         for name in set(re.findall(r"launch\(\s*(_\w+),", source)):
-            yield f"geomops.kernels.{module.name}.{name}"
+            yield f"{module.name}.{name}"
 
 
 # The shared memory that a block may use, in KB. Cards of sm_86 and sm_89 run the code of sm_80 with 99.

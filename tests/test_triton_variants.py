@@ -11,12 +11,12 @@ from .support import with_gradients
 
 tl = pytest.importorskip("triton.language")
 FILES = (
-    "heatmap_common",
-    "heatmap_records",
-    "heatmap_divergence",
-    "soft_argmax",
-    "sparse_product",
-    "spiral_conv",
+    "heatmap.common",
+    "heatmap.records",
+    "heatmap.heatmap_divergence",
+    "heatmap.soft_argmax",
+    "sparse.sparse_product",
+    "spiral.spiral_conv",
 )
 
 
@@ -41,8 +41,8 @@ def variants(gpu, monkeypatch):
         ]
         found.add((kernel.fn.__name__, *key, *constants.items()))
 
-    for family in FILES:
-        monkeypatch.setattr(importlib.import_module(f"geomops.kernels.{family}"), "launch", record)
+    for module in FILES:
+        monkeypatch.setattr(importlib.import_module(f"geomops.kernels.{module}"), "launch", record)
     return found
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from .progress import Progress
+from tools.progress import Progress
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGES = "smoke", "contract", "large", "memcheck", "racecheck", "warm", "bench", "threads"

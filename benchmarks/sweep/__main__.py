@@ -9,10 +9,11 @@ from pathlib import Path
 
 import torch
 
-from .. import measure
-from ..machine import machine
-from ..setting import Setting
-from ..work import BOTH, FORWARD
+from benchmarks import measure
+from benchmarks.machine import machine
+from benchmarks.setting import Setting
+from benchmarks.work import BOTH, FORWARD
+
 from . import PAIRS
 from .pair import Scale
 from .table import RESULTS, VARIANTS, line, read

@@ -3,9 +3,8 @@
 import torch
 
 import geomops
-
-from ..measure import relative_error
-from ..works.clouds import (
+from benchmarks.measure import relative_error
+from benchmarks.works.clouds import (
     all_pairs_chamfer,
     all_squares,
     as_arrays,
@@ -14,6 +13,7 @@ from ..works.clouds import (
     tree_chamfer,
     tree_neighbors,
 )
+
 from .pair import LARGE, Pair, row
 
 

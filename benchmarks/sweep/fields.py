@@ -4,9 +4,9 @@ import math
 import torch
 
 import geomops
+from benchmarks.works.fields import surface_error
+from benchmarks.works.lookups import TOLERANCE, by_grid_sample, inner_points, on_volume
 
-from ..works.fields import surface_error
-from ..works.lookups import TOLERANCE, by_grid_sample, inner_points, on_volume
 from .pair import TINY, Pair, row
 
 

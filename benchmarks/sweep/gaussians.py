@@ -1,8 +1,8 @@
 import torch
 
 import geomops
+from benchmarks.works.gaussians import plain_gaussians
 
-from ..works.gaussians import plain_gaussians
 from .pair import Pair, row
 
 

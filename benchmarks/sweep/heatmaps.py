@@ -1,8 +1,8 @@
 import torch
 
 import geomops
+from benchmarks.works.heatmaps import by_marginals
 
-from ..works.heatmaps import by_marginals
 from .pair import Pair, row
 
 

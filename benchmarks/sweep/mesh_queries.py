@@ -4,8 +4,7 @@ import numpy as np
 import torch
 
 import geomops
-
-from ..works.mesh_queries import (
+from benchmarks.works.mesh_queries import (
     as_array,
     distance_error,
     libigl_winding_numbers,
@@ -14,6 +13,7 @@ from ..works.mesh_queries import (
     ray_error,
     signed_distances,
 )
+
 from .pair import LARGE, TINY, Pair, row
 
 

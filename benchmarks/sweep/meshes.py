@@ -4,8 +4,8 @@ import torch
 from torch.nn.functional import normalize
 
 import geomops
+from benchmarks.works.laplacians import as_csr, eager_vertex_normals, over_columns, product_with
 
-from ..works.laplacians import as_csr, eager_vertex_normals, over_columns, product_with
 from .pair import Pair, row
 
 

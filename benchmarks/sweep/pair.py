@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 import geomops
-
-from ..setting import Mesh, Setting
+from benchmarks.setting import Mesh, Setting
 
 TINY, ODD, LARGE = range(3)
 PAIRS = {}  # Row name -> a function from a Scale to a Pair, or to None where the row has no such case.

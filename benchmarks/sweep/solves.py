@@ -1,8 +1,8 @@
 import torch
 
 import geomops
+from benchmarks.works.solves import STRENGTH, system_of
 
-from ..works.solves import STRENGTH, system_of
 from .pair import TINY, Pair, row
 
 

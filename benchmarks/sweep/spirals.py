@@ -4,8 +4,8 @@ import torch
 from torch.nn import functional
 
 import geomops
+from benchmarks.works.spirals import gather_then_linear, plain_autoencoder
 
-from ..works.spirals import gather_then_linear, plain_autoencoder
 from .pair import TINY, Pair, row
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..work import BOTH, FORWARD
+from benchmarks.work import BOTH, FORWARD
+
 from .pair import LARGE, ODD, PAIRS, TINY
 
 RESULTS = Path(__file__).parent / "results.csv"

@@ -4,10 +4,9 @@ import numpy as np
 import torch
 
 import geomops
-
-from ..measure import relative_error
-from ..setting import shape_name
-from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
+from benchmarks.measure import relative_error
+from benchmarks.setting import shape_name
+from benchmarks.work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
 
 TREES = "pykdtree", "napf", "SciPy"
 

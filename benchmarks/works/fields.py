@@ -1,8 +1,7 @@
 import torch
 
 import geomops
-
-from ..work import FORWARD, OURS, Problem, Work, nbytes
+from benchmarks.work import FORWARD, OURS, Problem, Work, nbytes
 
 
 def surface_error(theirs, ours):

@@ -1,9 +1,8 @@
 import torch
 
 import geomops
-from geomops.reference.gaussian_field import factors_of
-
-from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
+from benchmarks.work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
+from geomops.reference.field.gaussian_field import factors_of
 
 
 def plain_gaussians(points, means, scales, rotations, weights):

@@ -4,9 +4,8 @@ import math
 import torch
 
 import geomops
-
-from ..setting import shape_name
-from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
+from benchmarks.setting import shape_name
+from benchmarks.work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
 
 # Shape, ndim, and the targets of the forward and of both passes.
 SHAPES = [

@@ -3,9 +3,8 @@ import functools
 import torch
 
 import geomops
-
-from ..setting import shape_name
-from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
+from benchmarks.setting import shape_name
+from benchmarks.work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
 
 # Batch, vertices, channels, and the targets of the forward and of both passes.
 PRODUCTS = [(32, 3000, 3, 4, 6), (1, 160_000, 3, 2, 10), (16, 10_000, 64, 3, 8), (1, 468, 3, 1, 1.5)]

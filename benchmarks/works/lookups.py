@@ -8,9 +8,8 @@ import torch
 from torch.nn.functional import grid_sample
 
 import geomops
-
-from ..setting import shape_name
-from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
+from benchmarks.setting import shape_name
+from benchmarks.work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
 
 # A point within rounding of a cell's border gets the slope of either side.
 TOLERANCE = 2e-2

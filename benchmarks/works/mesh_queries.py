@@ -5,8 +5,7 @@ import numpy as np
 import torch
 
 import geomops
-
-from ..work import FORWARD, OURS, Problem, Work, nbytes
+from benchmarks.work import FORWARD, OURS, Problem, Work, nbytes
 
 CPU_PEERS = "Open3D", "FCPW", "libigl"
 _CHECKED = 64  # Results of each work that are compared with a search of every face.

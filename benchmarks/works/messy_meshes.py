@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 import geomops
+from benchmarks.setting import Mesh
+from benchmarks.work import FORWARD, OURS, Problem, Work
 from geomops.shapes import blob
 
-from ..setting import Mesh
-from ..work import FORWARD, OURS, Problem, Work
 from .mesh_queries import distance_error, open3d_scene, signed_distances
 
 UNFLAWED = "geomops without the flaw"

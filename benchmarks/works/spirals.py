@@ -4,8 +4,7 @@ import torch
 from torch.nn import functional
 
 import geomops
-
-from ..work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
+from benchmarks.work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
 
 # Batch, vertices, channels in and out, and the target of both passes.
 SHAPES = [

@@ -3,8 +3,7 @@ import functools
 import torch
 
 import geomops
-
-from ..work import FORWARD, OURS, Problem, Work
+from benchmarks.work import FORWARD, OURS, Problem, Work
 
 PEER = "point-cloud-utils"
 

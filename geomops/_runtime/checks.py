@@ -1,35 +1,14 @@
 """Argument checks whose errors name the argument, what it was and what is expected."""
 
-import contextlib
-import importlib
 import math
-import operator
-import os
-from collections.abc import Collection, Sequence
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_ACCUMULATED = FLOATING[:2]
-INDEX_LIMIT = 2**31 - 1
-
-
-def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Tensor.to costs as much as a small kernel, even when it has nothing to do."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
-
-
-def at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype in _ACCUMULATED else tensor.float()
+from .dtypes import FLOATING
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -81,99 +60,9 @@ def check_type(name: str, value: object, expected: type) -> None:
         raise TypeError(f"{name} must be a geomops.{expected.__name__}, got {type(value).__name__}")
 
 
-def as_count(name: str, value: Any, minimum: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    count = operator.index(value)
-    if not minimum <= count <= INDEX_LIMIT:
-        raise ValueError(f"{name} must be from {minimum} to {INDEX_LIMIT}, got {count}")
-    return count
-
-
 def as_tensor(value: Any) -> Tensor:
     """A tensor as it is; anything else through NumPy, copied, since arrays may be read-only or reversed."""
     return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
-
-
-def check_integer(name: str, tensor: Tensor) -> None:
-    check_tensor(name, tensor)
-    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
-        raise TypeError(f"{name} must hold integers (int32 or int64), got {tensor.dtype}")
-
-
-def as_indices(name: str, value: Any, count: int | None, *shape: Any, lowest: int = 0) -> tuple[Tensor, int]:
-    """A new, contiguous int32 copy of vertex indices, and the vertex count (by default the least that fits)."""
-    indices = as_tensor(value)
-    check_integer(name, indices)
-    check_shape(name, indices, *shape)
-    if indices.numel() > INDEX_LIMIT // 2:
-        raise ValueError(f"{name} has {indices.numel()} entries; the limit is {INDEX_LIMIT // 2}")
-    if indices.dtype != torch.int32:
-        indices = indices.long()
-    low, high = map(int, torch.aminmax(indices)) if indices.numel() else (lowest, -1)
-    if low < lowest:
-        raise ValueError(f"{name} holds the negative index {low}; the lowest allowed is {lowest}")
-    count = as_count("the vertex count", high + 1 if count is None else count)
-    if high >= count:
-        hint = " (indices count from 0)" if high == count else ""
-        raise ValueError(f"{name} holds the index {high}, but there are {count} vertices{hint}")
-    return indices.to(torch.int32, memory_format=torch.contiguous_format, copy=True), count
-
-
-def broadcast_batches(**shapes: Sequence[int]) -> tuple[int, ...]:
-    """The common batch shape. (torch.broadcast_shapes imports sympy, and takes 20 times as long.)"""
-    result: list[int] = []
-    for shape in shapes.values():
-        result = [1] * (len(shape) - len(result)) + result
-        for axis, size in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
-                result[axis] = size
-            elif size != 1 and size != result[axis]:
-                listed = " and ".join(f"{name} {tuple(sizes)}" for name, sizes in shapes.items())
-                raise ValueError(f"the batch shapes of {listed} do not broadcast")
-    return tuple(result)
-
-
-def expand_to(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    if tensor.shape == tuple(shape):
-        return tensor
-    own, extra = tensor.shape, len(shape) - tensor.dim()
-    if extra < 0 or (own and any(size != 1 and size != shape[extra + i] for i, size in enumerate(own))):
-        raise ValueError(f"{name} must broadcast to {tuple(shape)}, got {tuple(tensor.shape)}")
-    return tensor.expand(*shape)
-
-
-def host_memory(root: Path = Path("/")) -> int:
-    """The machine's bytes, or the least limit of this process's control groups, as in a container or a job."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text(encoding="utf-8").splitlines() if memberships.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        # Version 2 names no controllers. A container may see its own group as the top one.
-        name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(group.lstrip("/"))
-        for folder in own, *own.parents:
-            with contextlib.suppress(OSError, ValueError):  # There is no such file, or it says "max".
-                limits.append(int((root / "sys/fs/cgroup" / controllers / folder / name).read_bytes()))
-    return min(limits)
-
-
-def check_memory(what: str, size: float, device: torch.device) -> None:
-    """Refuse at once what could never fit, rather than be killed on the way."""
-    if size < 2**28:
-        return
-    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()
-    if size > 0.9 * total:
-        raise MemoryError(f"{what} needs {size / 1e9:,.1f} GB, but {device} has {total / 1e9:,.1f} GB in all")
-
-
-def optional_module(name: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        package = name.split(".")[0].replace("_", "-")
-        raise ImportError(f"{purpose} needs {package}. Run `pip install {package}`.") from error
 
 
 def all_finite(tensor: Tensor) -> bool:

@@ -18,7 +18,7 @@ class GradientOp(Op[Any]):
     def __init__(self, primal: Op[Any]) -> None:
         self.primal, self.synchronises = primal, primal.synchronises
         self.name = f"{primal.name}_backward"
-        self._results = [f"saved_{name}" for name in (*primal.outputs, *primal.notes)]
+        self._results = [f"saved_{name}" for name in (*primal.outputs, *primal.intermediates)]
         self._gradients = [f"grad_{name}" for name in primal.outputs]
         is_second = isinstance(primal, GradientOp)
         self._needs = "second_needs" if is_second else "needs"
@@ -79,7 +79,7 @@ class GradientOp(Op[Any]):
         self._check(a)
         return lambda b: self._filled(b, self.primal.backward(*self._split(b)))
 
-    def formula(self, a: Any, notes: Tensors) -> Tensors:
+    def formula(self, a: Any, intermediates: Tensors) -> Tensors:
         return self._filled(a, self.primal.formula_gradients(*self._split(a)))
 
 

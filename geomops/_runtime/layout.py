@@ -37,7 +37,7 @@ def scalar_to(scalar: Tensor, device: torch.device) -> Tensor:
     return scalar if device.type == "cpu" else torch.ones((), dtype=scalar.dtype, device=device) * scalar
 
 
-def packed(x: Tensor) -> Tensor:
+def as_contiguous(x: Tensor) -> Tensor:
     if x.is_contiguous():
         return x
     if not x.is_cpu or x.stride(-1) <= 1 or x.dtype not in (torch.float32, torch.float64):
@@ -49,9 +49,9 @@ def packed(x: Tensor) -> Tensor:
 
 
 def contiguous(*tensors: Tensor | None) -> Sequence[Any]:
-    return [x if x is None or x.is_contiguous() else packed(x) for x in tensors]
+    return [x if x is None or x.is_contiguous() else as_contiguous(x) for x in tensors]
 
 
 def contiguous_rows(tensor: Tensor | None) -> Tensor | None:
     """Contiguous along the last axis. A batch that was only expanded stays so."""
-    return tensor if tensor is None or tensor.stride(-1) == 1 else packed(tensor)
+    return tensor if tensor is None or tensor.stride(-1) == 1 else as_contiguous(tensor)

@@ -118,17 +118,17 @@ def run_native(kernel: str, *arguments: Any) -> int:
 
 
 @functools.cache
-def _triton_kernels(family: str) -> ModuleType:
+def _triton_kernels(module: str) -> ModuleType:
     try:
-        return importlib.import_module(f"geomops.kernels.{family}")
+        return importlib.import_module(f"geomops.kernels.{module}")
     except ModuleNotFoundError as error:
         raise ImportError("geomops needs Triton for CUDA tensors. Run `pip install triton`.") from error
 
 
-def run(family: str, kernel: str, *arguments: Any) -> None:
-    """Run a CPU kernel, or the Triton launcher of the same name and arguments in kernels/<family>.py."""
+def run(module: str, kernel: str, *arguments: Any) -> None:
+    """Run a CPU kernel, or the Triton launcher of the same name and arguments in `geomops.kernels.<module>`."""
     if arguments[0].is_cuda:
-        getattr(_triton_kernels(family), kernel)(*arguments)
+        getattr(_triton_kernels(module), kernel)(*arguments)
     else:
         run_cpu(kernel, *arguments)
 
@@ -137,7 +137,7 @@ class Kernel(NamedTuple):
     """A kernel that takes its inputs, and then its outputs."""
 
     name: str
-    family: str | None = None  # Its file in kernels/, or None if it is in the CUDA module.
+    triton: str | None = None  # Its module under geomops.kernels, or None if it is in the CUDA module.
     widened: bool = False  # The CPU kernel does not read or write the 16-bit types itself.
     narrow: str | None = None  # A CPU kernel to try first for those. It returns whether it ran.
 
@@ -151,10 +151,10 @@ class Kernel(NamedTuple):
         elif not inputs[0].is_cuda:
             if not (self.narrow and run_cpu(self.narrow, *inputs, *outputs)):
                 self._run_in_float32(inputs, outputs)
-        elif self.family is None:
+        elif self.triton is None:
             run_cuda(self.name, *inputs, *outputs)
         else:
-            run(self.family, self.name, *inputs, *outputs)
+            run(self.triton, self.name, *inputs, *outputs)
 
     def _run_in_float32(self, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
         wide = [

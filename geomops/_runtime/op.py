@@ -43,7 +43,7 @@ def define_unbatched(schema: str, run: Callable[..., Any], fake: Callable[..., A
 class Op(Generic[A]):
     """Subclass this and make one instance: that registers `torch.ops.geomops.<name>` and its backward op.
 
-    An op returns its differentiable `outputs`, then the `notes` that its backward kernel reads. First
+    An op returns its differentiable `outputs`, then the `intermediates` that its backward kernel reads. First
     derivatives run `backward`, and its own backward runs `second_backward` if there is one. Forward-mode and
     all other derivatives differentiate `formula`.
     """
@@ -52,7 +52,7 @@ class Op(Generic[A]):
     Arguments: Any  # A NamedTuple whose first field is a tensor.
     kernel: native.Kernel  # For a forward that is one kernel.
     outputs: Sequence[str] = ("output",)
-    notes: Sequence[str] = ()
+    intermediates: Sequence[str] = ()
     differentiable: Sequence[str] = ()
     # Arguments that have the batch shape of the outputs. vmap loops over any other.
     batched: Sequence[str] = ()
@@ -71,7 +71,7 @@ class Op(Generic[A]):
         raise NotImplementedError
 
     def forward(self, a: A, results: Tensors) -> None:
-        """Fill the outputs and notes."""
+        """Fill the outputs and intermediates."""
         self.kernel(self.kernel_inputs(a), results)
 
     def backward(self, a: A, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
@@ -92,13 +92,13 @@ class Op(Generic[A]):
         """For an op linear in its first argument: that argument's gradient, which then need not be kept."""
         raise NotImplementedError
 
-    def formula(self, a: A, notes: Tensors) -> Tensors:
-        """The outputs in plain PyTorch, following any discrete choices in the notes."""
+    def formula(self, a: A, intermediates: Tensors) -> Tensors:
+        """The outputs in plain PyTorch, following any discrete choices in the intermediates."""
         raise NotImplementedError
 
-    def reference_notes(self, a: A) -> Tensors:
-        """The notes that `formula` needs, on a device that has no kernel."""
-        return [None] * len(self.notes)
+    def reference_intermediates(self, a: A) -> Tensors:
+        """The intermediates that `formula` needs, on a device that has no kernel."""
+        return [None] * len(self.intermediates)
 
     def backward_reads_outputs(self, a: A) -> bool:
         """Outputs are kept only on request, so that users may change them in place."""
@@ -128,7 +128,7 @@ class Op(Generic[A]):
         native.plan_caches.append(self._plans)
         self._function = self._autograd_function()
         parameters = ", ".join(f"{kind} {name}" for name, kind in self._types.items())
-        returns = ", ".join(["Tensor"] * (len(self.outputs) + len(self.notes)))
+        returns = ", ".join(["Tensor"] * (len(self.outputs) + len(self.intermediates)))
         tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if self.synchronises else [])]
         _LIBRARY.define(f"{self.name}({parameters}) -> ({returns})", tags=tags)
         self.overload = getattr(torch.ops.geomops, self.name).default
@@ -141,7 +141,7 @@ class Op(Generic[A]):
         Op.registry[self.name] = self
 
     def __call__(self, *arguments: Any) -> Any:
-        """The outputs and notes, as a tuple."""
+        """The outputs and intermediates, as a tuple."""
         # The dispatcher would only lead here, at several times the cost of a small kernel.
         if private.is_plain_eager() and (key := native.signature(arguments)):
             run, tracked = self._plans.get(key) or self._remember(key, arguments)
@@ -151,8 +151,8 @@ class Op(Generic[A]):
         if arguments[0].device.type not in KERNEL_DEVICES:
             a = self.Arguments(*arguments)
             self.describe(a)
-            notes = self.reference_notes(a)
-            return (*self.formula(a, notes), *notes)
+            intermediates = self.reference_intermediates(a)
+            return (*self.formula(a, intermediates), *intermediates)
         return self._as_tuple(self.overload(*arguments))
 
     def _remember(self, key: Hashable, arguments: Sequence[Any]) -> tuple[Run, bool]:
@@ -179,7 +179,10 @@ class Op(Generic[A]):
         return run
 
     def _define_gradient_op(self) -> "Op[Any] | None":
-        from .gradient_op import FusedGradientOp, GradientOp  # They derive from this class.
+        from .gradient_op import (
+            FusedGradientOp,
+            GradientOp,  # They derive from this class.
+        )
 
         if type(self).second_backward is not Op.second_backward:
             return FusedGradientOp(self)
@@ -234,9 +237,11 @@ class Op(Generic[A]):
             for i in set(duals) - set(self._inputs):
                 self._refuse_derivative(i)
             primal = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
-            notes = self._as_tuple(self.overload(*primal))[len(self.outputs) :]
+            intermediates = self._as_tuple(self.overload(*primal))[len(self.outputs) :]
             with private.without_autocast():
-                return self._as_returned((*self.formula(self.Arguments(*arguments), notes), *notes))
+                return self._as_returned(
+                    (*self.formula(self.Arguments(*arguments), intermediates), *intermediates)
+                )
 
         def run(a: Sequence[Any]) -> Tensors:
             return self._as_tuple(private.redispatch(self.overload, keys, a))
@@ -263,7 +268,7 @@ class Op(Generic[A]):
         context.save_for_backward(*kept, *(results if reads_outputs else (None,) * count + results[count:]))
         context.state = by_adjoint, [arguments[i] for i in self._options]
         context.set_materialize_grads(False)
-        if self.notes:
+        if self.intermediates:
             context.mark_non_differentiable(*results[count:])
         return results
 

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..fields.surface_metrics import SAMPLES, Errors, SurfaceMetrics, measure_surfaces
-from ..files import load_mesh, write_whole
-from ..io.points import is_cloud_file, load_points
-from ..plot import new_figure
+from geomops.fields.surface_metrics import SAMPLES, Errors, SurfaceMetrics, measure_surfaces
+from geomops.io.meshes import load_mesh
+from geomops.io.points import is_cloud_file, load_points
+from geomops.io.writing import write_whole
+from geomops.plot import new_figure
+
 from .folders import find_files
 
 _EXTENSIONS = {".obj", ".ply", ".stl", ".off", ".glb", ".xyz", ".npy"}

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 import geomops
+from geomops.io.writing import write_whole
+from geomops.plot import new_figure, plot_field, plot_mesh
+from geomops.shapes import blob
 
-from ..files import write_whole
-from ..plot import new_figure, plot_field, plot_mesh
-from ..shapes import blob
 from .info import cpu_backend
 
 Call = Callable[..., Tensor]

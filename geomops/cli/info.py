@@ -5,8 +5,8 @@ import importlib.util
 
 import torch
 
-from .. import __version__
-from .._runtime import native
+from geomops import __version__
+from geomops._runtime import native
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,11 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._runtime.checks import check_memory, optional_module
-from ..fields.mesh_sdf import MeshSDF
-from ..files import load_mesh, write_whole
-from ..ops.sample_surface import sample_surface
-from ..prepared.topology import Topology
+from geomops._runtime.memory import check_memory
+from geomops._runtime.optional import optional_module
+from geomops.fields.mesh_sdf import MeshSDF
+from geomops.io.meshes import load_mesh
+from geomops.io.writing import write_whole
+from geomops.ops.surface.sample_surface import sample_surface
+from geomops.prepared.topology import Topology
+
 from .folders import find_files
 from .sdf import add_sign_argument
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch
 
-from ..fields.mesh_sdf import MeshSDF
-from ..fields.sampling import sample_grid
-from ..files import load_mesh, write_sdf, write_whole
-from ..plot import new_figure, plot_field
-from ..prepared.grid import Grid
+from geomops.fields.mesh_sdf import MeshSDF
+from geomops.fields.sampling import sample_grid
+from geomops.io.meshes import load_mesh
+from geomops.io.sdf_files import write_sdf
+from geomops.io.writing import write_whole
+from geomops.plot import new_figure, plot_field
+from geomops.prepared.grid import Grid
 
 
 def add_sign_argument(parser: argparse.ArgumentParser) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import native
-from .._runtime import op as op_helper
-from .._runtime import torch_private as private
-from ..ops import mesh_common as common
-from ..prepared.base import builder
+from geomops._runtime import native
+from geomops._runtime import op as op_helper
+from geomops._runtime import torch_private as private
+from geomops.ops.mesh_query import common as common
+from geomops.prepared.base import builder
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:

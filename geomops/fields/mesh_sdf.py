@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import op as op_helper
-from .._runtime import torch_private as private
-from .._runtime.checks import as_tensor, check_finite_vertices, check_integer, check_shape, check_tensor
-from ..ops import mesh_common as common
-from ..ops.cast_rays import as_rays, cast_rays_op
-from ..ops.mesh_sdf import find_closest, find_distance, lattice_op
-from ..ops.winding_number import winding_op
-from ..prepared.base import PICKLE_VERSION, check_version
-from ..prepared.triangle_tree import TriangleTree
-from ..reference.cast_rays import RayHits
-from ..reference.mesh_sdf import Closest, MaxDistance, distance_limits, query_options
+from geomops._runtime import op as op_helper
+from geomops._runtime import torch_private as private
+from geomops._runtime.checks import as_tensor, check_finite_vertices, check_shape, check_tensor
+from geomops._runtime.indices import check_integer
+from geomops.common.mesh_query import Closest, MaxDistance, RayHits, distance_limits, query_options
+from geomops.ops.mesh_query import common as common
+from geomops.ops.mesh_query.cast_rays import as_rays, cast_rays_op
+from geomops.ops.mesh_query.mesh_sdf import find_closest, find_distance, lattice_op
+from geomops.ops.mesh_query.winding_number import winding_op
+from geomops.prepared.base import PICKLE_VERSION, check_version
+from geomops.prepared.triangle_tree import TriangleTree
+
 from .fitted_tree import FittedTree, joined
 
 _AS_BUILT: Any = "as built"

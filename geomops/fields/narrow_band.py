@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._runtime.checks import at_least_float32
-from ..prepared.grid import Grid
+from geomops._runtime.dtypes import at_least_float32
+from geomops.prepared.grid import Grid
 
 _ALWAYS_SAMPLED = 2048  # With so few cells, sampling is cheap and tests the bound.
 _LATTICE_CELLS = 2**12, 2**15  # Within these limits, the lattice takes about every eighth node on each axis.

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from .._runtime import native
-from .._runtime import torch_private as private
-from .._runtime.checks import at_least_float32
+from geomops._runtime import native
+from geomops._runtime import torch_private as private
+from geomops._runtime.dtypes import at_least_float32
 
 _EXCERPT_SIDE = 16
 _ROUNDINGS = 16  # Atomic sums come in another order each time.

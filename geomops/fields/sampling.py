@@ -11,17 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import torch_private as private
-from .._runtime.checks import (
-    accumulation_dtype,
-    as_count,
-    check_memory,
-    check_tensor,
-    check_type,
-    host_memory,
-    optional_module,
-)
-from ..prepared.grid import Grid, NodePoints
+from geomops._runtime import torch_private as private
+from geomops._runtime.checks import check_tensor, check_type
+from geomops._runtime.dtypes import accumulation_dtype
+from geomops._runtime.indices import as_count
+from geomops._runtime.memory import check_memory, host_memory
+from geomops._runtime.optional import optional_module
+from geomops.prepared.grid import Grid, NodePoints
+
 from .mesh_sdf import MeshSDF
 from .recomputation import Recomputation, can_recompute
 

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_count, at_least_float32
-from .._runtime.torch_private import may_be_differentiated
-from ..ops.marching_cubes import find_surface, place_vertices, values_at
-from ..prepared.grid import Grid, NodePoints
-from ..reference.marching_cubes import triangulate_cells
+from geomops._runtime.dtypes import at_least_float32
+from geomops._runtime.indices import as_count
+from geomops._runtime.torch_private import may_be_differentiated
+from geomops.ops.field.marching_cubes import find_surface, place_vertices, values_at
+from geomops.prepared.grid import Grid, NodePoints
+from geomops.reference.field.marching_cubes import triangulate_cells
+
 from .mesh_sdf import MeshSDF
 from .narrow_band import NarrowBand
 from .sampling import CHUNK_SIZE, Field, evaluate, point_format, sample_grid, with_progress

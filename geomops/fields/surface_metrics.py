@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.checks import all_finite, as_count, as_tensor, check_floating, check_shape
-from .._runtime.op import KERNEL_DEVICES
-from ..ops.face_geometry import face_normals
-from ..ops.nearest_points import nearest_points
-from ..ops.sample_surface import sample_surface
-from ..prepared.base import builder
-from ..prepared.point_tree import PointTree, check_cloud
-from ..prepared.topology import Topology
+from geomops._runtime.checks import all_finite, as_tensor, check_floating, check_shape
+from geomops._runtime.indices import as_count
+from geomops._runtime.op import KERNEL_DEVICES
+from geomops.ops.cloud.nearest_points import nearest_points
+from geomops.ops.surface.face_geometry import face_normals
+from geomops.ops.surface.sample_surface import sample_surface
+from geomops.prepared.base import builder
+from geomops.prepared.point_tree import PointTree, check_cloud
+from geomops.prepared.topology import Topology
+
 from .mesh_sdf import MeshSDF
 
 SAMPLES = 100_000

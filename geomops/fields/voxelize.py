@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_tensor, check_finite_vertices, check_option
-from .._runtime.native import run_native
-from ..ops.mesh_common import as_items
-from ..prepared.grid import Grid
-from ..prepared.topology import as_faces
+from geomops._runtime.checks import as_tensor, check_finite_vertices, check_option
+from geomops._runtime.native import run_native
+from geomops.ops.mesh_query.common import as_items
+from geomops.prepared.grid import Grid
+from geomops.prepared.topology import as_faces
+
 from .mesh_sdf import MeshSDF
 from .sampling import check_grid_fits, fill_from_mesh
 

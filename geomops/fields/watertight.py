@@ -6,18 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import (
-    accumulation_dtype,
-    as_count,
-    as_tensor,
-    check_finite_vertices,
-    check_floating,
-    check_memory,
-    check_shape,
-)
-from ..ops.marching_cubes import find_surface, place_vertices, values_at
-from ..prepared.grid import Grid
-from ..prepared.topology import as_faces
+from geomops._runtime.checks import as_tensor, check_finite_vertices, check_floating, check_shape
+from geomops._runtime.dtypes import accumulation_dtype
+from geomops._runtime.indices import as_count
+from geomops._runtime.memory import check_memory
+from geomops.ops.field.marching_cubes import find_surface, place_vertices, values_at
+from geomops.prepared.grid import Grid
+from geomops.prepared.topology import as_faces
+
 from .mesh_sdf import MeshSDF
 from .sampling import sample_grid
 

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._runtime.checks import as_indices, optional_module
+from geomops._runtime.indices import as_indices
+from geomops._runtime.optional import optional_module
+
 from .polygons import Polygons, starts_of
 from .text import cut_short
 

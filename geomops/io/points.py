@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._runtime.checks import all_finite, check_floating, check_option
+from geomops._runtime.checks import all_finite, check_floating, check_option
+
 from . import obj, ply
 from .text import read_table, text_lines
 

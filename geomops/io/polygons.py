@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._runtime.checks import optional_module
+from geomops._runtime.optional import optional_module
 
 MOST_CONCAVE_CORNERS = 20_000  # Ear clipping takes quadratic time.
 

@@ -5,7 +5,8 @@ import io
 
 import numpy as np
 
-from .._runtime.checks import optional_module
+from geomops._runtime.optional import optional_module
+
 from .polygons import Polygons
 from .text import cut_short, is_utf16, text_lines
 

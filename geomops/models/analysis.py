@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from .._runtime.checks import all_finite
-from .._runtime.layout import difference
-from ..ops.basis_product import combine, project
+from geomops._runtime.checks import all_finite
+from geomops._runtime.layout import difference
+from geomops.ops.skinning.basis_product import combine, project
+
 from .eigenspace import are_resolved, by_block_krylov, from_gram, leading, orthonormal
 from .sample_stream import SampleStream
 

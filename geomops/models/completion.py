@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..reference.face_geometry import safe_inverse
+from geomops.common.numerics import safe_inverse
 
 _LEVELS_PER_OCTAVE = 3
 

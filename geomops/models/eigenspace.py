@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..ops.basis_product import combine, project
+from geomops.ops.skinning.basis_product import combine, project
 
 _BAND = 72  # Rows of a symmetric product that are computed at once, up to the diagonal.
 _OVERSAMPLING = 8

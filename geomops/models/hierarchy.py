@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_tensor, check_finite_vertices, check_floating, check_shape
-from .._runtime.native import run_cpu
-from ..ops.face_geometry import vertex_normals
-from ..ops.mesh_sdf import closest_points
-from ..prepared.spirals import spiral_indices
-from ..prepared.topology import Topology, as_faces
+from geomops._runtime.checks import as_tensor, check_finite_vertices, check_floating, check_shape
+from geomops._runtime.native import run_cpu
+from geomops.ops.mesh_query.mesh_sdf import closest_points
+from geomops.ops.surface.face_geometry import vertex_normals
+from geomops.prepared.spirals import spiral_indices
+from geomops.prepared.topology import Topology, as_faces
 
 _SAMPLES_PER_FACE = 32
 

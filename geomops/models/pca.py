@@ -7,20 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import (
-    accumulation_dtype,
-    as_count,
-    as_dtype,
-    as_tensor,
-    check_exact,
-    check_floating,
-    check_shape,
-    check_tensor,
-    expand_to,
-)
-from ..ops.basis_product import combine, project
-from ..prepared.base import builder, check_version
-from ..reference.face_geometry import safe_inverse
+from geomops._runtime.broadcasting import expand_to
+from geomops._runtime.checks import as_tensor, check_exact, check_floating, check_shape, check_tensor
+from geomops._runtime.dtypes import accumulation_dtype, as_dtype
+from geomops._runtime.indices import as_count
+from geomops.common.numerics import safe_inverse
+from geomops.ops.skinning.basis_product import combine, project
+from geomops.prepared.base import builder, check_version
+
 from .analysis import CenteredSamples
 from .completion import expected_codes
 from .devices import check_device

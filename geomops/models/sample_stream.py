@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from .._runtime.checks import as_tensor, at_least_float32, check_floating
+from geomops._runtime.checks import as_tensor, check_floating
+from geomops._runtime.dtypes import at_least_float32
 
 
 def as_samples(samples: Any) -> Tensor:

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import all_finite, as_count, as_dtype, check_floating, check_option, check_shape
+from geomops._runtime.checks import all_finite, check_floating, check_option, check_shape
+from geomops._runtime.dtypes import as_dtype
+from geomops._runtime.indices import as_count
+
 from .eigenspace import leading
 from .pca import PCA, VersionedModule
 from .sample_stream import as_samples

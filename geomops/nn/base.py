@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..fields.mesh_sdf import MeshSDF
-from ..prepared.base import Prepared
+from geomops.fields.mesh_sdf import MeshSDF
+from geomops.prepared.base import Prepared
 
 
 class PreparedModule(torch.nn.Module):

@@ -6,26 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._runtime.checks import (
-    accumulation_dtype,
-    as_dtype,
-    as_tensor,
-    broadcast_batches,
-    check_floating,
-    check_option,
-    check_shape,
-)
-from ..files import PathLike
-from ..models.body_files import read_body_file
-from ..models.devices import check_device
-from ..ops.basis_product import combine
-from ..ops.body_skeleton import body_skeleton
-from ..ops.skin import skin_checked
-from ..prepared.base import Prepared, builder
-from ..prepared.skeleton import Skeleton
-from ..prepared.sparse_matrix import SparseMatrix
-from ..prepared.topology import as_faces
-from ..reference.skin import METHODS
+from geomops._runtime.broadcasting import broadcast_batches
+from geomops._runtime.checks import as_tensor, check_floating, check_option, check_shape
+from geomops._runtime.dtypes import accumulation_dtype, as_dtype
+from geomops.io.body_files import read_body_file
+from geomops.io.writing import PathLike
+from geomops.models.devices import check_device
+from geomops.ops.skinning.basis_product import combine
+from geomops.ops.skinning.body_skeleton import body_skeleton
+from geomops.ops.skinning.skin import skin_checked
+from geomops.prepared.base import Prepared, builder
+from geomops.prepared.skeleton import Skeleton
+from geomops.prepared.sparse_matrix import SparseMatrix
+from geomops.prepared.topology import as_faces
+from geomops.reference.skinning.skin import METHODS
+
 from .base import PreparedModule
 
 

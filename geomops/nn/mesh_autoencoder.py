@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..files import PathLike, write_whole
-from ..prepared.base import check_version
-from ..prepared.sparse_matrix import SparseMatrix
-from ..prepared.spirals import Spirals
+from geomops.io.writing import PathLike, write_whole
+from geomops.prepared.base import check_version
+from geomops.prepared.sparse_matrix import SparseMatrix
+from geomops.prepared.spirals import Spirals
+
 from .mesh_pool import MeshPool
 from .spiral_conv import SpiralConv, reset_linear
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..ops.sparse_product import sparse_product
-from ..prepared.sparse_matrix import SparseMatrix
+from geomops.ops.sparse.sparse_product import sparse_product
+from geomops.prepared.sparse_matrix import SparseMatrix
+
 from .base import PreparedModule
 
 

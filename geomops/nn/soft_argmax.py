@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..ops.soft_argmax import soft_argmax
-from ..prepared.grid import Grid
+from geomops.ops.heatmap.soft_argmax import soft_argmax
+from geomops.prepared.grid import Grid
 
 
 class SoftArgmax(torch.nn.Module):

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_count, check_option
-from ..ops.spiral_conv import spiral_conv, spiral_depthwise_conv
-from ..prepared.spirals import Spirals
-from ..reference.spiral_conv import ACTIVATIONS
+from geomops._runtime.checks import check_option
+from geomops._runtime.indices import as_count
+from geomops.ops.spiral.spiral_conv import spiral_conv, spiral_depthwise_conv
+from geomops.prepared.spirals import Spirals
+from geomops.reference.spiral.spiral_conv import ACTIVATIONS
+
 from .base import PreparedModule
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._runtime.torch_private import AttributeKey, register_pytree_node
+from geomops._runtime.torch_private import AttributeKey, register_pytree_node
 
 P = TypeVar("P", bound="Prepared")
 PICKLE_VERSION = 1

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from .._runtime.checks import check_option
+from geomops._runtime.checks import check_option
+
 from .grid import Grid
 
 CONVENTIONS = ("pixel", "corners", "centers", "unit")

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_dtype
-from .._runtime.native import run_cpu
+from geomops._runtime.dtypes import as_dtype
+from geomops._runtime.native import run_cpu
+
 from .base import Constants, Prepared
 from .sparse_matrix import Rows, new_array, new_indices
 

@@ -1,4 +1,4 @@
-"""A factored symmetric positive definite matrix, as the dense fronts that csrc/solve/fronts.h describes."""
+"""A factored symmetric positive definite matrix, as the dense fronts that csrc/sparse/solve/fronts.h describes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._runtime.checks import INDEX_LIMIT, optional_module
-from .._runtime.native import run_cpu
+from geomops._runtime.indices import INDEX_LIMIT
+from geomops._runtime.native import run_cpu
+from geomops._runtime.optional import optional_module
+
 from .base import Constants, Prepared
 from .sparse_matrix import group_positions, new_array, new_indices
 

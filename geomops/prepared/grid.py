@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import torch_private as private
-from .._runtime.checks import accumulation_dtype, as_count, as_dtype, check_floating
-from .._runtime.native import run_cpu
+from geomops._runtime import torch_private as private
+from geomops._runtime.checks import check_floating
+from geomops._runtime.dtypes import accumulation_dtype, as_dtype
+from geomops._runtime.indices import as_count
+from geomops._runtime.native import run_cpu
 
 _CPU = torch.device("cpu")
 

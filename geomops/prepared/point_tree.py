@@ -5,18 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import native
-from .._runtime.checks import (
-    all_finite,
-    as_dtype,
-    as_tensor,
-    at_least_float32,
-    check_floating,
-    check_integer,
-    expand_to,
-)
-from .._runtime.layout import contiguous, new_tensor
-from .._runtime.op import KERNEL_DEVICES
+from geomops._runtime import native
+from geomops._runtime.broadcasting import expand_to
+from geomops._runtime.checks import all_finite, as_tensor, check_floating
+from geomops._runtime.dtypes import as_dtype, at_least_float32
+from geomops._runtime.indices import check_integer
+from geomops._runtime.layout import contiguous, new_tensor
+from geomops._runtime.op import KERNEL_DEVICES
+
 from .base import Prepared, builder
 
 _WIDTH = 32  # The points of a leaf, and the children of a node, as in csrc/cloud/tree.h.

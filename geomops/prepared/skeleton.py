@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_tensor, check_integer, check_shape
-from .._runtime.native import signature
+from geomops._runtime.checks import as_tensor, check_shape
+from geomops._runtime.indices import check_integer
+from geomops._runtime.native import signature
+
 from .base import Prepared, builder
 
 

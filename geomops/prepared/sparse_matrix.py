@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import INDEX_LIMIT, all_finite, as_tensor
-from .._runtime.native import run_cpu
-from .._runtime.torch_private import empty_on_cpu
+from geomops._runtime.checks import all_finite, as_tensor
+from geomops._runtime.indices import INDEX_LIMIT
+from geomops._runtime.native import run_cpu
+from geomops._runtime.torch_private import empty_on_cpu
+
 from .base import Constants, Prepared, builder
 
 

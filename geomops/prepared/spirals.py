@@ -5,17 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import (
-    INDEX_LIMIT,
-    as_count,
-    as_indices,
+from geomops._runtime.checks import (
     as_tensor,
     check_finite_vertices,
     check_floating,
     check_option,
     check_shape,
 )
-from .._runtime.native import run_cpu
+from geomops._runtime.indices import INDEX_LIMIT, as_count, as_indices
+from geomops._runtime.native import run_cpu
+
 from .base import Prepared, builder
 from .point_tree import PointTree, find_nearest
 from .sparse_matrix import group_positions

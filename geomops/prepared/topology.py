@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import as_indices, as_tensor, check_floating, check_type
-from .._runtime.native import run_cpu
+from geomops._runtime.checks import as_tensor, check_floating, check_type
+from geomops._runtime.indices import as_indices
+from geomops._runtime.native import run_cpu
+
 from .base import Constants, Prepared, builder
 from .differences import Differences, hinges
 from .sparse_matrix import Rows, group_positions, new_array, new_indices

@@ -1,4 +1,4 @@
-"""The structure of the tree that mesh queries walk. csrc/mesh_sdf/tree.h gives its layout."""
+"""The structure of the tree that mesh queries walk. csrc/mesh_query/tree.h gives its layout."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.checks import INDEX_LIMIT, check_finite_vertices
-from .._runtime.native import run_cpu
+from geomops._runtime.checks import check_finite_vertices
+from geomops._runtime.indices import INDEX_LIMIT
+from geomops._runtime.native import run_cpu
+
 from .base import Prepared, builder
 from .sparse_matrix import new_indices
 from .topology import as_faces

@@ -1,25 +1,25 @@
 """The functions that have kernels, again in plain PyTorch. These are the specification."""
 
-from .cast_rays import cast_rays
-from .clouds import chamfer_distance, farthest_points, nearest_points
-from .face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
-from .gaussian_field import gaussian_field
-from .grid_sdf import grid_sdf
-from .heatmap_divergence import heatmap_divergence
-from .heatmap_moments import heatmap_moments
-from .interpolate_on_surface import interpolate_on_surface
-from .kinematics import axis_angle_to_matrix, kinematic_chain
-from .laplacian import laplacian, laplacian_loss
-from .laplacian_solver import laplacian_solve
-from .marching_cubes import marching_cubes
-from .mesh_losses import edge_length_loss, normal_consistency_loss
-from .mesh_sdf import closest_points, mesh_sdf
-from .sample_features import sample_features
-from .skin import skin
-from .soft_argmax import soft_argmax
-from .sparse_product import sparse_product
-from .spiral_conv import spiral_conv, spiral_depthwise_conv
-from .winding_number import winding_number
+from .cloud.neighbors import chamfer_distance, farthest_points, nearest_points
+from .field.gaussian_field import gaussian_field
+from .field.grid_sdf import grid_sdf
+from .field.marching_cubes import marching_cubes
+from .field.sample_features import sample_features
+from .heatmap.heatmap_divergence import heatmap_divergence
+from .heatmap.heatmap_moments import heatmap_moments
+from .heatmap.soft_argmax import soft_argmax
+from .mesh_query.cast_rays import cast_rays
+from .mesh_query.mesh_sdf import closest_points, mesh_sdf
+from .mesh_query.winding_number import winding_number
+from .skinning.kinematics import axis_angle_to_matrix, kinematic_chain
+from .skinning.skin import skin
+from .sparse.laplacian import laplacian, laplacian_loss
+from .sparse.laplacian_solver import laplacian_solve
+from .sparse.sparse_product import sparse_product
+from .spiral.spiral_conv import spiral_conv, spiral_depthwise_conv
+from .surface.face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
+from .surface.interpolate_on_surface import interpolate_on_surface
+from .surface.mesh_losses import edge_length_loss, normal_consistency_loss
 
 __all__ = [
     "axis_angle_to_matrix",

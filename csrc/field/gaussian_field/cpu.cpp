@@ -1,0 +1,300 @@
+// A weighted sum of Gaussians, with one point per lane.
+#include "field/gaussian_field/culling.h"
+#include "field/gaussian_field/field.h"
+
+namespace geomops {
+namespace {
+
+// One pass over one batch item.
+template <Pass kPass, class T, int Axes>
+class Item {
+ public:
+  Item(const Field<T>& field, int64_t item)
+      : field_(field),
+        first_point_(item * field.point_count),
+        first_gaussian_(item * field.count),
+        workers_(workers_for(ceil_div(field.point_count, 64), 64.0 * (10 + field.count / 2))),
+        culls_(field.order && size_t(field.count) >= Tiler<T>::kFewestToCull),
+        gaussians_(field.count),
+        totals_(field.gradients.any() ? workers_ * field.count : 0, {}),
+        cutoffs_(field.count, make_gaussians()) {}
+
+  void run() {
+    if (kPass == Pass::kForward && field_.order) {
+      // Only a GPU keeps an order, but no result may be left unwritten.
+      std::fill_n(field_.order + first_point_ + first_gaussian_, field_.point_count + field_.count, 0);
+      if (!culls_) std::fill_n(field_.cutoffs + first_point_, field_.point_count, kUnderflow);
+    }
+    Buffer<Entry> buffer(field_.point_count);
+    const auto sum_where = [&, entries = buffer.data()](int cutoff, auto is_chosen) {
+      Entry* end = entries;
+      for (int64_t i = 0, count = field_.point_count; i < count; ++i) {
+        const T* at = field_.points + Axes * (first_point_ + i);
+        *end = {{at[0], at[1], Axes == 3 ? at[Axes - 1] : 0}, uint32_t(i)};
+        0 * at[0] + 0 * at[1] + 0 * at[Axes - 1] == 0 ? void(end += is_chosen(first_point_ + i))
+                                                      : write_undefined(first_point_ + i);
+      }
+      for_tiles(entries, end, cutoff);
+    };
+    // Most points lie near some Gaussian, and short lists serve them. Only the others search as far as
+    // underflow.
+    const int near = std::min(cutoffs_.least + 24, kUnderflow);
+    const auto is_far = [&](int64_t index) { return field_.cutoffs[index] > near; };
+    sum_where(near, [&](int64_t index) { return kPass == Pass::kForward || !culls_ || !is_far(index); });
+    int far = 0;
+    for (int64_t i = 0, count = culls_ * field_.point_count; i < count; ++i) far += is_far(first_point_ + i);
+    if (far) sum_where(kUnderflow, is_far);
+    if (field_.gradients.any()) write_gradients();
+  }
+
+ private:
+  using V = Vec<T>;
+  using N = NumberOf<kPass, T>;
+  using Lanes = NumberOf<kPass, V>;
+  using Entry = typename Tiler<T>::Entry;
+  using Region = typename Tiler<T>::Region;
+  static constexpr int kTile = Tiler<T>::kLargestTile, kVectors = kTile / kLanes<V>;
+  static constexpr int kUnderflow = Cutoffs<T>::kUnderflow;
+
+  struct Tile {
+    Lanes points[kVectors][Axes];
+    const Entry* entries;
+    int count, vectors;
+    const std::vector<int32_t>* candidates;
+    const T* halvings;  // The least of each candidate.
+
+    // Lanes past the end repeat the last point.
+    const Entry& entry(int vector, int lane) const {
+      return entries[std::min(vector * kLanes<V> + lane, count - 1)];
+    }
+  };
+
+  const Field<T>& field_;
+  const int64_t first_point_, first_gaussian_;
+  const int workers_;
+  const bool culls_;
+  Buffer<Gaussian<N>> gaussians_;
+  Buffer<Moments<NumberOf<kPass, double>>> totals_;  // Of each worker and Gaussian.
+  const Cutoffs<T> cutoffs_;
+
+  // Returns the largest weight.
+  T make_gaussians() {
+    parallel_for(field_.count, 100, [&](int64_t g) {
+      gaussians_[g] = field_.gaussians.template make<N>(first_gaussian_ + g);
+      if (is_finite(value_of(gaussians_[g].factor[0][0]))) return;
+      fail("Gaussian ", g, " is degenerate: covariances must be positive definite, ",
+           "scales finite and not zero, and rotations finite with quaternions not zero");
+    });
+    T largest = 0;
+    for (int64_t g = 0; g < field_.count; ++g) largest = vmax(vabs(value_of(gaussians_[g].weight)), largest);
+    return largest;
+  }
+
+  int32_t& cutoff_of(const Entry& entry) const { return field_.cutoffs[first_point_ + entry.index]; }
+
+  void write_undefined(int64_t index) const {
+    if (field_.values) field_.values[index] = kNaN<T>;
+    if (kPass == Pass::kForward && culls_) field_.cutoffs[index] = 0;
+    if (field_.grad_points) std::fill_n(field_.grad_points + Axes * index, Axes, kNaN<T>);
+  }
+
+  // Sums each tile, in an order fixed by the thread count, over Gaussians that are within `cutoff` of it.
+  void for_tiles(Entry* entries, Entry* end, int cutoff) const {
+    const int64_t count = end - entries;
+    if (count == 0) return;
+    std::vector<int32_t> all(field_.count);
+    std::iota(all.begin(), all.end(), 0);
+    if (!culls_) {
+      return parallel_ranges(ceil_div(count, kLanes<V>), workers_,
+                             [&](int64_t first, int64_t last, int worker) {
+                               sum_tiles(entries + first * kLanes<V>,
+                                         std::min(entries + last * kLanes<V>, end), all, nullptr, worker);
+                             });
+    }
+    Buffer<Reach<T>> reaches(field_.count);
+    parallel_for(field_.count, 30,
+                 [&](int64_t g) { reaches[g] = Reach<T>::of(gaussians_[g], Axes, cutoff, cutoffs_.least); });
+    const Tiler<T> tiler(entries, reaches.data());
+    const int64_t per_worker = workers_ == 1 ? 1 : std::clamp<int64_t>(count / workers_ / kTile, 2, 16);
+    const int64_t share = ceil_div(count, per_worker * workers_);
+    std::vector<Region> regions;
+    auto collect = [&](const Region& region) {
+      const int64_t step = round_up(share, 64);
+      for (int64_t at = region.begin; at < region.end; at += step)
+        regions.push_back({at, std::min(at + step, region.end), region.low, region.high, region.gaussians});
+    };
+    tiler.split(0, count, all, share, collect);
+    run_workers(workers_, [&](int worker) {
+      std::vector<T> halvings;
+      auto evaluate = [&](const Region& region) {
+        const T low[3] = {region.low[0], region.low[1], region.low[2]},
+                high[3] = {region.high[0], region.high[1], region.high[2]};
+        const std::vector<int32_t>& candidates = region.gaussians;
+        halvings.resize(round_up(candidates.size(), kLanes<V>));
+        for (size_t first = 0; first < candidates.size(); first += kLanes<V>) {
+          const Gaussian<N>* own[kLanes<V>];
+          for (size_t lane = 0; lane < kLanes<V>; ++lane)
+            own[lane] = &gaussians_[candidates[std::min(first + lane, candidates.size() - 1)]];
+          const auto read = [&](auto field) GEOMOPS_LAMBDA {
+            return gather<V>([&](int lane) GEOMOPS_LAMBDA { return field(*own[lane]); });
+          };
+          store(&halvings[first], least_halvings<V>(read, low, high));
+        }
+        sum_tiles(entries + region.begin, entries + region.end, region.gaussians, halvings.data(), worker);
+      };
+      // Neighbouring regions cost about the same, so dealing them out back and forth evens the load.
+      for (size_t r = 0; r < regions.size(); ++r) {
+        if (int(r / workers_ % 2 ? workers_ - 1 - r % workers_ : r % workers_) != worker) continue;
+        tiler.split(regions[r].begin, regions[r].end, regions[r].gaussians, 160, evaluate);
+      }
+    });
+  }
+
+  void sum_tiles(const Entry* begin, const Entry* end, const std::vector<int32_t>& candidates,
+                 const T* halvings, int worker) const {
+    Tile tile;
+    tile.candidates = &candidates, tile.halvings = halvings;
+    for (tile.entries = begin; tile.entries < end; tile.entries += tile.count) {
+      tile.count = std::min<int64_t>(kTile, end - tile.entries),
+      tile.vectors = ceil_div(tile.count, kLanes<V>);
+      for (int i = 0; i < tile.vectors * Axes; ++i) {
+        const int v = i / Axes, j = i % Axes;
+        const V at = gather<V>([&](int lane) { return tile.entry(v, lane).at[j]; });
+        if constexpr (kIsDual<N>) {
+          const T* along = field_.point_directions;
+          tile.points[v][j] = {at, gather<V>([&](int lane) {
+                                 return along ? along[(first_point_ + tile.entry(v, lane).index) * Axes + j]
+                                              : 0;
+                               })};
+        } else {
+          tile.points[v][j] = at;
+        }
+      }
+      if constexpr (kPass == Pass::kForward) {
+        sum_values(tile);
+      } else if (!field_.gradients.any()) {
+        sum_gradients<true, false>(tile, worker);
+      } else {
+        field_.grad_points || field_.values ? sum_gradients<true, true>(tile, worker)
+                                            : sum_gradients<false, true>(tile, worker);
+      }
+    }
+  }
+
+  // Calls body(index, the Gaussian in every lane) for the candidates with halvings above `from` and up to
+  // `to`.
+  template <class Body>
+  GEOMOPS_INLINE void for_gaussians(const Tile& tile, T from, T to, Body body) const {
+    const auto spread = [](N x) GEOMOPS_LAMBDA {
+      return map_parts(x, [](T part) GEOMOPS_LAMBDA { return splat<V>(part); });
+    };
+    constexpr size_t kRun = 256;
+    for (size_t first = 0; first < tile.candidates->size(); first += kRun) {
+      // Choosing without branches first avoids a misprediction for each.
+      int32_t chosen[kRun], count = 0;
+      for (size_t n = first; n < std::min(first + kRun, tile.candidates->size()); ++n) {
+        chosen[count] = (*tile.candidates)[n];
+        count += !tile.halvings || ((tile.halvings[n] > from) & (tile.halvings[n] <= to));
+      }
+      for (int n = 0; n < count; ++n) {
+        const Gaussian<N>& own = gaussians_[chosen[n]];
+        Gaussian<Lanes> gaussian;
+        gaussian.weight = spread(own.weight);
+        unroll<Axes>([&](auto j) GEOMOPS_LAMBDA { gaussian.mean[j] = spread(own.mean[j]); });
+        unroll<Axes * Axes>([&](auto k) GEOMOPS_LAMBDA {
+          gaussian.factor[k / Axes][k % Axes] = spread(own.factor[k / Axes][k % Axes]);
+        });
+        body(chosen[n], gaussian);
+      }
+    }
+  }
+
+  void sum_values(const Tile& tile) const {
+    // Short runs of Gaussians are summed apart, so that a long list loses no digits.
+    V sums[kVectors], run[kVectors];
+    std::fill_n(sums, tile.vectors, V{}), std::fill_n(run, tile.vectors, V{});
+    const auto add_between = [&](T from, T to) {
+      int added = 0;
+      const auto end_run = [&] {
+        for (int v = 0; v < tile.vectors; ++v) sums[v] += std::exchange(run[v], V{});
+      };
+      for_gaussians(tile, from, to, [&](int32_t, const Gaussian<V>& gaussian) GEOMOPS_LAMBDA {
+        for (int v = 0, vectors = tile.vectors; v < vectors; ++v)
+          run[v] += gaussian.weight * Pair<Axes, V>(gaussian, tile.points[v]).density;
+        if (++added % 256 == 0) end_run();
+      });
+      end_run();
+    };
+    add_between(-1, cutoffs_.least);
+    if (culls_) {
+      V smallest = vabs(sums[0]);
+      for (int v = 1; v < tile.vectors; ++v) smallest = vmin(smallest, vabs(sums[v]));
+      const T least = reduce_min(smallest);
+      add_between(cutoffs_.least, cutoffs_.of(least == least ? least : 0));
+    }
+    for (int i = 0; i < tile.count; ++i) {
+      const T value = field_.values[first_point_ + tile.entries[i].index] =
+          sums[i / kLanes<V>][i % kLanes<V>];
+      if (culls_) cutoff_of(tile.entries[i]) = cutoffs_.of(value);
+    }
+  }
+
+  template <bool kByPoints, bool kByGaussians>
+  void sum_gradients(const Tile& tile, int worker) const {
+    V upstream[kVectors], values[kVectors], slopes[kVectors][Axes];
+    std::fill_n(upstream, tile.vectors, V{}), std::fill_n(values, tile.vectors, V{}),
+        std::fill_n(slopes[0], tile.vectors * Axes, V{});
+    int cutoff = 0;
+    for (int i = 0; i < tile.count; ++i) {
+      upstream[i / kLanes<V>][i % kLanes<V>] = field_.upstream[first_point_ + tile.entries[i].index];
+      if (culls_) cutoff = std::max(cutoff, cutoff_of(tile.entries[i]));
+    }
+    for_gaussians(tile, -1, cutoff, [&](int32_t index, const Gaussian<Lanes>& gaussian) GEOMOPS_LAMBDA {
+      Moments<Lanes> moments{};
+      for (int v = 0, vectors = tile.vectors; v < vectors; ++v) {
+        const Pair<Axes, Lanes> pair(gaussian, tile.points[v]);
+        if constexpr (kByGaussians) pair.add_to(moments, upstream[v]);
+        if constexpr (kByPoints && kIsDual<N>) values[v] += result_of(gaussian.weight * pair.density);
+        unroll<kByPoints * Axes>([&](auto j)
+                                     GEOMOPS_LAMBDA { slopes[v][j] += result_of(pair.slope(gaussian, j)); });
+      }
+      unroll<kByGaussians * Moments<N>::kCount>([&](auto k) GEOMOPS_LAMBDA {
+        totals_[worker * field_.count + index].sums[k] +=
+            map_parts(moments.sums[k], [](V part) GEOMOPS_LAMBDA { return double(reduce_sum(part)); });
+      });
+    });
+    for (int i = 0; kByPoints && i < tile.count; ++i) {
+      const int64_t index = first_point_ + tile.entries[i].index, v = i / kLanes<V>, lane = i % kLanes<V>;
+      if (field_.values) field_.values[index] = values[v][lane];
+      for (int j = 0; field_.grad_points && j < Axes; ++j)
+        field_.grad_points[index * Axes + j] = slopes[v][j][lane] * upstream[v][lane];
+    }
+  }
+
+  void write_gradients() const {
+    parallel_for(field_.count, 500, [&](int64_t g) {
+      for (int worker = 1; worker < workers_; ++worker) totals_[g].add(totals_[worker * field_.count + g]);
+      Moments<N> moments;
+      for (int k = 0; k < moments.kCount; ++k)
+        moments.sums[k] = map_parts(totals_[g].sums[k], [](double part) { return T(part); });
+      for (int slot = 0; slot < kSlots; ++slot) {
+        if (T* target = field_.gradients.find(first_gaussian_ + g, slot))
+          *target = result_of(field_.gaussians.gradient(first_gaussian_ + g, slot, gaussians_[g], moments));
+      }
+    });
+  }
+};
+
+}  // namespace
+
+template <Pass kPass, class T>
+void run_pass(const Field<T>& field, const Tensor&) {
+  const int workers = outer_workers(field.items, field.point_count * (10.0 + field.count / 2));
+  with_constant<2, 3>(field.axes, [&](auto axes) {
+    parallel_ranges(field.items, workers, [&](int64_t begin, int64_t end, int) {
+      for (int64_t item = begin; item < end; ++item) Item<kPass, T, axes>(field, item).run();
+    });
+  });
+}
+
+}  // namespace geomops

@@ -1,0 +1,1 @@
+#include "field/marching_cubes/marching_cubes.h"

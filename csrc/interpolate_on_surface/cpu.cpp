@@ -1,1 +1,0 @@
-#include "interpolate_on_surface/kernels.h"

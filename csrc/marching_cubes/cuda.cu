@@ -1,1 +1,0 @@
-#include "marching_cubes/marching_cubes.h"

@@ -1,1 +1,0 @@
-#include "nearest_rotation/nearest_rotation.h"

@@ -1,0 +1,1 @@
+#include "skinning/kinematics/kinematics.h"

@@ -1,0 +1,1 @@
+#include "sparse/nearest_rotation/nearest_rotation.h"

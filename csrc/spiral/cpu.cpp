@@ -1,0 +1,89 @@
+// spiral_conv and spiral_depthwise_conv: the choice of method for each pass.
+#include "spiral/dense.h"
+#include "spiral/depthwise.h"
+
+namespace geomops {
+namespace {
+
+void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& weight, const Tensor& bias,
+                 Activation activation, bool is_depthwise, const Tensor& out) {
+  dispatch_real(x, [&](auto real) {
+    using T = decltype(real);
+    const SpiralLists lists(x, spirals);
+    const Output<T> output{out.output<T>(), out.size(-1), bias.data<T>(), activation};
+    const T* source = x.data<T>();
+    if (out.numel() == 0) return;
+    if (is_depthwise)
+      return depthwise<SpiralLists, T>(lists, source, weight.data<T>(), output, nullptr, nullptr);
+    const auto view = WeightView<const T>::forward(weight.data<T>(), lists.slots, x.size(-1), out.size(-1));
+    if (is_narrow<T>(view.gathered, view.other) && lists.sources <= 4 * lists.rows)
+      return multiply_and_gather(lists, source, view, output);
+    gather_and_multiply<SpiralLists, T>(lists, source, view, output, nullptr, {});
+  });
+}
+
+// Runs a bfloat16 convolution on pairs of channels, and returns true, where that is the fastest way.
+bool spiral_conv_of_pairs(const Tensor& x, const Tensor& spirals, const Tensor& weight, const Tensor& bias,
+                          Activation activation, bool is_depthwise, const Tensor& out) {
+  const int64_t in = x.size(-1), channels = out.size(-1);
+  const auto as_pairs = [](const Tensor& tensor) {
+    return reinterpret_cast<float*>(tensor.data<BFloat16>());
+  };
+  if (!has_fast_pairs() || x.dtype != DType::BFloat16 || is_depthwise || in % 2 ||
+      is_narrow<float>(in / 2, channels) || out.numel() == 0)
+    return false;
+  if ((uintptr_t(x.pointer) | uintptr_t(weight.pointer)) % sizeof(float)) return false;
+  out.output<BFloat16>();
+  Buffer<float> shift(channels, 0);
+  if (bias) widen_row(bias.data<BFloat16>(), 1, channels, shift.data());
+  const SpiralLists lists(x, spirals);
+  gather_and_multiply<SpiralLists, float, true>(
+      lists, as_pairs(x), WeightView<const float>::forward(as_pairs(weight), lists.slots, in / 2, channels),
+      {as_pairs(out), channels, shift.data(), activation, true}, nullptr, {});
+  return true;
+}
+
+void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& starts, const Tensor& readers,
+                          const Tensor& owners, const Tensor& weight, Activation activation,
+                          bool is_depthwise, const Tensor& out, const Tensor& upstream, const Tensor& grad_x,
+                          const Tensor& grad_weight, const Tensor& grad_bias) {
+  dispatch_real(x, [&](auto real) {
+    using T = decltype(real);
+    const SpiralLists lists(x, spirals);
+    const InverseLists inverse(lists, starts, readers, owners);
+    const int64_t in = x.size(-1), channels = upstream.size(-1);
+    const bool activated = activation != Activation::None;
+    Buffer<T> before(activated ? upstream.numel() : 0);
+    if (activated || grad_bias) {
+      undo_activation(upstream.data<T>(), out.data<T>(), lists.total_rows(), channels, activation,
+                      before.data(), grad_bias.data<T>());
+    }
+    const T *gradient = activated ? before.data() : upstream.data<T>(), *input = x.data<T>();
+    Output<T> by_x{grad_x.output<T>(), in};
+    if (is_depthwise)
+      return depthwise(inverse, gradient, weight.data<T>(), by_x, input, grad_weight.data<T>());
+
+    const auto view = WeightView<const T>::forward(weight.data<T>(), lists.slots, in, channels);
+    const auto by_weight = WeightView<T>::forward(grad_weight.output<T>(), lists.slots, in, channels);
+    if (by_x.data && is_narrow<T>(channels, in)) {
+      multiply_and_gather(inverse, gradient, view.flipped(), by_x);
+      by_x.data = nullptr;
+    }
+    // The gathered gradient that gives grad_x gives the weight's gradient too, unless some inputs are unread.
+    const bool shares_gather =
+        by_weight.data && lists.rows >= lists.sources && (by_x.data || is_narrow<T>(in, channels));
+    if (by_x.data || shares_gather) {
+      gather_and_multiply(inverse, gradient, view.flipped(), by_x, input,
+                          shares_gather ? by_weight.flipped() : WeightView<T>{});
+    }
+    if (by_weight.data && !shares_gather)
+      gather_and_multiply(lists, input, view, Output<T>{}, gradient, by_weight);
+  });
+}
+
+GEOMOPS_KERNEL(spiral_conv);
+GEOMOPS_KERNEL(spiral_conv_of_pairs);
+GEOMOPS_KERNEL(spiral_conv_backward);
+
+}  // namespace
+}  // namespace geomops

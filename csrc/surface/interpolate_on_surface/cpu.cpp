@@ -1,0 +1,1 @@
+#include "surface/interpolate_on_surface/kernels.h"

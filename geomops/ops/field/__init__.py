@@ -1,0 +1,1 @@
+"""Grids, features, Gaussians and marching cubes."""

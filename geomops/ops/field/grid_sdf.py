@@ -1,0 +1,93 @@
+"""A signed distance field stored on a grid."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from geomops._runtime import native
+from geomops._runtime.checks import check_exact, check_floating, check_option, check_shape, check_type
+from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
+from geomops._runtime.layout import contiguous, new_tensor
+from geomops._runtime.op import Spec, Tensors
+from geomops.common.point_queries import as_points, pair_with_items
+from geomops.prepared.grid import Grid
+from geomops.reference.field.grid_sdf import formula
+
+from .interpolation import MOST_NODES_PER_AXIS, InterpolationOp, Pass
+
+
+class _Arguments(NamedTuple):
+    points: Tensor
+    index: Tensor | None  # type: ignore[assignment]
+    values: Tensor  # (items, *shape), or one item without that axis.
+    lower: list[float]
+    upper: list[float]
+    cubic: bool
+
+
+class _GridSDF(InterpolationOp[_Arguments]):
+    name = "grid_sdf"
+    Arguments = _Arguments
+    kernel = native.Kernel(name)
+    differentiable = ("points", "values")
+
+    def describe(self, a: _Arguments) -> Sequence[Spec]:
+        ndim, dtype = len(a.lower), accumulation_dtype(a.values.dtype)
+        if ndim not in (2, 3) or len(a.upper) != ndim:
+            raise ValueError(f"grid must have 2 or 3 axes, got lower {a.lower} and upper {a.upper}")
+        check_exact("values", a.values, dtype, *["items"] * (a.values.dim() > ndim), *"XYZ"[:ndim])
+        check_exact("points", a.points, dtype, ..., "P", ndim)
+        check_exact("index", a.index, torch.int64, *a.points.shape[:-2])
+        for low, high, count in zip(a.lower, a.upper, a.values.shape[-ndim:], strict=True):
+            if not (
+                0 < count <= MOST_NODES_PER_AXIS
+                and (0 < high - low < math.inf or (count == 1 and low == high))
+            ):
+                raise ValueError(
+                    f"values needs 1 to 2²⁴ nodes between ascending bounds, got {count} from {low} to {high}"
+                )
+        if a.values.shape[0] == 0 and a.points.numel() > 0:
+            raise ValueError("values is an empty batch, but there are points to look up")
+        return ((a.points.shape[:-1], dtype),)
+
+    def kernel_inputs(self, a: _Arguments) -> Tensors:
+        return *contiguous(a.points, a.index, a.values), a.lower, a.upper, a.cubic
+
+    def pull_back(
+        self, a: _Arguments, arrays: Pass, by_nodes: bool, *, only_nodes: bool = False
+    ) -> Tensor | None:
+        sums = new_tensor(a.values, a.values.shape, a.values.dtype) if by_nodes else None
+        self.run_backward_kernel(a, (*self.kernel_inputs(a), not only_nodes), arrays, sums)
+        return sums
+
+    def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
+        index = torch.zeros((), dtype=torch.int64, device=a.points.device) if a.index is None else a.index
+        return (formula(a.points, index, a.values, a.lower, a.upper, a.cubic),)
+
+
+_grid_sdf = _GridSDF()
+
+
+def grid_sdf(points: Tensor, values: Tensor, grid: Grid, *, mode: str = "linear") -> Tensor:
+    """The values interpolated at the nearest point of the grid's box, plus the distance to that point.
+
+    Args:
+        points: (..., P, 2 or 3).
+        values: (..., *grid.shape). The two batch shapes broadcast.
+        mode: "linear", or "cubic" (Catmull-Rom), whose gradient is continuous inside the box.
+
+    Returns:
+        (..., P), in at least float32.
+    """
+    check_type("grid", grid, Grid)
+    check_option("mode", mode, ("linear", "cubic"))
+    check_floating("values", values)
+    points, values, index = as_points(points, grid.ndim, "values", values), at_least_float32(values), None
+    if values.shape != grid.shape:
+        check_shape("values", values, ..., *grid.shape)
+        points, index = pair_with_items(points, "values", values.shape[: -grid.ndim])
+        values = values.reshape(-1, *grid.shape)
+    return _grid_sdf(points, index, values, grid.lower, grid.upper, mode == "cubic")[0]

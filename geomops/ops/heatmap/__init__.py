@@ -1,0 +1,1 @@
+"""Soft-argmax, moments and divergences of heatmaps."""

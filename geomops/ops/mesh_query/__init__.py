@@ -1,0 +1,1 @@
+"""Distances, closest points, winding numbers and rays."""

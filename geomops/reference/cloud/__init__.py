@@ -1,0 +1,1 @@
+"""Nearest points, chamfer distances and farthest points."""

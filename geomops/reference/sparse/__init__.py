@@ -1,0 +1,1 @@
+"""Sparse products, Laplacians, their losses, smoothing and solves."""

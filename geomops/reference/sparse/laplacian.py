@@ -1,0 +1,82 @@
+"""The specification of the Laplacians and their loss."""
+
+import torch
+from torch import Tensor
+
+from geomops._runtime.dtypes import accumulation_dtype
+from geomops.common.numerics import safe_inverse, safe_norm
+from geomops.prepared.topology import Topology
+from geomops.reference.surface import face_geometry
+
+
+def formula(x: Tensor, rows: Tensor, columns: Tensor, weights: Tensor | None, scale: Tensor | None) -> Tensor:
+    """scale_i Σ weights (x_i - x_j) over the entries (i, j), in at least float32."""
+    x = x.to(accumulation_dtype(x.dtype))
+    terms = x.index_select(-2, rows) - x.index_select(-2, columns)
+    if weights is not None:
+        terms = terms * weights.unsqueeze(-1)
+    total = terms.new_zeros((*terms.shape[:-2], *x.shape[-2:])).index_add(-2, rows, terms)
+    return total if scale is None else total * scale.unsqueeze(-1)
+
+
+def residual_sizes(residuals: Tensor, squared: bool) -> Tensor:
+    return residuals.square().sum(-1) if squared else safe_norm(residuals)
+
+
+def _apply(
+    x: Tensor, topology: Topology, weights: str, normalize: str | None, vertices: Tensor | None
+) -> Tensor:
+    if weights == "uniform":
+        pairs = topology.edges
+        values = torch.ones(pairs.shape[0], dtype=accumulation_dtype(x.dtype), device=x.device)
+    else:
+        assert vertices is not None
+        pairs = torch.stack([topology.faces.roll(1, 1), topology.faces.roll(-1, 1)], dim=-1).flatten(0, 1)
+        values = face_geometry.formula(vertices, topology.faces, "half_cotangents").flatten(-2)
+    rows, columns = torch.cat([pairs, pairs.flip(1)]).unbind(1)
+    values = torch.cat([values, values], dim=-1)
+    if normalize is None:
+        return formula(x, rows, columns, values, None)
+    if normalize == "area":
+        assert vertices is not None
+        scale = face_geometry.inverse_areas(vertices, lambda v: face_geometry.vertex_areas(v, topology))
+    else:
+        degrees = values.new_zeros((*values.shape[:-1], topology.num_vertices)).index_add(-1, rows, values)
+        scale = safe_inverse(degrees)
+    return formula(x, rows, columns, values, scale)
+
+
+def laplacian(
+    x: Tensor,
+    topology: Topology,
+    *,
+    weights: str = "uniform",
+    normalize: str | None = "degree",
+    vertices: Tensor | None = None,
+) -> Tensor:
+    """`geomops.laplacian` in plain PyTorch."""
+    return _apply(x, topology, weights, normalize, vertices).to(x.dtype)
+
+
+def laplacian_loss(
+    vertices: Tensor,
+    topology: Topology,
+    *,
+    target: Tensor | None = None,
+    weights: str = "uniform",
+    normalize: str | None = "degree",
+    squared: bool = False,
+    detach_weights: bool | None = None,
+) -> Tensor:
+    """`geomops.laplacian_loss` in plain PyTorch."""
+    if detach_weights is None:
+        detach_weights = target is None
+
+    def of(mesh: Tensor) -> Tensor:
+        return _apply(mesh, topology, weights, normalize, mesh.detach() if detach_weights else mesh)
+
+    sizes = residual_sizes(of(vertices) if target is None else of(vertices) - of(target), squared)
+    per_mesh = torch.stack(
+        [part.sum(-1) / max(part.shape[-1], 1) for part in sizes.split(list(topology.sizes), -1)]
+    )
+    return per_mesh.sum() / max(per_mesh.numel(), 1)

@@ -1,0 +1,1 @@
+"""Rotations, the kinematic chain, skinning and basis products."""

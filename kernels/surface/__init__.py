@@ -1,0 +1,1 @@
+"""Normals, areas, edge and normal losses, sampling and welding."""

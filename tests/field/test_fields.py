@@ -1,0 +1,138 @@
+import math
+
+import pytest
+import torch
+
+import geomops
+from geomops import Grid, gaussian_field, grid_sdf, reference
+from tests.support import assert_close, assert_matches_reference, with_gradients
+
+MODES = pytest.mark.parametrize("mode", ["linear", "cubic"])
+
+
+@MODES
+def test_the_upper_corner(backend, mode):
+    grid = Grid(0, (1, 2, 3), (2, 3, 4))
+    values = backend.tensor(grid.points() @ torch.tensor([100.0, 10, 1]))
+    assert grid_sdf(backend.tensor([[1, 2, 3]]), values, grid, mode=mode).item() == pytest.approx(123)
+
+
+@MODES
+@pytest.mark.parametrize("shape", [(2, 2, 2), (3, 4, 9), (7, 5), (5, 1, 6)], ids=str)
+def test_a_linear_field_is_exact_up_to_the_border(backend, mode, shape):
+    upper, slope = (
+        torch.tensor(shape).double().sub(1).sign() * 2,
+        torch.randn(len(shape), dtype=torch.float64),
+    )
+    grid, points = Grid(0, upper, shape), torch.rand(200, len(shape)) * upper
+    values = backend.tensor(grid.points(dtype=torch.float64) @ slope, torch.float64)
+    assert_close(
+        grid_sdf(backend.tensor(points, torch.float64), values, grid, mode=mode), points @ slope, 1e-13
+    )
+
+
+def test_linear_mode_is_grid_sample_inside_the_box():
+    points, values = 2 * torch.rand(500, 3) - 1, torch.randn(4, 5, 6)
+    expected = torch.nn.functional.grid_sample(
+        values[None, None], points.flip(-1).view(1, 1, 1, -1, 3), align_corners=True
+    )
+    assert_close(grid_sdf(points, values, Grid(-1, 1, values.shape)), expected.flatten())
+
+
+def test_the_cubic_gradient_is_continuous_across_cells():
+    grid, values = Grid(0, 5, (6, 6, 6)), torch.randn(6, 6, 6, dtype=torch.float64)
+    on_faces = torch.randint(1, 5, (50, 3)).double()
+    sides = [
+        torch.func.grad(lambda p: grid_sdf(p, values, grid, mode="cubic").sum())(on_faces + step)
+        for step in (-1e-9, 1e-9)
+    ]
+    assert_close(*sides, 1e-7)
+
+
+def test_far_queries_keep_growing(backend):
+    grid = Grid(-1, 1, (9, 9, 9))
+    points = backend.tensor([[2, 0, 0], [30, 0, 0], [0, -1e6, 0], [math.inf, 0, 0]])
+    values = grid_sdf(points, backend.tensor(grid.points().norm(dim=-1) - 0.5), grid)
+    assert values.tolist() == pytest.approx([1.5, 29.5, 1e6 - 0.5, math.inf])
+
+
+@MODES
+def test_an_eikonal_loss_trains_the_values(mode):
+    grid = Grid(-1, 1, (12, 12))
+    values = (3 * (grid.points().norm(dim=-1) - 0.5)).requires_grad_()
+    optimizer, losses = torch.optim.Adam([values], lr=0.03), []
+    for _ in range(120):
+        points = (2 * torch.rand(500, 2) - 1).requires_grad_()
+        (slopes,) = torch.autograd.grad(
+            grid_sdf(points, values, grid, mode=mode).sum(), points, create_graph=True
+        )
+        optimizer.zero_grad()
+        losses.append((slopes.norm(dim=-1) - 1).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 30
+
+
+@MODES
+def test_many_points_on_threads_in_deterministic_mode(backend, mode, threads):
+    grid = Grid(-1, 1, (9, 8, 7))
+    functions = [lambda p, v, api=api: api.grid_sdf(p, v, grid, mode=mode) for api in (geomops, reference)]
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_matches_reference(
+            *functions,
+            [backend.tensor(x, torch.float64) for x in (torch.randn(3, 4000, 3), torch.randn(3, 9, 8, 7))],
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    ("mode", "shape", "batch"),
+    [("linear", (70, 61, 67), ()), ("linear", (35, 8000), (2,)), ("cubic", (530, 500), ())],
+)
+def test_scattered_points_in_a_volume_larger_than_the_cache(fast_backend, threads, mode, shape, batch):
+    grid, device = Grid(-1, 1, shape), fast_backend.device
+    points = 2.2 * torch.rand(*batch, 40_001, len(shape), dtype=torch.float64, device=device) - 1.1
+    inputs = [points, torch.randn(*batch, *shape, dtype=torch.float64, device=device)]
+    lookups = [lambda p, v, api=api: api.grid_sdf(p, v, grid, mode=mode) for api in (geomops, reference)]
+    assert_matches_reference(*lookups, inputs)
+    points[..., 5, 0], points[..., 6, 1] = math.nan, math.inf
+    by_points, by_values = with_gradients(lookups[0], inputs)[1]
+    assert by_values.isfinite().all() and by_points[..., 7:, :].isfinite().all()
+
+
+def test_a_box_thinner_than_the_rounding_of_its_bounds_reads_only_its_own_nodes(backend):
+    halfway = 1 + 2.0**-24  # The bounds round to neighbouring float32 numbers.
+    grid = Grid((halfway - 1e-15, 0), (halfway + 1e-15, 1), (3000, 2))
+    found = grid_sdf(backend.tensor([[1 + 2.0**-23, 0.5]]), backend.tensor(torch.zeros(grid.shape)), grid)
+    assert found.item() == 0
+
+
+POINTS, CUBE = torch.ones(5, 3), Grid(0, 1, (2, 3, 4))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: grid_sdf(POINTS, torch.ones(4, 3, 2), CUBE), r"\(\.\.\., 2, 3, 4\), got \(4, 3, 2\)"),
+        (lambda: grid_sdf(POINTS[:, :2], torch.ones(2, 3, 4), CUBE), "points must have shape"),
+        (lambda: grid_sdf(POINTS, torch.ones(2, 3, 4), CUBE, mode="nearest"), "mode"),
+        (lambda: grid_sdf(POINTS[:, :1], torch.ones(4), Grid(0, 1, 4)), "2 or 3 axes"),
+        (lambda: gaussian_field(POINTS, POINTS), "either covariances"),
+        (lambda: gaussian_field(POINTS, POINTS, covariances=torch.ones(5, 3, 3)), "positive definite"),
+        (
+            lambda: gaussian_field(POINTS, POINTS, covariances=-torch.eye(3).expand(5, 3, 3)),
+            "positive definite",
+        ),
+        (
+            lambda: gaussian_field(POINTS, POINTS, scales=POINTS * torch.arange(5.0).sub(2).view(5, 1)),
+            "Gaussian 2",
+        ),
+        (lambda: gaussian_field(POINTS, POINTS, scales=POINTS, rotations=POINTS), r"rotations.*5, 4"),
+        (lambda: gaussian_field(POINTS, POINTS, scales=POINTS, weights=torch.ones(4)), "weights"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
