@@ -3,7 +3,7 @@ import torch
 import geomops
 from geomops.ops.field.marching_cubes import place_vertices
 from geomops.reference.field.marching_cubes import formula
-from tests.case import Case, normal, uniform
+from tests.case import Case, uniform
 
 
 def crossed_edges(api, edges, values):
