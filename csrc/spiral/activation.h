@@ -7,10 +7,11 @@
 
 namespace geomops {
 
+// The order is that of ACTIVATIONS in geomops/common/spiral.py.
 enum class Activation { None, Relu, Elu, LeakyRelu };
 constexpr double kLeak = 0.01;
 
-// Moves finished rows from a padded tile to the output.
+// Adds the bias to the finished rows of a padded tile, activates them, and writes them to the output.
 template <class T>
 struct Output {
   using V = Vec<T>;
@@ -18,7 +19,7 @@ struct Output {
   int64_t channels;
   const T* bias = nullptr;
   Activation activation = Activation::None;
-  bool is_bfloat16 = false;  // Then `data` points to those.
+  bool is_bfloat16 = false;  // If set, `data` really points to BFloat16 values.
 
   void write(T* tile, int64_t pitch, int64_t begin, int64_t end) const {
     if (!is_bfloat16) return activate(tile, pitch, end - begin, data + begin * channels, channels);
@@ -46,7 +47,8 @@ struct Output {
   }
 };
 
-// The gradient before the activation, into `before` if there is one, and its sum over rows into `grad_bias`.
+// Writes the gradient before the activation to `before`, unless there is no activation, and its sum over the
+// rows to `grad_bias`, unless that is null.
 template <class T>
 void undo_activation(const T* upstream, const T* out, int64_t rows, int64_t channels, Activation activation,
                      T* before, T* grad_bias) {

@@ -22,7 +22,8 @@ void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& weight, c
   });
 }
 
-// Runs a bfloat16 convolution on pairs of channels, and returns true, where that is the fastest way.
+// Runs a bfloat16 convolution with the instruction that multiplies pairs of channels. Returns false, having
+// done nothing, where widening to float32 is faster or the pairs are not aligned.
 bool spiral_conv_of_pairs(const Tensor& x, const Tensor& spirals, const Tensor& weight, const Tensor& bias,
                           Activation activation, bool is_depthwise, const Tensor& out) {
   const int64_t in = x.size(-1), channels = out.size(-1);
@@ -69,7 +70,8 @@ void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& 
       multiply_and_gather(inverse, gradient, view.flipped(), by_x);
       by_x.data = nullptr;
     }
-    // The gathered gradient that gives grad_x gives the weight's gradient too, unless some inputs are unread.
+    // One gather of the upstream gradient can serve both grad_x and the weight's gradient. With fewer spirals
+    // than vertices, gathering x again is cheaper, since that product has fewer rows.
     const bool shares_gather =
         by_weight.data && lists.rows >= lists.sources && (by_x.data || is_narrow<T>(in, channels));
     if (by_x.data || shares_gather) {

@@ -38,7 +38,7 @@ struct WeightView {
   }
   std::vector<int64_t> other_offsets(bool with_slots) const { return flipped().gathered_offsets(with_slots); }
 
-  // From a (slots * gathered, other) matrix. One of the two channel strides is 1.
+  // Copies a (slots * gathered, other) matrix into the view, one of whose two channel strides must be 1.
   void assign(const T* matrix, int64_t pitch) const {
     using V = Vec<T>;
     const int64_t blocks = ceil_div(gathered, kLanes<V>);
@@ -60,7 +60,7 @@ struct WeightView {
   }
 };
 
-// Puts `width` channels of one slot into the tile, whose rows are zero already where lists have gaps.
+// Puts `width` channels of one slot into the tile. The caller zeroes the tile first if the lists have gaps.
 template <class Lists, class T>
 void gather_slot(const Lists& lists, int64_t slot, int64_t begin, int64_t end, const T* source,
                  int64_t channels, int width, T* tile) {
@@ -83,7 +83,7 @@ void gather_slot(const Lists& lists, int64_t slot, int64_t begin, int64_t end, c
   const auto move = [&](auto size) GEOMOPS_LAMBDA {
     lists.for_each(slot, begin, end, [=](int64_t row, int64_t from) GEOMOPS_LAMBDA {
       for_vectors<V>(size, [=](int64_t c, auto count) GEOMOPS_LAMBDA {
-        // Whole vectors: the lanes past `width` add zero, or are overwritten by the next slot.
+        // Storing whole vectors is safe: the lanes past `width` add zero, or the next slot overwrites them.
         T* target = tile + row * kTilePitch + c;
         const V value = load_first<V>(source + from * channels + c, count);
         store(target, Lists::kRepeatsRows ? load<V>(target) + value : value);
@@ -132,8 +132,9 @@ inline int tile_rows(int64_t weight_size, int64_t rows) {
   return std::max<int64_t>(round_up(ceil_div(rows, tiles), 12), 12);
 }
 
-// With G the gathered rows of `source`: out = G weight, if `out.data` is set, and the weight's gradient
-// G^T partner, if `gradient.data` is. One gather serves both. Pairs is as in `add_product`.
+// Gathers the rows G of `source` once, for two products: out = G weight if `out.data` is set, and the
+// weight's gradient G^T partner if `gradient.data` is set. With Pairs, each float holds two bfloat16
+// channels.
 template <class Lists, class T, bool Pairs = false>
 void gather_and_multiply(const Lists& lists, const T* source, WeightView<const T> weight, Output<T> out,
                          const T* partner, WeightView<T> gradient) {
@@ -160,8 +161,8 @@ void gather_and_multiply(const Lists& lists, const T* source, WeightView<const T
                               multiply_tile<kTilePitch, 1, Pairs>(gathered, end - begin, panels, first,
                                                                   columns, result.data(), first > 0);
                             if (!gradient.data) return;
-                            // The spare rows of this product are the next block's first, so they must add
-                            // zero.
+                            // This product rounds its rows up into those of the next block, so the columns
+                            // that give the extra rows must be zero.
                             for (int64_t row = 0; row < end - begin; ++row)
                               std::fill_n(gathered + row * kTilePitch + columns, kSpareRows, 0);
                             multiply_tile<1, kTilePitch>(gathered, columns, partners, 0, end - begin,

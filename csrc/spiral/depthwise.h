@@ -6,8 +6,8 @@
 
 namespace geomops {
 
-// out[r] = sum over slots of weight * source, if `out.data` is set, and the weight's gradient against the
-// rows of `partner`, if `gradient` is.
+// If `out.data` is set, writes each row's sum over its slots of weight * source. If `gradient` is set, writes
+// the weight's gradient: each slot's sum over the rows of source * partner.
 template <class Lists, class T>
 void depthwise(const Lists& lists, const T* source, const T* weight, Output<T> out, const T* partner,
                T* gradient) {

@@ -42,7 +42,9 @@ class Fans {
 
  private:
   struct Link {
-    int32_t from, to;  // Clockwise across one face. A vertex's links run from its highest face down.
+    // A link goes clockwise across one face. A vertex's links are stored from its highest face down, because
+    // SpiralNet++ starts there.
+    int32_t from, to;
   };
 
   int64_t offset(int32_t v) const { return int64_t{2} * starts_[v]; }
@@ -95,7 +97,8 @@ class Walker {
   Walker(const Fans& fans, const double* points, int64_t vertices)
       : fans_(fans), points_(points), marks_(vertices, Mark{-1, 0}) {}
 
-  // Counter-clockwise from the closest neighbour. Each vertex goes on from the one that found it.
+  // A breadth-first search that winds counter-clockwise from the closest neighbour. Each later vertex lists
+  // its own neighbours starting from its parent in the search.
   void nearest_order(int32_t v, size_t wanted) {
     start(v);
     const auto key = [&](int32_t other) {
@@ -110,7 +113,7 @@ class Walker {
              ring,
          -1, wanted);
     for (size_t i = 1; i < spiral.size() && spiral.size() < wanted; ++i)
-      take(spiral[i], fans_.place(spiral[i], finders_[i]), -1, wanted);
+      take(spiral[i], fans_.place(spiral[i], parents_[i]), -1, wanted);
   }
 
   // Returns false where SpiralNet++ turns to the nearest vertices in space.
@@ -134,7 +137,7 @@ class Walker {
 
   void start(int32_t v) {
     spiral.assign(1, v);
-    finders_.assign(1, v);
+    parents_.assign(1, v);
     marks_[v] = {v, 0};
   }
 
@@ -147,11 +150,12 @@ class Walker {
       if (marks_[other].owner == spiral[0]) continue;
       marks_[other] = {spiral[0], int32_t(spiral.size())};
       spiral.push_back(other);
-      finders_.push_back(v);
+      parents_.push_back(v);
     }
   }
 
-  // The place of v's first neighbour in spiral[begin : end]. It searches the shorter list, for hubs' sake.
+  // The place, among v's neighbours, of the first that lies in spiral[begin : end]. It scans the shorter of
+  // the two lists, so that a vertex of huge degree does not make the whole search quadratic.
   int first_in_ring(int32_t v, size_t begin, size_t end) const {
     int first = fans_.degree(v);
     if (size_t(first) > 8 * (end - begin)) {
@@ -171,7 +175,7 @@ class Walker {
   const Fans& fans_;
   const double* points_;
   Buffer<Mark> marks_;
-  std::vector<int32_t> finders_;
+  std::vector<int32_t> parents_;
 };
 
 void spiral_indices(const Tensor& vertices, const Tensor& faces, int64_t dilation, bool like_spiralnet,

@@ -6,13 +6,14 @@
 
 namespace geomops {
 
-// Rows count through the whole batch: `rows` and `sources` are per item.
+// `rows` and `sources` are counts per batch item, while row indices run on through the whole batch.
 struct ListShape {
   int64_t items, rows, sources, slots;
 
   int64_t total_rows() const { return items * rows; }
 
-  // Calls body(first source row of the item, begin and end within the item, shift from there to the tile).
+  // For each item that rows begin .. end touch, calls body(base, from, to, shift): the item's first source
+  // row, the range of its own rows, and what to add to one of those to get its row in the tile.
   template <class Body>
   GEOMOPS_INLINE void for_items(int64_t begin, int64_t end, Body body) const {
     for (int64_t item = begin / rows, start = item * rows; start < end; ++item, start += rows) {
@@ -22,7 +23,8 @@ struct ListShape {
   }
 };
 
-// Each has for_each(slot, begin, end, body), which calls body(row - begin, source row) in order of rows.
+// Every kind of list has for_each(slot, begin, end, body), which calls body(row - begin, source row) in order
+// of rows.
 struct SpiralLists : ListShape {
   static constexpr bool kRepeatsRows = false;
   const int32_t* indices;

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from geomops._runtime.checks import check_option
 from geomops._runtime.indices import as_count
+from geomops.common.spiral import ACTIVATIONS
 from geomops.ops.spiral.spiral_conv import spiral_conv, spiral_depthwise_conv
 from geomops.prepared.spirals import Spirals
-from geomops.reference.spiral.spiral_conv import ACTIVATIONS
 
 from .base import PreparedModule
 
@@ -47,7 +47,16 @@ class _SpiralLayer(PreparedModule):
 class SpiralConv(_SpiralLayer):
     """`geomops.spiral_conv` with SpiralNet++'s parameters (`layer.weight`, `layer.bias`) and initialisation.
 
-    `spirals` is a Spirals or a (V, S) index tensor. A call may give other Spirals, for another mesh.
+    Args:
+        in_channels: C, for inputs of shape (..., V, C).
+        out_channels: C_out, for outputs of shape (..., V_out, C_out).
+        spirals: a Spirals, or (V_out, S) indices.
+        activation: "relu", "elu", "leaky_relu" (slope 0.01) or None.
+        bias: whether the layer learns one.
+
+    >>> spirals = geomops.spiral_indices(*geomops.icosphere(1), 9, order="nearest")
+    >>> geomops.nn.SpiralConv(3, 16, spirals, activation="elu")(torch.randn(8, 42, 3)).shape
+    torch.Size([8, 42, 16])
     """
 
     def __init__(
@@ -64,17 +73,34 @@ class SpiralConv(_SpiralLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws Xavier-uniform weights, and zeroes the bias."""
         reset_linear(self.layer)
 
     def forward(self, x: Tensor, spirals: Spirals | None = None) -> Tensor:
+        """(..., V, C) to (..., V_out, C_out). Other `spirals` of the same length serve another mesh."""
         spirals = self.spirals if spirals is None else spirals
-        if type(self.layer) is torch.nn.Linear:  # From a pickle of version 0.1, or put there by the user.
+        # A pickle of version 0.1 holds a plain Linear, and a user may put one there.
+        if type(self.layer) is torch.nn.Linear:
             self.layer.__class__ = SpiralLinear
         return self.layer(x, spirals, self.activation)
 
 
 class SeparableSpiralConv(_SpiralLayer):
-    """A depthwise spiral convolution (`depthwise`, of shape (C, S)), then a Linear layer (`pointwise`)."""
+    """A depthwise spiral convolution (`depthwise`, of shape (C, S)), then a Linear layer (`pointwise`).
+
+    y = activation(pointwise(spiral_depthwise_conv(x, spirals, depthwise))), with C·(S + C_out) weights.
+
+    Args:
+        in_channels: C, for inputs of shape (..., V, C).
+        out_channels: C_out, for outputs of shape (..., V_out, C_out).
+        spirals: a Spirals, or (V_out, S) indices.
+        activation: "relu", "elu", "leaky_relu" (slope 0.01) or None.
+        bias: whether `pointwise` learns one.
+
+    >>> spirals = geomops.spiral_indices(*geomops.icosphere(1), 9, order="nearest")
+    >>> geomops.nn.SeparableSpiralConv(32, 16, spirals)(torch.randn(8, 42, 32)).shape
+    torch.Size([8, 42, 16])
+    """
 
     def __init__(
         self,
@@ -91,12 +117,13 @@ class SeparableSpiralConv(_SpiralLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = (3 / self.spirals.length) ** 0.5  # Keeps the variance of the input.
+        """Draws depthwise weights that keep the input's variance, and Xavier-uniform pointwise ones."""
+        bound = (3 / self.spirals.length) ** 0.5
         torch.nn.init.uniform_(self.depthwise, -bound, bound)
         reset_linear(self.pointwise)
 
     def forward(self, x: Tensor, spirals: Spirals | None = None) -> Tensor:
-        y = self.pointwise(
-            spiral_depthwise_conv(x, self.spirals if spirals is None else spirals, self.depthwise)
-        )
+        """(..., V, C) to (..., V_out, C_out). Other `spirals` of the same length serve another mesh."""
+        spirals = self.spirals if spirals is None else spirals
+        y = self.pointwise(spiral_depthwise_conv(x, spirals, self.depthwise))
         return y if self.activation is None else getattr(torch.nn.functional, self.activation)(y)

@@ -29,9 +29,16 @@ def spiral_indices(vertices: Any, faces: Any, length: int, *, order: str, dilati
     """Each vertex and the rings around it, as (V, length) int64 indices on the device of `vertices`.
 
     Args:
+        vertices: (V, 3) positions, which decide which neighbour is the closest.
+        faces: (F, 3) vertex indices, or a Topology.
+        length: how many entries each spiral has, the vertex itself included.
         order: "nearest" winds counter-clockwise from the closest neighbour, and pads with -1.
             "spiralnet++" gives that project's indices, which its checkpoints need.
         dilation: take every dilation-th entry of a spiral that many times as long.
+
+    >>> vertices = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 2, 0], [-3, 0, 0]])
+    >>> geomops.spiral_indices(vertices, [[0, 1, 2], [0, 2, 3]], 5, order="nearest")[0]
+    tensor([ 0,  1,  2,  3, -1])
     """
     vertices = as_tensor(vertices).detach()
     check_floating("vertices", vertices)
@@ -50,7 +57,7 @@ def spiral_indices(vertices: Any, faces: Any, length: int, *, order: str, dilati
 
 
 def _fill_from_space(indices: Tensor, points: Tensor, dilation: int) -> None:
-    """Where the rings ran out, the row is empty. It gets its own vertex, and then the nearest in space."""
+    """Fills each row whose rings ran out, which the kernel left empty, with the nearest vertices in space."""
     rows = (indices[:, 0] < 0).nonzero()[:, 0]
     if len(rows) == 0:
         return
@@ -58,7 +65,7 @@ def _fill_from_space(indices: Tensor, points: Tensor, dilation: int) -> None:
     for some in rows.split(_NEIGHBORS_AT_ONCE // k):
         nearest = torch.empty((len(some), k), dtype=torch.int64)
         find_nearest(points[some], points, None, tree.tree, points.new_empty(nearest.shape), nearest)
-        # Equal vertices of lower index come before the row's own, which may then be missing.
+        # A spiral starts with its own vertex, but the search puts coincident vertices of lower index first.
         past_own = (nearest == some[:, None]).cumsum(1)[:, :-1] > 0
         others = torch.where(past_own, nearest[:, 1:], nearest[:, :-1])
         spirals = torch.cat([some[:, None], others], 1)[:, ::dilation]
@@ -66,18 +73,24 @@ def _fill_from_space(indices: Tensor, points: Tensor, dilation: int) -> None:
 
 
 class Spirals(Prepared):
-    """(V_out, S) vertex indices with their inverse, built once. An index of -1 reads zeros.
+    """The vertices that each output of a spiral convolution reads, prepared once for both passes.
 
-    `num_vertices` is the input's vertex count. It defaults to V_out, or to the largest index plus one if
-    that is more.
+    Args:
+        indices: (V_out, S) integers, as from `spiral_indices`. An index of -1 reads zeros.
+        num_vertices: the input's vertex count. It defaults to V_out, or to the largest index plus one if
+            that is more.
+
+    >>> geomops.Spirals([[0, 1, 2], [4, 3, -1]])
+    Spirals(2 rows of length 3 over 5 vertices)
     """
 
     indices: Tensor  # (V_out, S) int32
     num_vertices: int
-    # The rows that hold vertex u in slot s are readers[starts[k]:starts[k + 1]], for k = s * V + u.
+    # The transpose, in compressed rows, lets the backward gather instead of scatter. The spirals that hold
+    # vertex u in slot s are readers[starts[k]:starts[k + 1]], for k = s * V + u.
     starts: Tensor
     readers: Tensor
-    owners: Tensor  # The u of each reader.
+    owners: Tensor  # The u of each entry of readers, so that the CPU kernel needs no loop per vertex.
 
     def __init__(self, indices: Any, num_vertices: int | None = None) -> None:
         self._rebuild(indices=indices, num_vertices=num_vertices)
@@ -108,6 +121,7 @@ class Spirals(Prepared):
 
     @property
     def length(self) -> int:
+        """S, the number of entries in each spiral."""
         return self.indices.shape[1]
 
     def __repr__(self) -> str:

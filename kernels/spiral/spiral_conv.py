@@ -12,11 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from geomops._runtime.dtypes import accumulation_dtype
+from geomops.common.spiral import ACTIVATIONS
 from geomops.kernels.launch import block_range, ceil_div, launch, one_minus_exp
 
 from .tiles import Pass, Tiles, choose_tiles
 
-RELU, ELU, LEAKY_RELU = map(tl.constexpr, (1, 2, 3))
+RELU, ELU, LEAKY_RELU = (tl.constexpr(ACTIVATIONS.index(name)) for name in ("relu", "elu", "leaky_relu"))
 LEAK = tl.constexpr(0.01)
 _SUMMED_COLUMNS, _SUMMED_SPLITS = 32, 64
 
@@ -46,7 +47,7 @@ def _depth_of_step(
 
 @triton.jit
 def _per_slot(rows: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    """A lone slot gets no axis, since Triton overlaps only the loads of plain matrices with products."""
+    """Adds an axis for the slots, unless there is one slot: Triton pipelines only the loads of 2D blocks."""
     if GROUP == 1:
         shaped = rows
     else:
@@ -174,6 +175,7 @@ def _convolve(
     elif ACTIVATION == LEAKY_RELU:
         total = tl.where(total < 0, total * tl.full((), LEAK, REAL), total)
     if starts is None:
+        # A GPU cannot raise without a wait, so a spiral with an index out of range gives NaN.
         broken = tl.zeros((ROWS,), tl.int32)
         for first_slot in range(0, SLOTS, 4):
             spiral = _spiral_entries(lists, vertex, live, first_slot, SLOTS, 4)
@@ -232,9 +234,10 @@ def _parameter_gradients(
     PRECISION: tl.constexpr,
     DEPTHWISE: tl.constexpr,
 ) -> None:
-    """One split of the rows' share of one block of the weight's gradient, into that split's row of `parts`.
+    """A split-K product: each program sums one block of the weight's gradient over one split of the rows.
 
-    One more step sums the bias's gradient behind it, and stores the gradient before the activation.
+    The partial sum goes to that split's row of `parts`. The programs of one extra step append the bias's
+    partial gradient to that row, and store the gradient before the activation in `unactivated`.
     """
     COLUMN_BLOCKS: tl.constexpr = (RESULT + WIDTH - 1) // WIDTH
     FAN_IN: tl.constexpr = SLOTS if DEPTHWISE else SLOTS * GATHERED

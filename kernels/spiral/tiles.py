@@ -10,7 +10,7 @@ from torch import Tensor
 
 from geomops.kernels.launch import ceil_div, power_of_two, real_type
 
-_LEAST_BATCH = 8  # From here on, the input gradient's tiles hold several items.
+_LEAST_BATCH = 8  # From this batch size on, a tile of the input's gradient spans several items.
 
 
 class Pass(enum.IntEnum):
@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
     warps: int = 4
     stages: int = 1
     items: int = 1
-    programs: int = 1024  # How many the weight's gradient is spread over.
+    programs: int = 1024  # The weight's gradient is split over about this many programs.
 
 
 class Tiles(NamedTuple):
@@ -41,7 +41,7 @@ class Tiles(NamedTuple):
         return ceil_div(items, self.items) * ceil_div(vertices, self.vertices)
 
     def splits(self, items: int, vertices: int) -> int:
-        """Into how many shares the weight's gradient divides the rows."""
+        """The number of groups of rows that sum the weight's gradient separately."""
         return min(ceil_div(self.row_blocks(items, vertices), 4), self.most_splits)
 
 
@@ -85,7 +85,7 @@ def _tiles(
     generation = 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
     tensor_cores = generation >= 8 and dtype != torch.float64 and not depthwise
     sizes = _sizes(which, dtype.itemsize, channels, tensor_cores)
-    if generation >= 12:  # Deeper pipelines and wider tiles spill there.
+    if generation >= 12:  # On these cards, deeper pipelines and wider tiles spill registers.
         sizes = sizes._replace(stages=1, width=min(sizes.width, 64))
     items, width = sizes.items if batched else 1, power_of_two(result, 16, sizes.width)
     depth = (

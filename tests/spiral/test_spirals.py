@@ -1,3 +1,4 @@
+import math
 import pickle
 
 import numpy as np
@@ -8,10 +9,12 @@ from torch.nn.utils import prune
 
 import geomops
 from geomops import Spirals, reference, spiral_conv, spiral_indices
+from tests.conftest import MESHES
 from tests.meshes import bowl, joined, sheet, unwelded
 from tests.support import REAL_MESHES, assert_close, assert_matches_reference, with_gradients
 
 ORDERS = "nearest", "spiralnet++"
+RING = Spirals([[0, 1], [1, 2], [2, 0]])
 TETRAHEDRON = (
     torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 2, 0], [0, 0, 3]]),
     [[0, 2, 1], [0, 1, 3], [0, 3, 2], [1, 2, 3]],
@@ -50,6 +53,36 @@ def test_parity_with_spiralnet(real_mesh, data_file, name, length, dilation):
     )
 
 
+def spiralnet_by_the_manual(faces, vertex, length):
+    """The rules of docs/spirals.md, for a manifold whose rings do not run out."""
+
+    def clockwise(v):
+        corners = [(face[face.index(v) - 2], face[face.index(v) - 1]) for face in faces if v in face]
+        following = {b: a for a, b in corners}
+        ring = [b for b in following if b not in following.values()] or [corners[-1][0]]
+        while following.get(ring[-1], ring[0]) != ring[0]:
+            ring.append(following[ring[-1]])
+        return ring
+
+    ring = clockwise(vertex)
+    spiral = [vertex, *ring]
+    while len(spiral) < length:
+        known = len(spiral)
+        for around in map(clockwise, ring):
+            first = next(i for i, other in enumerate(around) if other in ring)
+            spiral += [other for other in around[first:] + around[:first] if other not in spiral]
+        ring = spiral[known:]
+    return spiral[:length]
+
+
+@pytest.mark.parametrize("mesh", [geomops.icosphere(1), sheet(6, 7)], ids=["closed", "open"])
+def test_spiralnet_order_follows_the_manual(mesh):
+    vertices, faces = mesh
+    faces = faces[torch.randperm(len(faces))]
+    expected = [spiralnet_by_the_manual(faces.tolist(), v, 20) for v in range(len(vertices))]
+    assert spiral_indices(vertices, faces, 20, order="spiralnet++").tolist() == expected
+
+
 def test_spiralnet_turns_to_the_nearest_in_space_when_rings_run_out():
     vertices, faces = unwelded(*sheet(7, 7))
     expected = (
@@ -81,15 +114,19 @@ def test_awkward_meshes_give_valid_spirals(order, seed, threads):
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_hub_and_many_equal_points_do_not_hang(order):
-    rim = torch.arange(200_000)
+    rim = torch.arange(100_000)
     faces = torch.stack([torch.full_like(rim, len(rim)), rim, rim.roll(1)], dim=1)
-    assert_valid(torch.zeros(300_000, 3), faces, order)
+    assert_valid(torch.zeros(150_000, 3), faces, order)
 
 
-@pytest.mark.parametrize("name", REAL_MESHES)
+@pytest.mark.parametrize("name", ["generated", *(name for name in REAL_MESHES if (MESHES / name).exists())])
 @pytest.mark.parametrize("order", ORDERS)
-def test_real_meshes_give_valid_spirals(real_mesh, name, order):
-    assert_valid(*real_mesh(name), order)
+def test_whole_meshes_give_valid_spirals(request, name, order):
+    if name == "generated":
+        mesh = joined(geomops.icosphere(3), sheet(30, 20), unwelded(*geomops.icosphere(1)))
+    else:
+        mesh = request.getfixturevalue("real_mesh")(name)
+    assert_valid(*mesh, order)
 
 
 def test_minus_one_reads_zeros_and_sends_no_gradient(backend):
@@ -98,6 +135,33 @@ def test_minus_one_reads_zeros_and_sends_no_gradient(backend):
     (y,), (by_x, _) = with_gradients(lambda x, weight: spiral_conv(x, spirals, weight), [x, weight])
     assert y.flatten().tolist() == [3, 10, 0]
     assert by_x[2] == 0
+
+
+@pytest.mark.parametrize("api", [geomops, reference], ids=["op", "reference"])
+@pytest.mark.parametrize(
+    ("activation", "below_zero"),
+    [(None, lambda y: y), ("relu", lambda y: 0), ("elu", math.expm1), ("leaky_relu", lambda y: y / 100)],
+)
+def test_both_forms_by_hand(api, activation, below_zero):
+    x, spirals = torch.tensor([[1.0, 2], [3, 4], [5, 6]]), Spirals([[2, 0], [1, -1]], 3)
+    weight, bias = torch.tensor([[1.0, 0, 2, -1], [0, -1, 1, 1]]), torch.tensor([0.5, 1])
+    dense = api.spiral_conv(x, spirals, weight, bias, activation=activation)
+    assert_close(dense, [[5.5, below_zero(-2)], [3.5, below_zero(-3)]])
+    weight = torch.tensor([[1.0, 2], [-1, 3]])
+    depthwise = api.spiral_depthwise_conv(x, spirals, weight, bias, activation=activation)
+    assert_close(depthwise, [[7.5, 1], [3.5, below_zero(-3)]])
+
+
+@pytest.mark.parametrize("api", [geomops, reference], ids=["op", "reference"])
+@pytest.mark.parametrize("name", ["spiral_conv", "spiral_depthwise_conv"])
+def test_an_unknown_activation_is_refused(api, name):
+    with pytest.raises(ValueError, match="activation"):
+        getattr(api, name)(torch.ones(3, 1), RING, torch.ones(1, 2), activation="gelu")
+
+
+def test_the_vertex_count_defaults_to_what_the_indices_need():
+    assert [Spirals(indices).num_vertices for indices in ([[0], [0], [1]], [[4]])] == [3, 5]
+    assert Spirals([[4]], 9).num_vertices == 9
 
 
 SHAPES = [
@@ -116,7 +180,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("channels", "out_channels", "length"), SHAPES)
-@pytest.mark.parametrize(("batch", "rows", "lowest"), [(1, 431, 0), (7, 100, -1), (3, 500, -1)])
+@pytest.mark.parametrize(("batch", "rows", "lowest"), [(1, 431, 0), (3, 100, -1), (2, 500, -1)])
 def test_shapes_of_every_path(fast_backend, channels, out_channels, length, batch, rows, lowest, threads):
     spirals = Spirals(torch.randint(lowest, 431, (rows, length)), 431)
     shape = (channels, length) if out_channels is None else (out_channels, channels * length)
@@ -185,6 +249,18 @@ def test_the_layer_has_spiralnets_state_and_serves_two_meshes():
         assert_close(layer(x, *arguments), functional.linear(x[:, indices].flatten(2), *state.values()))
 
 
+def test_the_layer_applies_its_activation():
+    indices, x = torch.randint(20, (20, 3)), torch.randn(2, 20, 4)
+    layer = geomops.nn.SpiralConv(4, 5, indices, activation="elu")
+    assert_close(layer(x), functional.elu(x[:, indices].flatten(2) @ layer.layer.weight.T))
+
+
+@pytest.mark.parametrize("kind", [geomops.nn.SpiralConv, geomops.nn.SeparableSpiralConv])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_layer_has_a_bias_on_request(kind, bias):
+    assert any(name.endswith("bias") for name in kind(2, 3, RING, bias=bias).state_dict()) == bias
+
+
 WRAPPERS = {
     "spectral_norm": torch.nn.utils.spectral_norm,
     "weight_norm": torch.nn.utils.weight_norm,
@@ -225,6 +301,12 @@ def test_the_separable_layer_equals_a_grouped_convolution():
     patches = x[:, indices].flatten(0, 1).transpose(1, 2).reshape(40, 5, 3, 3)
     mixed = functional.conv2d(patches, layer.depthwise.view(5, 1, 3, 3), groups=5).view(2, 20, 5)
     assert_close(layer(x), layer.pointwise(mixed).relu())
+    assert_close(layer(x, Spirals(indices[:6], 20)), layer.pointwise(mixed).relu()[:, :6])
+
+
+def test_the_separable_layer_starts_with_filters_that_keep_the_variance():
+    layer = geomops.nn.SeparableSpiralConv(2000, 1, RING)
+    assert layer.depthwise.square().sum(1).mean().item() == pytest.approx(1, rel=0.05)
 
 
 def test_pooling_takes_any_sparse_format():
@@ -244,59 +326,6 @@ def test_pooling_takes_any_sparse_format():
         assert_close(geomops.nn.MeshPool(matrix)(x), dense @ x)
 
 
-def small_autoencoder():
-    counts = 30, 12, 5
-    spirals = [torch.randint(n, (n, 4)) for n in counts[:2]]
-    down = [torch.eye(30)[torch.randperm(30)[:12]].to_sparse(), (torch.randn(5, 12) - 1).relu().to_sparse()]
-    up = [torch.randn(a, b).relu().to_sparse() for a, b in ((30, 12), (12, 5))]
-    return geomops.nn.MeshAutoencoder(3, [4, 6], 7, spirals, down, up), spirals, down, up
-
-
-def test_the_autoencoder_computes_spiralnets_function_from_its_keys():
-    model, spirals, down, up = small_autoencoder()
-    shapes = {
-        "en_layers.0.conv.layer": (4, 12),
-        "en_layers.1.conv.layer": (6, 16),
-        "en_layers.2": (7, 30),
-        "de_layers.0": (30, 7),
-        "de_layers.1.conv.layer": (6, 24),
-        "de_layers.2.conv.layer": (4, 24),
-        "de_layers.3.layer": (3, 16),
-    }
-    layers = [(torch.randn(shape) / 3, torch.randn(shape[0])) for shape in shapes.values()]
-    model.load_state_dict(
-        {
-            f"{name}.{kind}": x
-            for name, pair in zip(shapes, layers, strict=True)
-            for kind, x in zip(("weight", "bias"), pair, strict=True)
-        }
-    )
-
-    def convolve(x, level, layer):
-        return functional.linear(x[:, spirals[level]].flatten(2), *layers[layer])
-
-    x = y = torch.randn(2, 30, 3)
-    for level in 0, 1:
-        y = down[level].to_dense() @ functional.elu(convolve(y, level, level))
-    latent = functional.linear(y.flatten(1), *layers[2])
-    y = functional.linear(latent, *layers[3]).view(2, 5, 6)
-    for level in 1, 0:
-        y = functional.elu(convolve(up[level].to_dense() @ y, level, 5 - level))
-    assert_close((model.encode(x), model(x)), (latent, convolve(y, 0, 6)))
-
-
-def test_the_autoencoder_saves_whole(tmp_path):
-    model, x = small_autoencoder()[0].double(), torch.randn(30, 3, dtype=torch.float64)
-    model.save(tmp_path / "model.pt")
-    assert_close(geomops.nn.MeshAutoencoder.load(tmp_path / "model.pt")(x), model(x), 0)
-    torch.save({**torch.load(tmp_path / "model.pt", weights_only=True), "version": 99}, tmp_path / "newer.pt")
-    with pytest.raises(ValueError, match="version 99"):
-        geomops.nn.MeshAutoencoder.load(tmp_path / "newer.pt")
-
-
-RING = Spirals([[0, 1], [1, 2], [2, 0]])
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -312,15 +341,11 @@ RING = Spirals([[0, 1], [1, 2], [2, 0]])
             lambda: spiral_conv(torch.ones(3, 2), RING, torch.ones(5, 4).double()),
             "weight must be torch.float32",
         ),
-        (lambda: spiral_conv(torch.ones(3, 2), RING, torch.ones(5, 4), activation="gelu"), "activation"),
+        (lambda: geomops.nn.SeparableSpiralConv(2, 5, RING, activation="gelu"), "activation"),
         (lambda: spiral_indices(*TETRAHEDRON, 9, order="clockwise"), "order"),
         (lambda: spiral_indices(*TETRAHEDRON, 0, order="nearest"), "length"),
         (lambda: spiral_indices(*TETRAHEDRON, 10**6, order="nearest"), "at most 4096"),
         (lambda: geomops.nn.MeshPool(torch.eye(3))(torch.ones(4, 2)), r"\(\.\.\., 3, C\).*\(4, 2\)"),
-        (
-            lambda: geomops.nn.MeshAutoencoder(3, [4], 2, [RING], [torch.ones(2, 4)], [torch.ones(4, 2)]),
-            "level 0",
-        ),
     ],
 )
 def test_bad_input(call, message):

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from geomops._runtime import native
-from geomops._runtime.checks import check_exact, check_floating, check_option, check_shape, check_type
+from geomops._runtime.checks import check_exact, check_floating, check_option, check_shape
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Op, Spec, Tensors
+from geomops.common.spiral import ACTIVATIONS, check_convolution
 from geomops.prepared.spirals import Spirals
-from geomops.reference.spiral.spiral_conv import ACTIVATIONS, formula
+from geomops.reference.spiral.spiral_conv import formula
 
 
 class _Arguments(NamedTuple):
@@ -19,7 +20,7 @@ class _Arguments(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     spirals: Tensor
-    starts: Tensor
+    starts: Tensor  # This and the next two are the transpose of the spirals, as `Spirals` describes it.
     readers: Tensor
     owners: Tensor
     activation: int  # An index into ACTIVATIONS.
@@ -57,15 +58,16 @@ class _SpiralConv(Op[_Arguments]):
         return *contiguous(a.x, a.spirals, a.weight, a.bias), a.activation, a.depthwise
 
     def backward_reads_outputs(self, a: _Arguments) -> bool:
-        return a.activation != 0
+        return ACTIVATIONS[a.activation] is not None
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        (output,), (upstream,) = results, gradients
         found = self.new_gradients(a, needs)
         inputs = (
             *contiguous(a.x, a.spirals, a.starts, a.readers, a.owners, a.weight),
             a.activation,
             a.depthwise,
-            *contiguous(*results, *gradients),
+            *contiguous(output, upstream),
         )
         self.backward_kernel(inputs, found)
         return found
@@ -80,22 +82,23 @@ _spiral_conv = _SpiralConv()
 def _convolve(
     x: Tensor, spirals: Spirals, weight: Tensor, bias: Tensor | None, activation: str | None, depthwise: bool
 ) -> Tensor:
-    check_type("spirals", spirals, Spirals)
-    check_option("activation", activation, ACTIVATIONS)
-    check_floating("x", x)
-    check_floating("weight", weight)
-    if bias is not None:
-        check_floating("bias", bias)
-    if x.dim() < 2 or x.shape[-2] != spirals.num_vertices:
-        raise ValueError(
-            f"x must have shape (..., {spirals.num_vertices}, C) for these spirals, got {tuple(x.shape)}"
-        )
+    check_convolution(x, spirals, weight, bias, activation)
     device = "cpu" if x.is_cpu else x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
         x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    lists = spirals.indices, spirals.starts, spirals.readers, spirals.owners
-    return _spiral_conv(x, weight, bias, *lists, ACTIVATIONS.index(activation), depthwise)[0]
+    (output,) = _spiral_conv(
+        x,
+        weight,
+        bias,
+        spirals.indices,
+        spirals.starts,
+        spirals.readers,
+        spirals.owners,
+        ACTIVATIONS.index(activation),
+        depthwise,
+    )
+    return output
 
 
 def spiral_conv(
@@ -104,12 +107,18 @@ def spiral_conv(
     """y[v, o] = activation(bias[o] + Σₛ Σ_c weight[o, s·C + c] · x[spirals[v, s], c]).
 
     Args:
-        x: (..., V, C).
+        x: (..., V, C) features of the vertices.
+        spirals: V_out rows of S vertex indices. An index of -1 reads zeros.
         weight: (C_out, S·C), as in a Linear layer over the concatenated spiral.
+        bias: (C_out,) or None.
         activation: "relu", "elu", "leaky_relu" (slope 0.01) or None.
 
     Returns:
         (..., V_out, C_out). Under autocast it has the autocast dtype, as a Linear layer's output does.
+
+    >>> spirals = geomops.Spirals([[0, 1], [1, 2], [2, -1]])
+    >>> geomops.spiral_conv(torch.tensor([[1.0], [2.0], [3.0]]), spirals, torch.tensor([[10.0, 1.0]]))
+    tensor([[12.], [23.], [30.]])
     """
     return _convolve(x, spirals, weight, bias, activation, depthwise=False)
 
@@ -117,5 +126,20 @@ def spiral_conv(
 def spiral_depthwise_conv(
     x: Tensor, spirals: Spirals, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> Tensor:
-    """z[v, c] = activation(bias[c] + Σₛ weight[c, s] · x[spirals[v, s], c]), for a weight of shape (C, S)."""
+    """z[v, c] = activation(bias[c] + Σₛ weight[c, s] · x[spirals[v, s], c]).
+
+    Args:
+        x: (..., V, C) features of the vertices.
+        spirals: V_out rows of S vertex indices. An index of -1 reads zeros.
+        weight: (C, S), one filter per channel.
+        bias: (C,) or None.
+        activation: "relu", "elu", "leaky_relu" (slope 0.01) or None.
+
+    Returns:
+        (..., V_out, C). Under autocast it has the autocast dtype.
+
+    >>> x, weight = torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    >>> geomops.spiral_depthwise_conv(x, geomops.Spirals([[0, 1]]), weight)
+    tensor([[ 4., -2.]])
+    """
     return _convolve(x, spirals, weight, bias, activation, depthwise=True)

@@ -5,9 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from geomops._runtime.dtypes import accumulation_dtype
+from geomops.common.spiral import check_convolution
 from geomops.prepared.spirals import Spirals
-
-ACTIVATIONS = (None, "relu", "elu", "leaky_relu")
 
 
 def formula(
@@ -28,6 +27,7 @@ def spiral_conv(
     x: Tensor, spirals: Spirals, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> Tensor:
     """`geomops.spiral_conv` in plain PyTorch."""
+    check_convolution(x, spirals, weight, bias, activation)
     return formula(x, spirals.indices, weight, bias, activation, depthwise=False)
 
 
@@ -35,4 +35,5 @@ def spiral_depthwise_conv(
     x: Tensor, spirals: Spirals, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> Tensor:
     """`geomops.spiral_depthwise_conv` in plain PyTorch."""
+    check_convolution(x, spirals, weight, bias, activation)
     return formula(x, spirals.indices, weight, bias, activation, depthwise=True)
