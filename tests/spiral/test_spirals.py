@@ -69,7 +69,7 @@ def spiralnet_by_the_manual(faces, vertex, length):
     while len(spiral) < length:
         known = len(spiral)
         for around in map(clockwise, ring):
-            first = next(i for i, other in enumerate(around) if other in ring)
+            first = next((i for i, other in enumerate(around) if other in ring), 0)
             spiral += [other for other in around[first:] + around[:first] if other not in spiral]
         ring = spiral[known:]
     return spiral[:length]
