@@ -2,7 +2,7 @@ import torch
 
 import geomops
 from benchmarks.work import BOTH, FORWARD, OURS, Problem, Work, compiled, nbytes
-from geomops.reference.field.gaussian_field import factors_of
+from geomops.common.gaussians import factors_of
 
 
 def plain_gaussians(points, means, scales, rotations, weights):

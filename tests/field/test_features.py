@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from scipy.ndimage import map_coordinates
 from torch.nn.functional import grid_sample
 
 from geomops import Grid, reference, sample_features, soft_argmax
@@ -136,6 +137,26 @@ def test_deterministic_mode_gives_the_same_gradients(device_backend, mode, dtype
     assert ("sum_sorted_terms" in device_backend.ran) == (device_backend.is_gpu and count > 0)
 
 
+@PADDINGS
+@pytest.mark.parametrize(
+    ("coords", "to_point"),
+    [
+        ("pixel", lambda d, h, w: (w, h, d)),
+        ("unit", lambda d, h, w: (w / 6, h / 4, d / 3)),
+        (Grid((0, 5, -2), (1, 11, 3), (3, 4, 6)), lambda d, h, w: (d / 2, 5 + 2 * h, w - 2)),
+    ],
+    ids=["pixel", "unit", "grid"],
+)
+def test_the_conventions_that_grid_sample_lacks_match_scipy(coords, to_point, outside):
+    volume, indices = torch.randn(3, 4, 6).double(), 2 + 2 * torch.randn(3, 200).double()
+    expected = map_coordinates(
+        volume, indices, order=1, mode="nearest" if outside == "border" else "grid-constant"
+    )
+    points = torch.stack(to_point(*indices), dim=-1)
+    for lookup in sample_features, reference.sample_features:
+        assert_close(lookup(volume[None], points, coords=coords, outside=outside)[:, 0], expected, 1e-13)
+
+
 @pytest.mark.parametrize(
     "coords", ["pixel", "corners", "centers", "unit", Grid((0, 5, -2), (1, 9, 3), (3, 4, 6))]
 )
@@ -227,3 +248,11 @@ MAPS, POINTS = torch.ones(2, 3, 4, 5), torch.ones(2, 7, 2)
 def test_bad_input(features, points, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sample_features(features, points, **{"coords": "pixel"} | options)
+
+
+@pytest.mark.parametrize(
+    "options", [{"mode": "bilinear"}, {"outside": "reflection"}, {"coords": "ndc"}], ids=str
+)
+def test_the_reference_refuses_the_same_options(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        reference.sample_features(MAPS, POINTS, **{"coords": "pixel"} | options)

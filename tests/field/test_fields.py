@@ -1,11 +1,13 @@
 import math
 
+import numpy as np
 import pytest
 import torch
+from scipy.interpolate import CubicHermiteSpline, make_interp_spline
 
 import geomops
-from geomops import Grid, gaussian_field, grid_sdf, reference
-from tests.support import assert_close, assert_matches_reference, with_gradients
+from geomops import Grid, grid_sdf, reference
+from tests.support import assert_close, assert_matches_reference, deterministic_algorithms, with_gradients
 
 MODES = pytest.mark.parametrize("mode", ["linear", "cubic"])
 
@@ -37,6 +39,28 @@ def test_linear_mode_is_grid_sample_inside_the_box():
         values[None, None], points.flip(-1).view(1, 1, 1, -1, 3), align_corners=True
     )
     assert_close(grid_sdf(points, values, Grid(-1, 1, values.shape)), expected.flatten())
+
+
+def by_scipy(point, values, lower, upper, mode):
+    """Catmull-Rom is the Hermite spline whose slopes are central differences, and one-sided at the ends."""
+    nearest = np.clip(point, lower, upper)
+    for coordinate, low, high in zip(nearest, lower, upper, strict=True):
+        axis = np.linspace(low, high, len(values))
+        if mode == "cubic":
+            values = CubicHermiteSpline(axis, values, np.gradient(values, axis, axis=0))(coordinate)
+        else:
+            values = make_interp_spline(axis, values, k=1)(coordinate)
+    return values + np.linalg.norm(point - nearest)
+
+
+@MODES
+@pytest.mark.parametrize("shape", [(5, 3, 6), (2, 7)], ids=str)
+def test_a_batch_of_grids_matches_scipy_inside_the_box_and_outside(mode, shape):
+    lower, upper = (-1, -0.5, -2)[: len(shape)], (1, 2, 0.7)[: len(shape)]
+    points, values = torch.randn(25, len(shape)).double(), torch.randn(2, *shape).double()
+    expected = [[by_scipy(p, item, lower, upper, mode) for p in points.numpy()] for item in values.numpy()]
+    for api in geomops, reference:
+        assert_close(api.grid_sdf(points, values, Grid(lower, upper, shape), mode=mode), expected, 1e-13)
 
 
 def test_the_cubic_gradient_is_continuous_across_cells():
@@ -77,14 +101,11 @@ def test_an_eikonal_loss_trains_the_values(mode):
 def test_many_points_on_threads_in_deterministic_mode(backend, mode, threads):
     grid = Grid(-1, 1, (9, 8, 7))
     functions = [lambda p, v, api=api: api.grid_sdf(p, v, grid, mode=mode) for api in (geomops, reference)]
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_algorithms():
         assert_matches_reference(
             *functions,
             [backend.tensor(x, torch.float64) for x in (torch.randn(3, 4000, 3), torch.randn(3, 9, 8, 7))],
         )
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize(
@@ -118,19 +139,8 @@ POINTS, CUBE = torch.ones(5, 3), Grid(0, 1, (2, 3, 4))
         (lambda: grid_sdf(POINTS, torch.ones(4, 3, 2), CUBE), r"\(\.\.\., 2, 3, 4\), got \(4, 3, 2\)"),
         (lambda: grid_sdf(POINTS[:, :2], torch.ones(2, 3, 4), CUBE), "points must have shape"),
         (lambda: grid_sdf(POINTS, torch.ones(2, 3, 4), CUBE, mode="nearest"), "mode"),
+        (lambda: reference.grid_sdf(POINTS, torch.ones(2, 3, 4), CUBE, mode="nearest"), "mode"),
         (lambda: grid_sdf(POINTS[:, :1], torch.ones(4), Grid(0, 1, 4)), "2 or 3 axes"),
-        (lambda: gaussian_field(POINTS, POINTS), "either covariances"),
-        (lambda: gaussian_field(POINTS, POINTS, covariances=torch.ones(5, 3, 3)), "positive definite"),
-        (
-            lambda: gaussian_field(POINTS, POINTS, covariances=-torch.eye(3).expand(5, 3, 3)),
-            "positive definite",
-        ),
-        (
-            lambda: gaussian_field(POINTS, POINTS, scales=POINTS * torch.arange(5.0).sub(2).view(5, 1)),
-            "Gaussian 2",
-        ),
-        (lambda: gaussian_field(POINTS, POINTS, scales=POINTS, rotations=POINTS), r"rotations.*5, 4"),
-        (lambda: gaussian_field(POINTS, POINTS, scales=POINTS, weights=torch.ones(4)), "weights"),
     ],
 )
 def test_bad_input(call, message):

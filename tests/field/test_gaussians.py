@@ -1,7 +1,9 @@
 import math
 
+import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 
 import geomops
 from geomops import gaussian_field, reference
@@ -28,15 +30,33 @@ def test_rotations_turn_the_long_axis_counter_clockwise():
         assert value.item() == pytest.approx(math.exp(-0.5))
 
 
-def test_covariances_follow_the_textbook_formula():
-    points, means, roots = (
-        torch.randn(9, 3).double(),
-        torch.randn(4, 3).double(),
-        torch.randn(4, 3, 3).double(),
-    )
-    covariances, offsets = roots @ roots.mT + 0.1 * torch.eye(3), points[:, None] - means
-    expected = torch.exp(-torch.einsum("pgi,gij,pgj->pg", offsets, covariances.inverse(), offsets) / 2).sum(1)
-    assert_close(gaussian_field(points, means, covariances=covariances), expected, 1e-12)
+def by_numpy(points, means, covariances, weights):
+    offsets = points.numpy()[:, None] - means.numpy()
+    squares = np.einsum("pgi,gij,pgj->pg", offsets, np.linalg.inv(covariances), offsets)
+    return np.exp(-squares / 2) @ weights.numpy()
+
+
+@pytest.mark.parametrize("ndim", [2, 3])
+@pytest.mark.parametrize("cull", [False, True])
+def test_each_way_to_give_the_shape_matches_scipys_rotations(device_backend, ndim, cull):
+    points, means, weights = (torch.randn(shape).double() for shape in ((30, ndim), (7, ndim), (7,)))
+    scales, rotations = 0.3 + 2 * torch.rand(7, ndim).double(), torch.randn(7, *[4] * (ndim == 3)).double()
+    if ndim == 3:
+        matrices = Rotation.from_quat(rotations[:, [1, 2, 3, 0]]).as_matrix()  # SciPy's order is xyzw.
+    else:
+        matrices = Rotation.from_rotvec(np.outer(rotations.numpy(), [0, 0, 1])).as_matrix()[:, :2, :2]
+    aligned = torch.diag_embed(scales**2).numpy()
+    rotated = matrices @ aligned @ matrices.transpose(0, 2, 1)
+    for options, covariances in (
+        ({"scales": scales, "rotations": rotations, "weights": weights}, rotated),
+        ({"covariances": torch.from_numpy(rotated), "weights": weights}, rotated),
+        ({"scales": scales}, aligned),
+    ):
+        expected = by_numpy(points, means, covariances, options.get("weights", torch.ones(7)))
+        given = {name: x.to(device_backend.device) for name, x in options.items()}
+        found = gaussian_field(*(x.to(device_backend.device) for x in (points, means)), **given, cull=cull)
+        assert_close(found, expected, 1e-12)
+        assert_close(reference.gaussian_field(points, means, **options, cull=cull), expected, 1e-12)
 
 
 def test_no_gaussians_give_zero(device_backend):
@@ -168,15 +188,18 @@ def test_a_degenerate_gaussian_raises_on_cpu_and_gives_nan_on_a_gpu(device_backe
             gaussian_field(points, points[:2], scales=scales)
 
 
-def test_corrupt_notes_are_never_followed_out_of_bounds(device_backend):
+def test_corrupt_intermediates_are_never_followed_out_of_bounds(device_backend):
     inputs = [x.to(device_backend.device) for x in scene(3, *SORTED, dtype=torch.float32)]
     values, *intermediates = torch.ops.geomops.gaussian_field(*inputs, True)
+    clean = torch.ops.geomops.gaussian_field_backward(*inputs, True, None, *intermediates, values, [True] * 5)
     for extreme in -(2**31), 2**31 - 1:
         spoiled = [
             x.masked_fill(torch.rand_like(x, dtype=torch.float32) < 0.01, extreme) for x in intermediates
         ]
         found = torch.ops.geomops.gaussian_field_backward(*inputs, True, None, *spoiled, values, [True] * 5)
-        assert [x.cpu().shape for x in found] == [x.shape for x in inputs]
+        # A corrupt order leaves some gradients unwritten, but those of the other points are still right.
+        errors = (found[0] - clean[0]).norm(dim=-1)
+        assert (errors <= 1e-3 * clean[0].norm(dim=-1)).float().mean() > 0.5
 
 
 @pytest.mark.parametrize("name", ["scales", "rotations", "weights"])
@@ -187,6 +210,34 @@ def test_a_parameter_on_another_device_is_named(name):
         gaussian_field(points, means, **options | {name: options[name].to("meta")})
 
 
-def test_the_reference_takes_every_option():
-    inputs = scene(3, 80, 10)
-    assert_close(field_of(reference, cull=False)(*inputs), field_of(geomops, cull=False)(*inputs), 1e-11)
+POINTS = torch.ones(5, 3)
+IDENTITIES, QUATERNIONS = torch.eye(3).expand(5, 3, 3), torch.ones(5, 4)
+
+
+@pytest.mark.parametrize("api", [geomops, reference])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"covariances": IDENTITIES, "scales": POINTS},
+        {"covariances": IDENTITIES, "rotations": QUATERNIONS},
+    ],
+)
+def test_the_shape_is_given_in_exactly_one_way(api, options):
+    with pytest.raises(TypeError, match="either covariances, or scales"):
+        api.gaussian_field(POINTS, POINTS, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"covariances": torch.ones(5, 3, 3)}, "positive definite"),
+        ({"covariances": -IDENTITIES}, "positive definite"),
+        ({"scales": POINTS * torch.arange(5.0).sub(2).view(5, 1)}, "Gaussian 2"),
+        ({"scales": POINTS, "rotations": POINTS}, r"rotations.*5, 4"),
+        ({"scales": POINTS, "weights": torch.ones(4)}, "weights"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(ValueError, match=message):
+        gaussian_field(POINTS, POINTS, **options)

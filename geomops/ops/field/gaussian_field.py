@@ -13,10 +13,11 @@ from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
 from geomops._runtime.indices import INDEX_LIMIT
 from geomops._runtime.layout import as_contiguous, contiguous
 from geomops._runtime.op import Op, Spec, Tensors
+from geomops.common.gaussians import check_shape_options
 from geomops.common.point_queries import as_points, same_precision
 from geomops.reference.field.gaussian_field import gaussian_field as reference
 
-_KERNELS = ("gaussian_field", "gaussian_field_backward", "gaussian_field_backward_backward")
+_KERNELS_BY_DERIVATIVE = ("gaussian_field", "gaussian_field_backward", "gaussian_field_backward_backward")
 
 
 class _Arguments(NamedTuple):
@@ -32,21 +33,23 @@ def _are_scales(a: _Arguments) -> bool:
     return a.shapes.dim() == a.means.dim()
 
 
-def _run_pass(derivative: int, a: _Arguments, intermediates: Tensors, *rest: Tensor | None) -> None:
-    """The forward pass writes the intermediates, and the others read them."""
-    cutoffs, order = intermediates
-    inputs = *contiguous(a.points, a.means, a.shapes, a.rotations, a.weights), cutoffs, order
+def _run_pass(derivative: int, a: _Arguments, cutoffs: Tensor, order: Tensor, *arrays: Tensor | None) -> None:
+    """The forward pass writes `cutoffs` and `order`, and the others read them. `arrays` end the kernel's call."""
+    kernel = _KERNELS_BY_DERIVATIVE[derivative]
+    inputs = contiguous(a.points, a.means, a.shapes, a.rotations, a.weights, cutoffs, order)
+    scratch = None
     if a.points.is_cuda:
-        size = native.run_cuda("gaussian_field_scratch_bytes", a.points, a.means.shape[-2], order, derivative)
-        native.run_cuda(_KERNELS[derivative], *inputs, a.points.new_empty(size, dtype=torch.uint8), *rest)
-    else:
-        native.run_cpu(_KERNELS[derivative], *inputs, None, *rest)
+        size = native.run_cuda(
+            "gaussian_field_scratch_bytes", a.points, a.means.shape[-2], order.contiguous(), derivative
+        )
+        scratch = a.points.new_empty(size, dtype=torch.uint8)
+    native.run_native(kernel, *inputs, scratch, *arrays)
 
 
 class _GaussianField(Op[_Arguments]):
     name = "gaussian_field"
     Arguments = _Arguments
-    # For culling: how far each point looks, and how a GPU sorted the points and then the Gaussians.
+    # Culling saves each point's cutoff, and the order in which a GPU sorted the points and the Gaussians.
     intermediates = ("cutoffs", "order")
     differentiable = batched = ("points", "means", "shapes", "rotations", "weights")
 
@@ -65,23 +68,30 @@ class _GaussianField(Op[_Arguments]):
         check_exact("weights", a.weights, dtype, *batch, count)
         if a.rotations is not None and not _are_scales(a):
             raise ValueError("rotations go with shapes that are scales, not covariances")
-        note_sizes = (point_count, point_count + count) if a.cull else (0, 0)
-        return ((a.points.shape[:-1], dtype), *[((*batch, size), torch.int32) for size in note_sizes])
+        cutoff_count, order_count = (point_count, point_count + count) if a.cull else (0, 0)
+        return (
+            (a.points.shape[:-1], dtype),
+            ((*batch, cutoff_count), torch.int32),
+            ((*batch, order_count), torch.int32),
+        )
 
     def forward(self, a: _Arguments, results: Tensors) -> None:
-        _run_pass(0, a, results[1:], results[0])
+        values, cutoffs, order = results
+        _run_pass(0, a, cutoffs, order, values)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        (_, cutoffs, order), (upstream,) = results, gradients
         found = self.new_gradients(a, needs)
-        _run_pass(1, a, contiguous(*results[1:]), as_contiguous(gradients[0]), *found)
+        _run_pass(1, a, cutoffs, order, as_contiguous(upstream), *found)
         return found
 
     def second_backward(
         self, a: _Arguments, results: Tensors, gradients: Tensors, directions: Tensors, needs: Sequence[bool]
     ) -> Tensors:
-        by_upstream = self.new_gradient("upstream", gradients[0]) if needs[-1] else None
-        found = *self.new_gradients(a, needs[:-1]), by_upstream
-        _run_pass(2, a, contiguous(*results[1:]), *contiguous(gradients[0], *directions), *found)
+        (_, cutoffs, order), (upstream,), (*needs_inputs, needs_upstream) = results, gradients, needs
+        by_upstream = self.new_gradient("upstream", upstream) if needs_upstream else None
+        found = *self.new_gradients(a, needs_inputs), by_upstream
+        _run_pass(2, a, cutoffs, order, *contiguous(upstream, *directions), *found)
         return found
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
@@ -105,19 +115,27 @@ def gaussian_field(
 ) -> Tensor:
     """Σ weight · exp(-½ (x - mean)ᵀ Σ⁻¹ (x - mean)) at each point, where Σ = R diag(scales²) Rᵀ or is given.
 
+    The Gaussians are not normalised: each has its weight as its peak. First and second derivatives reach every
+    input, and make no points × Gaussians tensor.
+
     Args:
         points: (..., P, D), for D of 2 or 3. All batch shapes broadcast.
-        means, scales: (..., G, D).
-        covariances: (..., G, D, D), in place of scales and rotations.
-        rotations: wxyz quaternions (..., G, 4) of any length, or counter-clockwise angles (..., G) in 2D.
+        means: (..., G, D).
+        covariances: (..., G, D, D), positive definite, in place of scales and rotations.
+        scales: (..., G, D), the standard deviations along each Gaussian's own axes.
+        rotations: R as wxyz quaternions (..., G, 4) of any length, or counter-clockwise angles (..., G) in 2D.
         weights: (..., G); ones by default.
         cull: at each point, leave out Gaussians whose whole sum is lost in the rounding of its value.
 
     Returns:
         (..., P), in at least float32.
+
+    Example:
+        >>> points, means = torch.tensor([[0.0, 0.0], [2.0, 0.0]]), torch.zeros(1, 2)
+        >>> geomops.gaussian_field(points, means, scales=torch.tensor([[2.0, 0.5]]))
+        tensor([1.0000, 0.6065])
     """
-    if (covariances is None) == (scales is None) or (scales is None and rotations is not None):
-        raise TypeError("gaussian_field takes either covariances, or scales with optional rotations")
+    check_shape_options(covariances, scales, rotations)
     check_floating("means", means)
     if means.dim() < 2 or means.size(-1) not in (2, 3):
         raise ValueError(f"means must have shape (..., G, 2) or (..., G, 3), got {tuple(means.shape)}")
@@ -144,7 +162,7 @@ def gaussian_field(
     weights = None if weights is None else checked("weights", weights)
     if not batches:
         flat = points if points.dim() == 2 else points.reshape(-1, ndim)
-        values = _gaussian_field(flat, means, shapes, rotations, weights, bool(cull))[0]
+        values, _, _ = _gaussian_field(flat, means, shapes, rotations, weights, bool(cull))
         return values if points.dim() == 2 else values.view(points.shape[:-1])
     batch = broadcast_batches(points=points.shape[:-2], gaussians=broadcast_batches(**batches))
     gaussians = (
@@ -153,4 +171,5 @@ def gaussian_field(
         None if rotations is None else rotations.expand(*batch, count, *rotation_sizes),
         None if weights is None else weights.expand(*batch, count),
     )
-    return _gaussian_field(points.expand(*batch, -1, -1), *gaussians, bool(cull))[0]
+    values, _, _ = _gaussian_field(points.expand(*batch, -1, -1), *gaussians, bool(cull))
+    return values

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from geomops._runtime import native
-from geomops._runtime.checks import check_exact, check_floating, check_option, check_shape, check_type
+from geomops._runtime.checks import check_exact, check_floating, check_shape, check_type
 from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
 from geomops._runtime.layout import contiguous, new_tensor
 from geomops._runtime.op import Spec, Tensors
+from geomops.common.interpolation import is_cubic
 from geomops.common.point_queries import as_points, pair_with_items
 from geomops.prepared.grid import Grid
 from geomops.reference.field.grid_sdf import formula
@@ -21,7 +22,7 @@ from .interpolation import MOST_NODES_PER_AXIS, InterpolationOp, Pass
 
 class _Arguments(NamedTuple):
     points: Tensor
-    index: Tensor | None  # type: ignore[assignment]
+    index: Tensor | None  # type: ignore[assignment]  # The item of each set of points, if there are several.
     values: Tensor  # (items, *shape), or one item without that axis.
     lower: list[float]
     upper: list[float]
@@ -56,12 +57,11 @@ class _GridSDF(InterpolationOp[_Arguments]):
     def kernel_inputs(self, a: _Arguments) -> Tensors:
         return *contiguous(a.points, a.index, a.values), a.lower, a.upper, a.cubic
 
-    def pull_back(
-        self, a: _Arguments, arrays: Pass, by_nodes: bool, *, only_nodes: bool = False
-    ) -> Tensor | None:
-        sums = new_tensor(a.values, a.values.shape, a.values.dtype) if by_nodes else None
-        self.run_backward_kernel(a, (*self.kernel_inputs(a), not only_nodes), arrays, sums)
-        return sums
+    def pull_back(self, a: _Arguments, arrays: Pass, *, by_nodes: bool, linear_part: bool) -> Tensor | None:
+        grad_values = new_tensor(a.values, a.values.shape, a.values.dtype) if by_nodes else None
+        adds_distance = not linear_part
+        self.run_backward_kernel(a, (*self.kernel_inputs(a), adds_distance), arrays, grad_values)
+        return grad_values
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         index = torch.zeros((), dtype=torch.int64, device=a.points.device) if a.index is None else a.index
@@ -72,22 +72,33 @@ _grid_sdf = _GridSDF()
 
 
 def grid_sdf(points: Tensor, values: Tensor, grid: Grid, *, mode: str = "linear") -> Tensor:
-    """The values interpolated at the nearest point of the grid's box, plus the distance to that point.
+    """f(x) = interpolate(values, c) + |x − c|, where c is the point of the grid's box that is nearest to x.
+
+    So a signed distance that is stored on a grid keeps growing outside it. First and second derivatives by the
+    points and the values are fused.
 
     Args:
         points: (..., P, 2 or 3).
         values: (..., *grid.shape). The two batch shapes broadcast.
-        mode: "linear", or "cubic" (Catmull-Rom), whose gradient is continuous inside the box.
+        grid: a 2D or 3D Grid, which places the values.
+        mode: "linear", or "cubic": Catmull-Rom with linearly extrapolated borders, whose gradient is
+            continuous inside the box.
 
     Returns:
         (..., P), in at least float32.
+
+    Example:
+        >>> grid = geomops.Grid(-1, 1, (9, 9, 9))
+        >>> ball = grid.points().norm(dim=-1) - 0.5
+        >>> geomops.grid_sdf(torch.tensor([[0.125, 0, 0], [3, 0, 0]]), ball, grid)
+        tensor([-0.3750,  2.5000])
     """
     check_type("grid", grid, Grid)
-    check_option("mode", mode, ("linear", "cubic"))
     check_floating("values", values)
     points, values, index = as_points(points, grid.ndim, "values", values), at_least_float32(values), None
     if values.shape != grid.shape:
         check_shape("values", values, ..., *grid.shape)
         points, index = pair_with_items(points, "values", values.shape[: -grid.ndim])
         values = values.reshape(-1, *grid.shape)
-    return _grid_sdf(points, index, values, grid.lower, grid.upper, mode == "cubic")[0]
+    (distances,) = _grid_sdf(points, index, values, grid.lower, grid.upper, is_cubic(mode))
+    return distances

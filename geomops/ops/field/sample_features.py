@@ -12,6 +12,7 @@ from geomops._runtime.checks import check_exact, check_floating, check_option, c
 from geomops._runtime.dtypes import accumulation_dtype
 from geomops._runtime.layout import as_contiguous, contiguous, new_tensor
 from geomops._runtime.op import Spec, Tensors
+from geomops.common.interpolation import is_cubic, pads_with_zeros
 from geomops.common.point_queries import as_points, pair_with_items
 from geomops.prepared.coordinates import CONVENTIONS, axis_affine, flatten_coords
 from geomops.prepared.grid import Grid
@@ -19,7 +20,7 @@ from geomops.reference.field.sample_features import formula
 
 from .interpolation import MOST_NODES_PER_AXIS, InterpolationOp, Pass
 
-# Maps whose channels are apart are transposed when the points read each node this often on average.
+# Maps whose channels are not adjacent are transposed when the points read each node this often on average.
 _READS_WORTH_TRANSPOSING = 0.5
 
 
@@ -87,32 +88,30 @@ class _SampleFeatures(InterpolationOp[_Arguments]):
         """The gradient of channels-last maps is channels-last."""
         return torch.empty_like(tensor) if name == "features" else super().new_gradient(name, tensor)
 
-    def pull_back(
-        self, a: _Arguments, arrays: Pass, by_nodes: bool, *, only_nodes: bool = False
-    ) -> Tensor | None:
+    def pull_back(self, a: _Arguments, arrays: Pass, *, by_nodes: bool, linear_part: bool) -> Tensor | None:
         axis, transposes, dtype = _channel_axis(a), _should_transpose(a), a.points.dtype
-        features = sums = None
+        features = grad_maps = None
         if arrays.out is not None or arrays.grad_points is not None:
             features = _channels_last(a) if transposes else a.features
         if by_nodes and transposes:
-            sums = new_tensor(a.points, a.features.movedim(axis, -1).shape, dtype).movedim(-1, axis)
+            grad_maps = new_tensor(a.points, a.features.movedim(axis, -1).shape, dtype).movedim(-1, axis)
         elif by_nodes:
-            sums = torch.empty_like(a.features, dtype=dtype)
+            grad_maps = torch.empty_like(a.features, dtype=dtype)
             # The kernel takes one set of strides, and those of a slice have gaps.
-            if features is not None and features.stride() != sums.stride():
+            if features is not None and features.stride() != grad_maps.stride():
                 features = torch.empty_like(a.features).copy_(features)
-        if features is None and sums is None:
+        if features is None and grad_maps is None:
             return None
         self.run_backward_kernel(
-            a, _inputs(a, features), arrays, sums, 0 if sums is None else sums.stride(axis)
+            a, _inputs(a, features), arrays, grad_maps, 0 if grad_maps is None else grad_maps.stride(axis)
         )
-        if sums is None or not (transposes or a.features.dtype != dtype):
-            return sums
+        if grad_maps is None or not (transposes or a.features.dtype != dtype):
+            return grad_maps
         gradient = self.new_gradient("features", a.features)
         if gradient.is_cpu and gradient.is_contiguous() and gradient.dtype == dtype:
-            native.run_cpu("transpose", sums, gradient)  # torch transposes one element at a time.
+            native.run_cpu("transpose", grad_maps, gradient)  # torch transposes one element at a time.
             return gradient
-        return gradient.copy_(sums)
+        return gradient.copy_(grad_maps)
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         items = a.features.shape[: _channel_axis(a)]
@@ -149,11 +148,13 @@ def sample_features(
         (..., P, C), in the dtype of the features.
 
     Example:
-        >>> sample_features(torch.randn(4, 32, 64, 48), torch.rand(4, 100, 2), coords="unit").shape
+        >>> image = torch.tensor([[[0.0, 1.0], [10.0, 11.0]]])
+        >>> geomops.sample_features(image, torch.tensor([[0.5, 0.25]]), coords="pixel")
+        tensor([[3.]])
+        >>> geomops.sample_features(torch.randn(4, 32, 64, 48), torch.rand(4, 100, 2), coords="unit").shape
         torch.Size([4, 100, 32])
     """
-    check_option("mode", mode, ("linear", "cubic"))
-    check_option("outside", outside, ("border", "zeros"))
+    cubic, zeros = is_cubic(mode), pads_with_zeros(outside)
     check_floating("features", features)
     check_tensor("points", points)
     ndim, index = _point_size(points), None
@@ -164,4 +165,5 @@ def sample_features(
     if len(batch) > 0 and batch != points.shape[-3:-2]:
         points, index = pair_with_items(points, "features", batch)
         features = features.flatten(0, len(batch) - 1)
-    return _sample_features(points, index, features, name, grid, mode == "cubic", outside == "zeros")[0]
+    (sampled,) = _sample_features(points, index, features, name, grid, cubic, zeros)
+    return sampled

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from geomops._runtime.dtypes import accumulation_dtype
+from geomops.common.interpolation import cubic_weights, is_cubic, pads_with_zeros
 from geomops.prepared.coordinates import axis_affine, flatten_coords
 from geomops.prepared.grid import Grid
-
-from .grid_sdf import cubic_weights
 
 
 def _taps(position: Tensor, count: int, cubic: bool, zeros: bool) -> tuple[Tensor, Tensor]:
     """The nodes along one axis, some of which may be padding, and their weights."""
-    # Linear border padding clamps the point. Any other pads the taps, and is constant three nodes out.
+    # As in grid_sample, linear lookup with border padding clamps the point, and the other modes pad the nodes.
+    # Their result is constant from three nodes out, so clamping there only keeps the indices small.
     margin = 3 if cubic or zeros else 0
     low, high = -margin, count - 1 + margin
     position = torch.where((position > low) & (position < high), position, position.detach().clamp(low, high))
@@ -35,7 +35,7 @@ def formula(
     cubic: bool,
     zeros: bool,
 ) -> Tensor:
-    """`features` is (items, C, *sizes), and `index` says which item each set of points meets."""
+    """`features` is (items, C, *sizes), and `index` says in which item each set of points is looked up."""
     ndim = points.shape[-1]
     sizes = features.shape[-ndim:]
     affine = axis_affine(coords, grid, sizes)
@@ -45,10 +45,10 @@ def formula(
     for coordinate, count, scale, offset in zip(
         coordinates, sizes, affine[-2::-2], affine[::-2], strict=True
     ):
-        taps, shares = _taps((coordinate - offset) * (1 / scale if scale else 0), count, cubic, zeros)
+        taps, axis_weights = _taps((coordinate - offset) * (1 / scale if scale else 0), count, cubic, zeros)
         inside = taps.clamp(0, count - 1)
         nodes = (nodes.unsqueeze(-1) * count + inside.unsqueeze(-2)).flatten(-2)
-        weights = (weights.unsqueeze(-1) * shares.unsqueeze(-2)).flatten(-2)
+        weights = (weights.unsqueeze(-1) * axis_weights.unsqueeze(-2)).flatten(-2)
         present = (present.unsqueeze(-1) & (taps == inside).unsqueeze(-2)).flatten(-2)
     values = features.movedim(-ndim - 1, -1).flatten(0, -2).to(points.dtype)[nodes]
     if zeros:
@@ -68,6 +68,6 @@ def sample_features(
         index,
         features,
         *flatten_coords(coords, features.shape[-ndim:]),
-        cubic=mode == "cubic",
-        zeros=outside == "zeros",
+        cubic=is_cubic(mode),
+        zeros=pads_with_zeros(outside),
     )
