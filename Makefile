@@ -8,7 +8,7 @@ NATIVE = $(shell find csrc tests/rehearsal -name "*.h" -o -name "*.cpp" -o -name
 CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -x '[0-9]*')
 GEOMOPS_CUDA_ARCHS ?= $(or $(sort $(CARDS)),90)
 
-.PHONY: demo test build all-cards lint format bench sweep gpu-check test-oldest test-wheel cross-compile sanitize clean
+.PHONY: demo test build all-cards lint format bench gpu-check test-oldest test-wheel cross-compile sanitize clean
 
 demo: build
 	$(PY) -m geomops demo $(if $(MESH),"$(MESH)")
@@ -34,11 +34,7 @@ format: $(VENV)/test.installed
 	@$(VENV)/bin/clang-format -i $(NATIVE)
 
 bench: $(VENV)/bench.installed build
-	$(PY) -m pytest -q benchmarks $(if $(MESHES),--meshes "$(MESHES)") $(if $(OP),-k "$(OP)")
-	$(PY) -m benchmarks.report
-
-sweep: $(VENV)/bench.installed build
-	$(PY) -m benchmarks.sweep $(if $(MESHES),--meshes "$(MESHES)") $(if $(OP),--rows "$(OP)")
+	$(PY) -m benchmarks $(if $(MESHES),--meshes "$(MESHES)") $(if $(OP),-k "$(OP)") $(if $(CPU),--cpu $(CPU)) $(if $(ALL),--all)
 	$(PY) -m benchmarks.report
 
 gpu-check:

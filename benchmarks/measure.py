@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import itertools
-import math
 import re
 import sys
 import time
@@ -13,28 +12,9 @@ from pathlib import Path
 import threadpoolctl
 import torch
 
-from .work import BOTH, nbytes
+from .case import nbytes
 
-SECONDS_PER_ROUND = 0.005
-
-
-def step_of(function, inputs, passes, parameters=()):
-    """inputs -> the output, then any gradients."""
-    if passes != BOTH:
-        return lambda values: [function(*values)]
-    output = function(*inputs)
-    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
-
-    def step(values):
-        output = function(*values)
-        return [output, *torch.autograd.grad(output, [*values, *parameters], upstream)]
-
-    return step
-
-
-def relative_error(theirs, ours):
-    ours = ours.detach().double()
-    return float((torch.as_tensor(theirs).detach().to(ours).reshape(ours.shape) - ours).norm() / ours.norm())
+MOST_ROUNDS = 15
 
 
 def seconds(function, device, calls=1):
@@ -54,24 +34,31 @@ def seconds(function, device, calls=1):
     return start.elapsed_time(end) / 1e3 / calls
 
 
-def rounds(function, device, budget):
-    """The seconds per call in each of as many rounds as fit the budget, after a warm-up."""
-    once = seconds(function, device)
-    if not budget:
-        return [once]
-    for _ in range(int(budget / 16 / once)):
-        once = min(once, seconds(function, device))
-    calls, least = (
-        math.ceil(SECONDS_PER_ROUND / once),
-        5 if once < 0.6 * budget else 3 if once < 4 * budget else 1,
-    )
-    return [seconds(function, device, calls) for _ in range(max(round(budget / (once * calls)), least))]
+def take_turns(functions, device, budget):
+    """A name -> the seconds per call in each round, for functions that have been called before.
+
+    Each gets about `budget` seconds, and at least three rounds unless one call takes longer than that.
+    They take turns, so that a slow spell of the machine hits all of them.
+    """
+    times, plans = {}, {}
+    for name, function in functions.items():
+        once = seconds(function, device)
+        times[name] = [once] if once > budget else []
+        for _ in range(min(int(budget / 16 / once), 50)):
+            once = min(once, seconds(function, device))
+        rounds = 0 if once > budget else min(max(int(budget / once), 3), MOST_ROUNDS)
+        plans[name] = rounds, max(int(budget / MOST_ROUNDS / once), 1)
+    for turn in range(MOST_ROUNDS):
+        for name, (rounds, calls) in plans.items():
+            if turn < rounds:
+                times[name].append(seconds(functions[name], device, calls))
+    return times
 
 
 @contextlib.contextmanager
 def on_threads(count):
     before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    torch.set_num_threads(count or before)
     try:
         yield
     finally:
@@ -124,18 +111,18 @@ def peak_extra_bytes(function, device):
 
 
 @functools.cache
-def copy_bandwidth(device, tiny, threads):
+def copy_bandwidth(device, threads):
     """Bytes read plus bytes written per second, between buffers that are in use and larger than any cache."""
-    source = torch.ones(2**16 if tiny else 2**27, device=device)
+    source = torch.ones(2**27, device=device)
     target = source.clone()
     calls = 8 if device == "cuda" else 1  # One launch would count its own delay.
     return 2 * nbytes(source) / min(seconds(lambda: target.copy_(source), device, calls) for _ in range(7))
 
 
 @functools.cache
-def matmul_rate(device, dtype, tiny, threads):
+def matmul_rate(device, dtype, threads):
     """FLOP/s of a large product, by torch or, if it is faster, by NumPy's BLAS."""
-    size = 64 if tiny else 8192 if device == "cuda" else 2048
+    size = 8192 if device == "cuda" else 2048
     matrices = [torch.randn(size, size, device=device).to(dtype)]
     if device == "cpu" and dtype == torch.float32:
         matrices.append(matrices[0].numpy())

@@ -1,8 +1,10 @@
-"""The device, sizes and meshes of a run."""
+"""The device, dtype and meshes that a case is built with."""
 
 import functools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -10,49 +12,98 @@ import geomops
 from geomops.shapes import blob
 
 
-@dataclass(frozen=True)
-class Mesh:
-    name: str
+class Mesh(NamedTuple):
     vertices: torch.Tensor
     faces: torch.Tensor
 
 
-@dataclass(frozen=True)
+# The meshes of the published results: the file, its number of vertices, and whether it is closed.
+PUBLISHED = {
+    "face": ("canonical_face_model.obj", 468, False),
+    "spot": ("spot.obj", 2930, True),
+    "body": ("makehuman_body.obj", 13_380, True),
+    "bunny": ("stanford-bunny.obj", 35_947, False),
+    "koala": ("koala.obj", 49_999, True),
+    "cycloidal": ("cycloidal.ply", 21_000, True),
+    "clothed body": ("makehuman_with_helpers.obj", 19_158, False),
+    "chair": ("chair_model.obj", 2000, False),
+}
+GENERATED = {
+    "icosahedron": functools.partial(geomops.icosphere, 0),
+    **{f"blob {level}": functools.partial(blob, level) for level in range(1, 8)},
+}
+# The meshes that serve where only the number of vertices is asked for.
+TEMPLATES = {"icosahedron": 12, "blob 2": 162} | {
+    name: PUBLISHED[name][1] for name in ("face", "spot", "body", "bunny", "koala")
+}
+
+
+def distance_in_size(count, wanted):
+    return abs(math.log(count / wanted))
+
+
+@functools.cache
+def load(path):
+    return Mesh(*geomops.load_mesh(path, weld=False))
+
+
+@functools.cache
+def candidates(folder):
+    """(name, mesh, whether it is closed) for what can stand in for a published mesh."""
+    if folder is None:
+        meshes = {f"blob {level}": Mesh(*blob(level)) for level in (3, 4, 5, 6)}
+        for name, (vertices, faces) in list(meshes.items()):
+            used, faces = faces[vertices[faces[:, 0], 2] > -0.5].unique(return_inverse=True)
+            meshes[f"open {name}"] = Mesh(vertices[used], faces)
+    else:
+        suffixes = ".obj", ".ply", ".stl", ".off", ".glb"
+        meshes = {
+            path.name: load(path) for path in sorted(folder.iterdir()) if path.suffix.lower() in suffixes
+        }
+        if not meshes:
+            raise ValueError(f"{folder} holds no mesh files")
+    return [(name, mesh, geomops.MeshSDF(*mesh).is_closed) for name, mesh in meshes.items()]
+
+
+@dataclass
 class Setting:
-    device: str
-    folder: Path | None
-    tiny: bool  # Rehearses every step in seconds. Its timings mean nothing.
+    """Meshes come in host memory and in float32. `used` collects their names for the results."""
 
-    def size(self, full, tiny):
-        return tiny if self.tiny else full
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float32
+    folder: Path | None = None
+    used: set = field(default_factory=set)
 
-    def normal(self, *shape, dtype=torch.float32):
-        return torch.randn(shape, device=self.device).to(dtype)
+    @property
+    def wide(self):
+        """The dtype for what has no 16-bit form."""
+        return torch.promote_types(self.dtype, torch.float32)
 
-    @functools.cached_property
-    def meshes(self):
-        if self.folder is None:
-            shapes = [blob(n) for n in self.size((4, 5, 6), (2,))]
-            vertices, faces = shapes[-1]
-            shapes.append((vertices, faces[vertices[faces[:, 0], 2] > -0.5]))
-            return [Mesh(f"blob of {len(faces):,} faces", vertices, faces) for vertices, faces in shapes]
-        paths = sorted(
-            path
-            for path in self.folder.iterdir()
-            if path.suffix.lower() in (".obj", ".ply", ".stl", ".off", ".glb")
-        )
-        if not paths:
-            raise ValueError(f"{self.folder} holds no mesh files")
-        return [Mesh(path.name, *geomops.load_mesh(path, weld=False)) for path in paths]
+    def put(self, tensor):
+        """For a tensor that is no input: on the device, and if floating, in the dtype."""
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+
+    def mesh(self, name):
+        """A name of PUBLISHED or GENERATED, or any file name. If the folder lacks it, a like mesh stands in."""
+        file, count, closed = PUBLISHED.get(name, (name, 10_000, True))
+        if name in GENERATED:
+            return Mesh(*GENERATED[name]())
+        if self.folder and (self.folder / file).exists():
+            mesh = load(self.folder / file)
+        else:
+            file, mesh, _ = min(
+                candidates(self.folder),
+                key=lambda each: (each[2] != closed, distance_in_size(len(each[1].vertices), count)),
+            )
+        self.used.add(file)
+        return mesh
 
     def mesh_near(self, count):
-        """The welded mesh whose vertex count is nearest."""
-        welded = [mesh for mesh in self.meshes if len(mesh.faces) > 1.8 * len(mesh.vertices)] or self.meshes
-        return min(welded, key=lambda mesh: max(len(mesh.vertices) / count, count / len(mesh.vertices)))
+        """The whole mesh whose vertex count is nearest."""
+        return self.mesh(min(TEMPLATES, key=lambda name: distance_in_size(TEMPLATES[name], count)))
 
     def mesh_of(self, count):
         """Copies of that mesh, in file order, cut to `count` vertices or up to two more."""
-        count = self.size(count, 150)
         mesh = self.mesh_near(count)
         size = len(mesh.vertices)
         copies = range(-(-count // size))
@@ -67,8 +118,12 @@ class Setting:
         used, faces = faces[
             first_use[faces].amax(1) <= first_use.sort().values[min(count, len(vertices)) - 1]
         ].unique(return_inverse=True)
-        return Mesh(mesh.name, vertices[used], faces)
+        return Mesh(vertices[used], faces)
 
-
-def shape_name(*shape):
-    return " × ".join(f"{n:,}" for n in shape)
+    def batch_of(self, batch, count):
+        """The topology of `mesh_of(count)` on the device, and (batch, V, 3) shaken copies of its vertices."""
+        vertices, faces = self.mesh_of(count)
+        edge = (vertices[faces[:, 0]] - vertices[faces[:, 1]]).norm(dim=1).median()
+        # In bfloat16, and far from the origin, only a hard shake keeps faces from collapsing.
+        shake = 0.3 * vertices.std() if self.dtype == torch.bfloat16 else 0.1 * edge
+        return geomops.Topology(faces.to(self.device)), vertices + shake * torch.randn(batch, *vertices.shape)

@@ -10,7 +10,11 @@ import pytest
 import torch
 
 import geomops
-from benchmarks import report, sweep
+from benchmarks import checks, report, results
+from benchmarks.case import BOTH, OURS, Case, Peer, Problem
+from benchmarks.harness import Trial
+from benchmarks.machine import results_name
+from benchmarks.runs import Run, all_cases, all_runs, left_out
 from geomops._runtime import native
 
 ROOT = Path(__file__).parents[1]
@@ -80,30 +84,141 @@ def test_the_check_of_the_card_goes_on_after_a_failure_and_resumes(tmp_path):
     assert status == 0, output
     assert "smoke passed earlier" in output
     assert re.search(r"^\d+ skipped", output, re.MULTILINE), "the contract stage repeated the smoke tests"
-    assert "| 64 × 17 × 64 × 48 | F+B |" in (tmp_path / "log.txt").read_text(encoding="utf-8")
-    assert "| soft_argmax, 64 × 17 × 64 × 48 |" in report.tables(tmp_path / "cpu-threads.csv")
+    assert "| soft_argmax, 2D | 64 × 17 × 64 × 48, F+B |" in (tmp_path / "log.txt").read_text(
+        encoding="utf-8"
+    )
+    assert ("soft_argmax, 2D", "64 × 17 × 64 × 48", "1 thread", BOTH) in results.read(
+        tmp_path / results_name("cpu")
+    )
 
 
 def test_the_check_of_the_card_takes_an_op_without_a_benchmark(tmp_path):
-    status, output = rehearse_check(tmp_path, "heatmap_moments", "memcheck", "bench")
+    status, output = rehearse_check(tmp_path, "heatmap_moments", "memcheck", "threads")
     assert status == 0, output
-    assert "bench had nothing to run" in output
+    assert "threads had nothing to run" in output
 
 
-def test_every_benchmark_agrees_with_its_peers():
-    status, output = python("-m", "pytest", "-q", "benchmarks", "--tiny", "--without", "compiled")
-    assert status == 0, output
-
-
-def test_every_public_name_is_swept_or_left_out_for_a_reason():
+def test_every_public_name_has_a_benchmark_or_a_reason():
     public = {*geomops.__all__, *geomops.nn.__all__} - {"nn", "reference"}
-    swept = {re.match(r"\w+", name)[0] for name in sweep.PAIRS}
-    assert swept | set(" ".join(sweep.LEFT_OUT.values()).split()) == public
+    names = [case.name for case in all_cases()]
+    covered = {re.match(r"\w+", name)[0] for name in names} - {"job"}
+    assert len(set(names)) == len(names)
+    assert public - covered == set(left_out())
 
 
-def test_every_row_of_the_sweep_agrees_with_its_peer():
-    status, output = python("-m", "benchmarks.sweep", "--check", "--variants", "tiny", "strided")
-    assert status == 0, output
+def tiny_runs():
+    """The first case of each file is the sample that every test run takes."""
+    files = set()
+    for case in all_cases():
+        run = Run(case, case.tiny, "tiny", case.passes[-1])
+        marks = [pytest.mark.exhaustive] * (case.build.__module__ in files)
+        files.add(case.build.__module__)
+        yield pytest.param(run, id=run.id, marks=marks)
+
+
+def times(factor, result):
+    if isinstance(result, tuple | list):
+        return [times(factor, part) for part in result]
+    return (result * factor).to(result.dtype) if isinstance(result, torch.Tensor) else result
+
+
+def geomops_calls(function):
+    folder, calls = str(Path(geomops.__file__).parent), []
+    sys.setprofile(
+        lambda frame, *_: frame.f_code.co_filename.startswith(folder) and calls.append(frame.f_code)
+    )
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+@pytest.mark.parametrize("run", list(tiny_runs()))
+def test_a_benchmark_accepts_our_result_and_no_wrong_one_and_has_fair_peers(run):
+    trial = Trial(run)
+    (_, (result, *gradients)), *others = trial.results()
+    if not others and not trial.problem.verify:
+        assert trial.problem.peers, "nothing checks this case"
+        pytest.skip("none of its peers is installed")
+    trial.compare([result, *gradients], others)
+    wrong = [[times(0, result), *gradients]]
+    if isinstance(result, torch.Tensor) and result.is_floating_point():
+        wrong.append(
+            [result.flatten().index_fill(0, torch.tensor(0), torch.nan).view(result.shape), *gradients]
+        )
+    if gradients:
+        wrong += [[result, *gradients[:-1], factor * gradients[-1]] for factor in (0, 1.1, torch.nan)]
+    for each in wrong:
+        with pytest.raises((AssertionError, ValueError)):
+            trial.compare(each, others)
+    for side in trial.sides[1:]:
+        assert not (side.step and geomops_calls(lambda side=side: side.step(side.inputs))), side.name
+
+
+def test_the_check_of_distances_fails_on_flipped_signs():
+    distances = torch.randn(1000)
+    flipped = torch.cat([-distances[:90], distances[90:]])
+    assert checks.distance_error(distances, distances) == 0
+    assert checks.distance_error(distances, flipped) == pytest.approx(0.09)
+    assert checks.distance_error(distances, flipped, lambda places: distances[places] < 0) == pytest.approx(
+        0.09
+    )
+    assert checks.distance_error(flipped, distances, lambda places: distances[places] < 0) == 0
+
+
+def test_the_check_of_surfaces_ignores_order_and_fails_on_another_shape():
+    vertices, faces = sphere = geomops.icosphere(2)
+    order = torch.randperm(len(vertices))
+    assert checks.surface_error(sphere, (vertices[order], order.argsort()[faces.flip(0)])) < 1e-12
+    collapsed = vertices.mean(0).expand_as(vertices)
+    for wrong in (
+        (collapsed, faces),
+        (vertices + 0.1, faces),
+        (vertices, faces[::2]),
+        (vertices * torch.nan, faces),
+    ):
+        assert checks.surface_error(sphere, wrong) > 0.4
+
+
+def test_a_missing_peer_is_shown_as_missing(tmp_path):
+    def build(setting, count):
+        peers = {"eager": torch.sin, "absent": Peer(lambda: __import__("no_such_library"))}
+        return Problem([torch.randn(count)], torch.sin, peers)
+
+    run = Run(Case("sine", tiny=(3,), build=build, family="field"), (3,), "first", BOTH)
+    trial, path = Trial(run), tmp_path / "results.csv"
+    trial.check()
+    results.update(path, run.key, list(trial.rows(0)), [run.key[:2]])
+    assert [row["implementation"] for row in results.read(path)[run.key]] == [OURS, "eager", "absent"]
+    assert "- Missing: absent (not installed), for sine." in report.section(path)
+
+
+def test_every_size_of_a_benchmark_has_its_own_name():
+    for device in "cpu", "cuda":
+        runs = all_runs(device, everything=True)
+        assert len({run.id for run in runs}) == len(runs)
+    for case in all_cases():
+        sizes = {*case.sizes, case.odd or case.tiny, case.tiny, *case.more, *case.gpu}
+        assert len(set(map(case.size_name, sizes))) == len(sizes), case.name
+
+
+@pytest.mark.skipif("avx2" not in native.instruction_sets(), reason="needs AVX2")
+def test_the_benchmarks_hold_to_avx2_and_resume(tmp_path):
+    path = tmp_path / "results.csv"
+    command = (
+        "-m",
+        "benchmarks",
+        "--cpu=avx2",
+        "--device=cpu",
+        "--tiny",
+        "--resume",
+        f"--results={path}",
+        "-k",
+    )
+    assert python(*command, "dct_basis and first")[0] == 0
+    assert "1 passed, 1 skipped" in python(*command, "dct_basis")[1]
+    assert {row["instructions"] for rows in results.read(path).values() for row in rows} == {"avx2"}
 
 
 def test_the_benchmark_tables_are_those_of_the_results_files():

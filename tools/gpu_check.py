@@ -24,6 +24,11 @@ ROOT = Path(__file__).resolve().parents[1]
 STAGES = "smoke", "contract", "large", "memcheck", "racecheck", "warm", "bench", "threads"
 # The benchmarks go by public names, where those differ from the op's.
 BENCHMARK_NAMES = {"mesh_sdf": "MeshSDF", "face_geometry": "vertex_normals", "kinematic_chain": "BodyModel"}
+# The large cases that are also timed on several thread counts, as an expression for -k.
+BY_THREADS = (
+    "first and (soft_argmax_2D or soft_argmax_3D or sparse-laplacian- or laplacian_loss_uniform or spiral-spiral_conv"
+    " or sample_grid_a_MeshSDF or grid_sdf_3D_linear or gaussian_field_wide or marching_cubes or BodyModel)"
+)
 NO_TESTS = 5  # The exit status of pytest.
 
 
@@ -132,9 +137,9 @@ class Check:
     def racecheck(self) -> int:
         return self.sanitize("racecheck", "values and float32")
 
-    def benchmarks(self, stage: str, *arguments: str, works: str | None = None, **environment: str) -> int:
+    def benchmarks(self, stage: str, *arguments: str, cases: str | None = None, **environment: str) -> int:
         options, given = self.options, [*arguments]
-        if names := [name for name in (works, BENCHMARK_NAMES.get(options.op, options.op)) if name]:
+        if names := [name for name in (cases, BENCHMARK_NAMES.get(options.op, options.op)) if name]:
             given += ["-k", " and ".join(f"({name})" for name in names)]
         if options.meshes:
             given += [f"--meshes={options.meshes.resolve()}"]
@@ -158,12 +163,11 @@ class Check:
     def threads(self) -> int:
         """The CPU kernels, since a machine with a card usually has many cores."""
         from benchmarks.machine import results_name
-        from benchmarks.report import BY_THREADS
 
         counts = map(str, sorted({min(count, os.cpu_count() or 1) for count in (1, 4, 16)}))
-        results = self.out / results_name("cpu", by_threads=True)
+        results = self.out / results_name("cpu")
         arguments = "--device=cpu", "--without=compiled", "--seconds=0.08", f"--results={results}"
-        return self.benchmarks("threads", *arguments, "--threads", *counts, works=BY_THREADS)
+        return self.benchmarks("threads", *arguments, "--threads", *counts, cases=BY_THREADS)
 
     def outcome(self, stage: str) -> str:
         finished = f"{self.digest} {stage} of {self.options.op or 'all ops'}"
