@@ -1,15 +1,14 @@
 """A triangle tree on the device of some vertices, with geometry that is cached for them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from geomops._runtime import native
 from geomops._runtime import op as op_helper
-from geomops._runtime import torch_private as private
-from geomops.ops.mesh_query import common as common
+from geomops._runtime.caching import cache_key
+from geomops.ops.mesh_query.arguments import Meshes, as_items
+from geomops.ops.mesh_query.kernel_inputs import Structure, fit_geometry, is_captured
 from geomops.prepared.base import builder
 
 
@@ -26,24 +25,19 @@ class FittedTree:
         self.fitted_to: object = None
         self._captured: list[Tensor] = []  # Earlier geometry that CUDA graphs still read.
 
-    def arguments(self, parts: Sequence[Tensor]) -> tuple[Any, ...]:
-        """faces, tree, sizes and geometry, for the concatenation of these vertices."""
+    def meshes(self, parts: Sequence[Tensor], items: Tensor) -> Meshes:
+        """The arguments of an op, where `items` is the concatenation of the parts."""
         self.refresh(parts)
-        device = parts[0].device
-        if self.faces.device != device:
+        if self.faces.device != items.device:
             # A module has moved the vertices, and traced code cannot keep what it moves after them.
-            return self.faces.to(device), self.data.to(device), self.sizes, None
-        return self.faces, self.data, self.sizes, self.geometry
+            return Meshes(items, self.faces.to(items.device), self.data.to(items.device), self.sizes, None)
+        return Meshes(items, self.faces, self.data, self.sizes, self.geometry)
 
     def refresh(self, parts: Sequence[Tensor]) -> None:
-        if not private.is_plain_eager():
-            return
-        signature = [(private.version_of(part), part.dtype, part.device) for part in parts]
-        if signature == self.fitted_to or not all(native.signature((part,)) for part in parts):
-            return
-        if not (parts[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        key = cache_key(parts)
+        if key is not None and key != self.fitted_to:
             self._fit(parts)
-            self.fitted_to = signature
+            self.fitted_to = key
 
     @builder
     def move(self, device: torch.device) -> None:
@@ -53,14 +47,14 @@ class FittedTree:
             self.faces, self.data = self.faces.to(device), self.data.to(device)
 
     def _release(self) -> None:
-        if self.geometry is not None and common.is_captured(self.geometry):
+        if self.geometry is not None and is_captured(self.geometry):
             self._captured.append(self.geometry)
         self.geometry = self.fitted_to = None
 
     @builder
     def _fit(self, parts: Sequence[Tensor]) -> None:
-        items = common.as_items(joined(parts).detach()).contiguous()
+        items = as_items(joined(parts).detach()).contiguous()
         self._release()
         self.move(items.device)
         if items.device.type in op_helper.KERNEL_DEVICES and not items.is_meta:
-            self.geometry = common.fit_geometry(items, self.faces, self.data, self.sizes)
+            self.geometry = fit_geometry(Structure(items, self.faces, self.data, self.sizes))

@@ -1,8 +1,6 @@
 """A mesh prepared for many distance queries."""
 
 import copy
-import itertools
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,17 +9,20 @@ from torch import Tensor
 
 from geomops._runtime import op as op_helper
 from geomops._runtime import torch_private as private
+from geomops._runtime.caching import may_fill_cache
 from geomops._runtime.checks import as_tensor, check_finite_vertices, check_shape, check_tensor
 from geomops._runtime.indices import check_integer
 from geomops.common.mesh_query import Closest, MaxDistance, RayHits, distance_limits, query_options
-from geomops.ops.mesh_query import common as common
+from geomops.ops.mesh_query.arguments import IndexedMeshes, PointQuery, as_items, pair_with_meshes
 from geomops.ops.mesh_query.cast_rays import as_rays, cast_rays_op
-from geomops.ops.mesh_query.mesh_sdf import find_closest, find_distance, lattice_op
-from geomops.ops.mesh_query.winding_number import winding_op
-from geomops.prepared.base import PICKLE_VERSION, check_version
+from geomops.ops.mesh_query.mesh_sdf import find_closest, find_distance
+from geomops.ops.mesh_query.mesh_sdf_lattice import lattice_op
+from geomops.ops.mesh_query.winding_number import find_winding_number
+from geomops.prepared.base import Prepared
 from geomops.prepared.triangle_tree import TriangleTree
 
 from .fitted_tree import FittedTree, joined
+from .held_vertices import HeldVertices
 
 _AS_BUILT: Any = "as built"
 _LARGE_PACK = 16  # From this many meshes, a query of only one leaves the others unread.
@@ -30,9 +31,18 @@ _LARGE_PACK = 16  # From this many meshes, a query of only one leaves the others
 class MeshSDF:
     """The signed distance to a mesh: `sdf(points)` takes (..., P, 3) to (..., P), negative inside.
 
-    It refers to `vertices`, (V, 3) or a batch (..., V, 3) with shared faces. Gradients reach them, and
-    changes in place are followed. `signed`, `sign` and `max_distance` are as in `mesh_sdf`. A call may
-    override `signed` and `max_distance`.
+    Args:
+        vertices: (V, 3), or a batch (..., V, 3) with shared faces. The field refers to them: gradients reach
+            them, and changes in place are followed.
+        faces: (F, 3) indices, or a Topology.
+        signed: False skips the sign. A call may override it.
+        sign: "solid" is negative within what the mesh encloses, however its faces are wound or repeated.
+            "normal" is negative behind the nearest surface, as a floor or a room needs.
+        max_distance: a number or (inside, outside), at which distances are clamped. A call may override it.
+
+    >>> sdf = geomops.MeshSDF(*geomops.icosphere(4))
+    >>> sdf(torch.tensor([[0.0, 0, 0], [3, 0, 0]])).round(decimals=2)
+    tensor([-1.,  2.])
     """
 
     def __init__(
@@ -46,11 +56,12 @@ class MeshSDF:
     ) -> None:
         query_options(signed, sign, max_distance)
         vertices = as_tensor(vertices)
-        items = common.as_items(vertices.detach())
+        items = as_items(vertices.detach())
         if len(items) == 0:
             raise ValueError(f"vertices must hold at least one mesh, got shape {tuple(vertices.shape)}")
         check_finite_vertices(items)
-        self._start([vertices], TriangleTree([(items[0], faces)], sign), False, signed, max_distance)
+        tree = TriangleTree([(items[0], faces)], sign)
+        self._rebuild([vertices], tree, packed=False, signed=signed, max_distance=max_distance)
 
     @classmethod
     def pack(
@@ -61,35 +72,41 @@ class MeshSDF:
         sign: str = "solid",
         max_distance: MaxDistance = None,
     ) -> "MeshSDF":
-        """Different meshes, each ((V, 3) vertices, faces). A query's `mesh_index` says which one it meets."""
+        """One field of different meshes, each ((V, 3) vertices, faces), with the constructor's options.
+
+        A query's `mesh_index` says which mesh each set of points meets.
+
+        >>> vertices, faces = geomops.icosphere(4)
+        >>> pack = geomops.MeshSDF.pack([(vertices, faces), (2 * vertices, faces)])
+        >>> pack(torch.zeros(1, 3), mesh_index=[1, 0]).round(decimals=2)
+        tensor([[-2.], [-1.]])
+        """
         query_options(signed, sign, max_distance)
         parts = [(as_tensor(vertices), faces) for vertices, faces in meshes]
         if not parts:
             raise ValueError("meshes must hold at least one (vertices, faces) pair")
         _check_alike([vertices for vertices, _ in parts], ["V"] * len(parts))
-        tree = TriangleTree(
-            [(common.as_items(vertices.detach())[0], faces) for vertices, faces in parts], sign
-        )
+        tree = TriangleTree([(as_items(vertices.detach())[0], faces) for vertices, faces in parts], sign)
         sdf = object.__new__(cls)
-        sdf._start([vertices for vertices, _ in parts], tree, True, signed, max_distance)
+        sdf._rebuild(
+            [vertices for vertices, _ in parts], tree, packed=True, signed=signed, max_distance=max_distance
+        )
         return sdf
 
-    def _start(
+    def _rebuild(
         self,
         parts: list[Tensor],
         tree: TriangleTree,
         packed: bool,
         signed: bool,
         max_distance: MaxDistance,
-        names: list[str | None] | None = None,
+        names: Sequence[str | None] = (),
         follows: bool = False,
     ) -> None:
+        """Pickles hold these arguments by their names. `packed` says that the field comes from `pack`."""
         self.signed, self.max_distance = signed, max_distance
         tree = _beside(tree, parts[0])
-        self._given, self._tree, self._packed = parts, tree, packed
-        # The module that holds the vertices, their names in it, and whether no update has replaced them.
-        self._owner: Callable[[], torch.nn.Module | None] | None = None
-        self._names, self._follows = names or [], follows
+        self._held, self._tree, self._is_pack = HeldVertices(parts, names, follows), tree, packed
         self._for_distances = self._for_winding = FittedTree(tree.faces, tree.data, tree.sizes)
         if tree.winding_data is not None:
             self._for_winding = FittedTree(tree.faces, tree.winding_data, tree.winding_sizes)
@@ -99,14 +116,7 @@ class MeshSDF:
     @property
     def _parts(self) -> list[Tensor]:
         """The vertices of each mesh, or one tensor for all."""
-        return self._held_parts() if self._follows else self._given
-
-    def _held_parts(self) -> list[Tensor]:
-        owner = None if self._owner is None else self._owner()
-        if owner is None or len(self._names) != len(self._given):
-            return self._given
-        named = zip(self._names, self._given, strict=True)
-        return [given if name is None else _attribute(owner, name, given) for name, given in named]
+        return self._held.parts
 
     @property
     def sign(self) -> str:
@@ -126,21 +136,18 @@ class MeshSDF:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The batch shape of the vertices; for a pack, its number of meshes."""
-        return (len(self._tree.face_counts),) if self._packed else tuple(self._parts[0].shape[:-2])
+        return (len(self._tree.face_counts),) if self._is_pack else tuple(self._parts[0].shape[:-2])
 
     def update(self, vertices: Tensor | Sequence[Tensor]) -> "MeshSDF":
         """Refit to new vertices of any batch shape, and return self. A pack takes a list, or one concatenation."""
         counts = self._tree.vertex_counts
-        if self._packed and not isinstance(vertices, Tensor):
+        if self._is_pack and not isinstance(vertices, Tensor):
             parts = [as_tensor(part) for part in vertices]
             _check_alike(parts, counts)
         else:
             parts = [as_tensor(vertices)]
-            check_shape("vertices", parts[0], *(() if self._packed else (...,)), sum(counts), 3)
-        self._given = parts
-        self._follows = len(parts) == len(self._names) and all(
-            new is held for new, held in zip(parts, self._held_parts(), strict=True)
-        )
+            check_shape("vertices", parts[0], *(() if self._is_pack else (...,)), sum(counts), 3)
+        self._held.replace(parts)
         for tree in (
             self._for_distances,
             self._for_winding,
@@ -150,9 +157,11 @@ class MeshSDF:
         self._for_distances.refresh(parts)
         return self
 
-    def _arguments(self, points: Tensor, mesh_index: Any, tree: FittedTree | None = None) -> tuple[Any, ...]:
-        """The first seven arguments of an op."""
-        if self._packed != (mesh_index is not None):
+    def _pair(
+        self, points: Tensor, mesh_index: Any, tree: FittedTree | None = None
+    ) -> tuple[Tensor, IndexedMeshes]:
+        """The points as the ops take them, and the meshes that they meet."""
+        if self._is_pack != (mesh_index is not None):
             raise ValueError("mesh_index is required for a MeshSDF from pack(), and only for one")
         parts, tree = self._parts, tree or self._for_distances
         if mesh_index is not None:
@@ -161,12 +170,18 @@ class MeshSDF:
                 mesh_index = _as_mesh_index(mesh_index, parts[0].device)
             else:
                 (parts, tree), mesh_index = self._single_mesh(mesh, parts), None
-        return *common.query_arguments(points, joined(parts), mesh_index), *tree.arguments(parts)
+        vertices = joined(parts)
+        points, index = pair_with_meshes(points, vertices, mesh_index)
+        return points, IndexedMeshes(index, *tree.meshes(parts, as_items(vertices)))
+
+    def _query(self, points: Tensor, mesh_index: Any, tree: FittedTree | None = None) -> PointQuery:
+        points, meshes = self._pair(points, mesh_index, tree)
+        return PointQuery(points, *meshes)
 
     def _only_mesh(self, points: Tensor, mesh_index: Any, parts: list[Tensor]) -> int | None:
         """The one mesh of a large pack that a query meets, if the others need not even get a zero gradient."""
         count = len(self._tree.face_counts)
-        if count < _LARGE_PACK or not private.is_plain_eager() or not isinstance(points, Tensor):
+        if count < _LARGE_PACK or not may_fill_cache(parts[0]) or not isinstance(points, Tensor):
             return None
         if not isinstance(mesh_index, int):
             index = as_tensor(mesh_index)
@@ -175,8 +190,6 @@ class MeshSDF:
             check_integer("mesh_index", index)
             mesh_index = int(index)
         if len(parts) > 1 and torch.is_grad_enabled() and any([part.requires_grad for part in parts]):
-            return None
-        if parts[0].is_cuda and torch.cuda.is_current_stream_capturing():
             return None
         return mesh_index if 0 <= mesh_index < count else None
 
@@ -202,8 +215,11 @@ class MeshSDF:
         signed: bool | None = None,
         max_distance: MaxDistance = _AS_BUILT,
     ) -> Tensor:
-        """For a pack, `mesh_index` has the batch shape of the points, or broadcasts with it."""
-        return find_distance(*self._arguments(points, mesh_index), *self._options(signed, max_distance))
+        """The (..., P) distances of (..., P, 3) points, with the constructor's options unless they are given.
+
+        For a pack, `mesh_index` has the batch shape of the points, or broadcasts with it.
+        """
+        return find_distance(self._query(points, mesh_index), *self._options(signed, max_distance))
 
     def closest(
         self,
@@ -213,12 +229,12 @@ class MeshSDF:
         signed: bool | None = None,
         max_distance: MaxDistance = _AS_BUILT,
     ) -> Closest:
-        """The distance, face, barycentric weights, closest point and unit gradient. A pack's faces count per mesh."""
-        return find_closest(*self._arguments(points, mesh_index), *self._options(signed, max_distance))
+        """The `Closest` place on the mesh to each of (..., P, 3) points. The options are those of a call."""
+        return find_closest(self._query(points, mesh_index), *self._options(signed, max_distance))
 
     def winding_number(self, points: Tensor, *, mesh_index: Any = None) -> Tensor:
-        """1 inside a closed, outward mesh and 0 outside; in between near an opening."""
-        return winding_op(*self._arguments(points, mesh_index, self._for_winding))[0]
+        """(..., P) solid angles over 4π: 1 inside a closed, outward mesh, 0 outside, and between near an opening."""
+        return find_winding_number(self._query(points, mesh_index, self._for_winding))
 
     def cast_rays(
         self,
@@ -239,15 +255,19 @@ class MeshSDF:
             mesh_index: for a pack, as in a query.
 
         Returns:
-            `distance` (..., P), in units of the direction's length and inf on a miss; `face` (..., P), -1 on a
-            miss; and `barycentric` (..., P, 3), the weights of that face's corners.
+            The `RayHits`, whose distances are in units of the directions' lengths.
+
+        >>> sdf = geomops.MeshSDF(*geomops.icosphere(4))
+        >>> directions = torch.tensor([[-1.0, 0, 0], [0, 1, 0]])
+        >>> sdf.cast_rays(torch.tensor([3.0, 0, 0]), directions).distance.round(decimals=2)
+        tensor([2., inf])
         """
         origins, directions = as_rays(origins, directions, self._parts[0])
-        origins, *mesh = self._arguments(origins, mesh_index)
+        origins, meshes = self._pair(origins, mesh_index)
         if directions.shape != origins.shape:
             directions = directions.expand(origins.shape)
         _, limit = distance_limits(max_distance, signed=False)
-        distance, barycentric, face = cast_rays_op(origins, directions, *mesh, limit)
+        distance, barycentric, face = cast_rays_op(origins, directions, *meshes, limit)
         return RayHits(distance=distance, face=face, barycentric=barycentric)
 
     def on_lattice(self, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
@@ -258,9 +278,10 @@ class MeshSDF:
         if vertices.device.type in op_helper.KERNEL_DEVICES and not any(
             map(private.may_be_differentiated, (vertices, x, y, z))
         ):
-            mesh = common.as_items(vertices), *self._for_distances.arguments(self._parts)
-            return lattice_op(x, y, z, *mesh, *self._options(None, _AS_BUILT))[0].view(shape)
-        every_mesh = torch.arange(shape[0], device=vertices.device) if self._packed else None
+            meshes = self._for_distances.meshes(self._parts, as_items(vertices))
+            (distances,) = lattice_op(x, y, z, *meshes, *self._options(None, _AS_BUILT))
+            return distances.view(shape)
+        every_mesh = torch.arange(shape[0], device=vertices.device) if self._is_pack else None
         return self(torch.cartesian_prod(x, y, z), mesh_index=every_mesh).view(shape)
 
     @property
@@ -274,23 +295,8 @@ class MeshSDF:
 
     def _link(self, module: torch.nn.Module, keeps_names: bool) -> None:
         """Follows those of the vertices that are parameters or buffers of the module, by their names."""
-        owner = None if self._owner is None else self._owner()
-        if owner is not None and owner is not module:
-            return
-        if keeps_names and any(self._names):
-            self._owner = weakref.ref(module)
-        self._given = self._parts
-        by_identity = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
-        known = self._names if self._follows and self._owner is not None else []
-        names = [
-            name or by_identity.get(id(part))
-            for part, name in itertools.zip_longest(self._given, known[: len(self._given)])
-        ]
-        if any(names):
-            self._owner, self._names, self._follows = weakref.ref(module), names, True
-        elif self._owner is None:
-            self._names, self._follows = [], False
-        self._for_distances.fitted_to = self._for_winding.fitted_to = None
+        if self._held.link(module, keeps_names):
+            self._for_distances.fitted_to = self._for_winding.fitted_to = None
 
     def _moved(self, destination: Callable[[torch.device], torch.device]) -> "MeshSDF":
         """For a module that has moved: this field if all its vertices went along, or else a new one."""
@@ -305,41 +311,40 @@ class MeshSDF:
             self._for_distances.refresh(parts)
         return self
 
-    def _with(self, parts: list[Tensor], **link: Any) -> "MeshSDF":
+    def _sources(self) -> dict[str, Any]:
+        self._tree = _beside(self._tree, self._parts[0])
+        return {
+            "parts": [x if isinstance(x, torch.nn.Parameter) else x.detach() for x in self._parts],
+            "tree": self._tree,
+            "packed": self._is_pack,
+            "signed": self.signed,
+            "max_distance": self.max_distance,
+            "names": self._held.names,
+            "follows": self._held.follows,
+        }
+
+    def _with(
+        self, parts: list[Tensor], names: Sequence[str | None] = (), follows: bool = False
+    ) -> "MeshSDF":
         sdf = object.__new__(type(self))
-        sdf._start(parts, self._tree, self._packed, self.signed, self.max_distance, **link)
+        sdf._rebuild(parts, self._tree, self._is_pack, self.signed, self.max_distance, names, follows)
         return sdf
 
-    # Copies are detached, but a Parameter stays one. A copied PreparedModule finds its vertices by their names.
     def __deepcopy__(self, memo: dict[int, Any]) -> "MeshSDF":
+        """A copy is detached, but a Parameter stays one. A copied PreparedModule finds its vertices by name."""
         parts = [
             copy.deepcopy(x, memo) if isinstance(x, torch.nn.Parameter) else x.detach().clone()
             for x in self._parts
         ]
-        return self._with(parts, names=self._names, follows=self._follows)
+        return self._with(parts, self._held.names, self._held.follows)
 
-    def __getstate__(self) -> dict[str, Any]:
-        parts = [x if isinstance(x, torch.nn.Parameter) else x.detach() for x in self._parts]
-        self._tree = _beside(self._tree, parts[0])
-        options = {"packed": self._packed, "signed": self.signed, "max_distance": self.max_distance}
-        link = {"names": self._names, "follows": self._follows}
-        return {"version": PICKLE_VERSION, "parts": parts, "tree": self._tree, **options, **link}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        fields = dict(state)
-        check_version("MeshSDF", fields.pop("version"), PICKLE_VERSION)
-        self._start(**fields)
+    # A field can be updated, so it is no Prepared object, but it pickles as they do.
+    __getstate__: Any = Prepared.__getstate__
+    __setstate__: Any = Prepared.__setstate__
 
 
 def _beside(tree: TriangleTree, vertices: Tensor) -> TriangleTree:
     return tree if tree.faces.device == vertices.device or vertices.is_meta else tree.to(vertices.device)
-
-
-def _attribute(module: Any, dotted_name: str, last_known: Tensor) -> Tensor:
-    """A module may lack the tensor for a moment, while a parametrisation takes its place."""
-    for name in dotted_name.split("."):
-        module = getattr(module, name, None)
-    return last_known if module is None else module
 
 
 def _as_mesh_index(given: Any, device: torch.device) -> Tensor:

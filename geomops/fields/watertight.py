@@ -71,6 +71,11 @@ def make_watertight(vertices: Any, faces: Any, resolution: int = 256) -> tuple[T
 
     Returns:
         (V', 3) vertices and (F', 3) int64 faces, on the device of `vertices` and without a gradient.
+
+    >>> triangle = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0]])
+    >>> vertices, faces = geomops.make_watertight(triangle, [[0, 1, 2]], resolution=16)
+    >>> geomops.MeshSDF(vertices, faces).is_closed
+    True
     """
     vertices, resolution = as_tensor(vertices).detach(), as_count("resolution", resolution, 1)
     check_floating("vertices", vertices)

@@ -329,3 +329,17 @@ def test_copies_are_detached_but_follow_a_copied_parameter():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "options", [{"sign": "winding"}, {"max_distance": -1}, {"signed": False, "max_distance": (1, 2)}], ids=str
+)
+@pytest.mark.parametrize("api", [geomops, reference], ids=["op", "reference"])
+def test_the_op_and_its_reference_refuse_the_same_options(api, options):
+    with pytest.raises(ValueError, match=list(options)[-1]):
+        api.closest_points(torch.ones(1, 3), *cube(), **options)
+    if "max_distance" in options:
+        with pytest.raises(ValueError, match="max_distance"):
+            reference.cast_rays(
+                torch.ones(1, 3), torch.ones(1, 3), *cube(), max_distance=options["max_distance"]
+            )

@@ -1,31 +1,32 @@
 """The first hit of each ray on a triangle mesh."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from geomops._runtime import native
+from geomops._runtime.argument_blocks import Block, named_tuple
 from geomops._runtime.broadcasting import broadcast_batches
 from geomops._runtime.checks import check_exact, check_shape
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Op, Spec, Tensors
+from geomops.common.mesh_query import distance_limits
 from geomops.common.point_queries import same_precision
 from geomops.reference.mesh_query.cast_rays import first_faces, formula
 
-from . import common as common
+from .arguments import IndexedMeshes, check_queries
+from .formula_inputs import corners_of, sets_by_mesh
+from .kernel_inputs import ChosenFaces, mesh_inputs
 
 
-class _Arguments(NamedTuple):
+class _Rays(Block):
     origins: Tensor
     directions: Tensor
-    index: Tensor | None  # type: ignore[assignment]
-    vertices: Tensor
-    faces: Tensor
-    tree: Tensor
-    sizes: list[int]
-    geometry: Tensor | None
+
+
+@named_tuple
+class _Arguments(IndexedMeshes, _Rays):
     max_distance: float
 
 
@@ -39,32 +40,32 @@ class _CastRays(Op[_Arguments]):
     forward_only = ("geometry",)
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
-        common.check_queries(a, may_build=False, name="origins")
+        check_queries(a, "origins", a.origins, may_build=False)
         shape, dtype = a.origins.shape, a.origins.dtype
         check_exact("directions", a.directions, dtype, *shape)
-        if not a.max_distance >= 0:
-            raise ValueError(f"max_distance must not be negative, got {a.max_distance!r}")
+        distance_limits(a.max_distance, signed=False)
         return (shape[:-1], dtype), (shape, dtype), (shape[:-1], torch.int64)
 
     def forward(self, a: _Arguments, results: Tensors) -> None:
         if len(a.vertices) > 0:
             rays = contiguous(a.origins, a.directions, a.index)
-            native.run_native("cast_rays", *common.mesh_inputs(a), a.max_distance, *rays, *results)
+            native.run_native("cast_rays", *mesh_inputs(a), a.max_distance, *rays, *results)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        by_origins, by_directions, _ = self.new_gradients(a, (needs[0], needs[1], False))
-        chosen = common.ChosenFaces(a, face=results[-1], needs_vertices=needs[2])
+        (_, _, face), (needs_origins, needs_directions, needs_vertices) = results, needs
+        by_origins, by_directions, _ = self.new_gradients(a, (needs_origins, needs_directions, False))
+        chosen = ChosenFaces(a, face, needs_vertices)
         given = contiguous(a.origins, a.directions, a.index, *gradients)
         native.run_native("cast_rays_backward", *chosen.inputs, *given, by_origins, by_directions)
         return by_origins, by_directions, chosen.vertex_gradient()
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         (face,) = intermediates
-        return formula(a.origins, a.directions, common.corners_of(a, face), face)
+        return formula(a.origins, a.directions, corners_of(a, face), face)
 
     def reference_intermediates(self, a: _Arguments) -> Tensors:
         face = torch.empty_like(a.origins[..., 0], dtype=torch.int64)
-        for sets, corners, _ in common.sets_by_mesh(a):
+        for sets, corners, _ in sets_by_mesh(a, a.origins):
             face[sets] = first_faces(a.origins[sets], a.directions[sets], corners, a.max_distance)
         return (face,)
 

@@ -1,39 +1,39 @@
 """Signed distance to a triangle mesh, and the closest point on it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from geomops._runtime import native
-from geomops._runtime.checks import check_exact, check_option
+from geomops._runtime.argument_blocks import named_tuple
 from geomops._runtime.indices import INDEX_LIMIT
 from geomops._runtime.layout import contiguous, new_tensor
 from geomops._runtime.op import Op, Spec, Tensors
 from geomops._runtime.torch_private import may_be_differentiated
-from geomops.common.mesh_query import SIGNS, Closest, MaxDistance, distance_limits, query_options
+from geomops.common.mesh_query import SIGNS, Closest, MaxDistance, query_options
 from geomops.reference.mesh_query.mesh_sdf import choose, formula
 
-from . import common as common
+from .arguments import (
+    DistanceOptions,
+    PointQuery,
+    check_distance_options,
+    check_queries,
+    set_count,
+    unprepared_query,
+)
+from .formula_inputs import corners_of, sets_by_mesh
+from .kernel_inputs import ChosenFaces, mesh_inputs
 
 # Fewer queries, in all or in each set, do not repay a sort on the GPU.
 _SORTED_FROM, _SORTED_SETS_FROM = 2**16, 2**11
-_MOST_CELL_NUMBERS = 129**3  # The finest sort has 128³ cells, and a little more to keep.
+_MOST_CELL_NUMBERS = 129**3  # The finest sort counts into 128³ cells, and needs a little room for its totals.
 
 
-class _Arguments(NamedTuple):
-    points: Tensor
-    index: Tensor | None  # type: ignore[assignment]
-    vertices: Tensor
-    faces: Tensor
-    tree: Tensor | None
-    sizes: list[int]
-    geometry: Tensor | None
-    sign: str
-    inside: float
-    outside: float
-    settles: bool  # Look for the nearest face itself, not only for the distance to it.
+@named_tuple
+class _Arguments(DistanceOptions, PointQuery):
+    needs_face: bool  # Look for the nearest face itself, not only for the distance to it.
 
 
 def _room_to_sort(a: _Arguments) -> Tensor | None:
@@ -41,10 +41,10 @@ def _room_to_sort(a: _Arguments) -> Tensor | None:
     count = a.points.numel() // 3
     if count < _SORTED_FROM or not a.points.is_cuda or torch.are_deterministic_algorithms_enabled():
         return None
-    sets = common.set_count(a)
+    sets = set_count(a)
     if not _SORTED_SETS_FROM <= count // sets <= INDEX_LIMIT:
         return None
-    # One number for each query, and up to four cells.
+    # The sort takes one number for each query, and up to four cells for each.
     return new_tensor(a.points, (count + min(4 * count, sets * _MOST_CELL_NUMBERS),), torch.int32)
 
 
@@ -59,40 +59,40 @@ class _MeshSDF(Op[_Arguments]):
     synchronises = True
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
-        common.check_queries(a, may_build=self.synchronises)
-        check_option("sign", a.sign, SIGNS)
-        distance_limits((a.inside, a.outside), signed=True)
+        check_queries(a, "points", a.points, may_build=self.synchronises)
+        check_distance_options(a)
         shape, dtype = a.points.shape, a.points.dtype
         triples = [(shape, dtype)] * (len(self.outputs) - 1)
         return (shape[:-1], dtype), *triples, (shape[:-1], torch.int64), (shape[:-1], torch.uint8)
 
-    def _padded(self, tensors: Tensors) -> Tensors:
+    def _four(self, tensors: Tensors) -> Tensors:
+        """The kernels take a distance, weights, a point and a gradient, with None for those that this op lacks."""
         return [*tensors, *[None] * (4 - len(self.outputs))]
 
     def forward(self, a: _Arguments, results: Tensors) -> None:
         if a.vertices.shape[0] == 0:
             return
-        mesh, queries = common.mesh_inputs(a), contiguous(a.points, a.index)
-        options = SIGNS.index(a.sign), a.inside, a.outside, a.settles
-        outputs = *self._padded(results[:-2]), *results[-2:]
-        native.run_native("mesh_sdf", *mesh, *options, *queries, _room_to_sort(a), *outputs)
+        *outputs, face, state = results
+        options = SIGNS.index(a.sign), a.inside, a.outside, a.needs_face
+        inputs = *mesh_inputs(a, a.sign), *options, *contiguous(a.points, a.index), _room_to_sort(a)
+        native.run_native("mesh_sdf", *inputs, *self._four(outputs), face, state)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        face, state = results[-2:]
-        by_points = self.new_gradient("points", a.points) if needs[0] else None
-        chosen = common.ChosenFaces(a, face, needs_vertices=needs[1])
-        given = contiguous(a.points, a.index, state, *self._padded(gradients))
+        (*_, face, state), (needs_points, needs_vertices) = results, needs
+        by_points = self.new_gradient("points", a.points) if needs_points else None
+        chosen = ChosenFaces(a, face, needs_vertices)
+        given = contiguous(a.points, a.index, state, *self._four(gradients))
         native.run_native("mesh_sdf_backward", *chosen.inputs, *given, by_points)
         return by_points, chosen.vertex_gradient()
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         face, state = intermediates
-        return formula(a.points, common.corners_of(a, face), state, a.inside, a.outside)[: len(self.outputs)]
+        return formula(a.points, corners_of(a, face), state, a.inside, a.outside)[: len(self.outputs)]
 
     def reference_intermediates(self, a: _Arguments) -> Tensors:
         face = torch.empty_like(a.points[..., 0], dtype=torch.int64)
         state = torch.empty_like(face, dtype=torch.uint8)
-        for sets, corners, weighting in common.sets_by_mesh(a):
+        for sets, corners, weighting in sets_by_mesh(a, a.points, a.sign):
             face[sets], state[sets] = choose(a.points[sets], corners, weighting, a.sign, a.inside, a.outside)
         return face, state
 
@@ -112,63 +112,20 @@ class _PreparedClosest(_MeshClosest):
     synchronises = False
 
 
-class _LatticeArguments(NamedTuple):
-    x: Tensor
-    y: Tensor
-    z: Tensor
-    vertices: Tensor
-    faces: Tensor
-    tree: Tensor | None
-    sizes: list[int]
-    geometry: Tensor | None
-    sign: str
-    inside: float
-    outside: float
-
-
-class _MeshSDFLattice(Op[_LatticeArguments]):
-    """Every tree at the nodes x × y × z. It stores nothing per node, and so has no derivative."""
-
-    name = "mesh_sdf_lattice"
-    Arguments = _LatticeArguments
-
-    def describe(self, a: _LatticeArguments) -> Sequence[Spec]:
-        common.check_mesh(a, may_build=False)
-        check_option("sign", a.sign, SIGNS)
-        distance_limits((a.inside, a.outside), signed=True)
-        for name, axis in zip("xyz", a[:3], strict=True):
-            check_exact(name, axis, a.vertices.dtype, "N")
-        trees = a.vertices.shape[0] * common.mesh_count(a)
-        return (((trees, a.x.shape[0], a.y.shape[0], a.z.shape[0]), a.vertices.dtype),)
-
-    def forward(self, a: _LatticeArguments, results: Tensors) -> None:
-        if len(a.vertices) > 0:
-            mesh = common.mesh_inputs(a)
-            native.run_native(
-                "mesh_sdf_lattice",
-                *mesh,
-                SIGNS.index(a.sign),
-                a.inside,
-                a.outside,
-                *contiguous(*a[:3]),
-                *results,
-            )
-
-
 _bare_distance, _bare_closest = _MeshSDF(), _MeshClosest()
-_prepared_distance, _prepared_closest, lattice_op = _PreparedSDF(), _PreparedClosest(), _MeshSDFLattice()
+_prepared_distance, _prepared_closest = _PreparedSDF(), _PreparedClosest()
 
 
-def find_distance(*arguments: Any) -> Tensor:
-    points, _, vertices, _, tree = arguments[:5]
-    op = _bare_distance if tree is None else _prepared_distance
-    return op(*arguments, may_be_differentiated(points) or may_be_differentiated(vertices))[0]
+def find_distance(query: PointQuery, sign: str, inside: float, outside: float) -> Tensor:
+    op = _bare_distance if query.tree is None else _prepared_distance
+    needs_face = may_be_differentiated(query.points) or may_be_differentiated(query.vertices)
+    distance, _, _ = op(*query, sign, inside, outside, needs_face)
+    return distance
 
 
-def find_closest(*arguments: Any) -> Closest:
-    _, _, _, _, tree = arguments[:5]
-    op = _bare_closest if tree is None else _prepared_closest
-    distance, barycentric, point, gradient, face, _ = op(*arguments, True)
+def find_closest(query: PointQuery, sign: str, inside: float, outside: float) -> Closest:
+    op, needs_face = _bare_closest if query.tree is None else _prepared_closest, True
+    distance, barycentric, point, gradient, face, _ = op(*query, sign, inside, outside, needs_face)
     return Closest(distance, face, barycentric, point, gradient)
 
 
@@ -181,14 +138,14 @@ def mesh_sdf(
     sign: str = "solid",
     max_distance: MaxDistance = None,
 ) -> Tensor:
-    """The distance from each point to the mesh, negative inside.
+    """The distance from each point p to the mesh, min ‖p − x‖ over its points x, negated inside.
 
     This builds a tree on every call. For more than one call, build a `MeshSDF`.
 
     Args:
         points: (..., P, 3).
         vertices: (..., V, 3). The two batch shapes broadcast.
-        faces: (F, 3).
+        faces: (F, 3) indices, or a Topology.
         signed: False skips the sign.
         sign: "solid" is negative within what the mesh encloses, however its faces are wound or repeated.
             "normal" is negative behind the nearest surface, as a floor or a room needs.
@@ -196,9 +153,13 @@ def mesh_sdf(
 
     Returns:
         (..., P), in at least float32.
+
+    >>> vertices, faces = geomops.icosphere(4)
+    >>> geomops.mesh_sdf(torch.tensor([[0.0, 0, 0], [3, 0, 0]]), vertices, faces).round(decimals=2)
+    tensor([-1.,  2.])
     """
     options = query_options(signed, sign, max_distance)
-    return find_distance(*common.unprepared_arguments(points, vertices, faces), *options)
+    return find_distance(unprepared_query(points, vertices, faces), *options)
 
 
 def closest_points(
@@ -210,6 +171,15 @@ def closest_points(
     sign: str = "solid",
     max_distance: MaxDistance = None,
 ) -> Closest:
-    """`mesh_sdf` with the face, barycentric weights, closest point and unit gradient of each query."""
+    """The nearest place on the mesh to each point: `mesh_sdf` with its face, weights, point and gradient.
+
+    `points`, `vertices`, `faces`, `signed`, `sign` and `max_distance` are as in `mesh_sdf`. The result is a
+    `Closest`, whose floating fields are all differentiable.
+
+    >>> triangle = torch.tensor([[0.0, 0, 0], [4, 0, 0], [0, 4, 0]])
+    >>> closest = geomops.closest_points(torch.tensor([[1.0, 2, 3]]), triangle, [[0, 1, 2]])
+    >>> closest.point, closest.barycentric
+    (tensor([[1., 2., 0.]]), tensor([[0.2500, 0.2500, 0.5000]]))
+    """
     options = query_options(signed, sign, max_distance)
-    return find_closest(*common.unprepared_arguments(points, vertices, faces), *options)
+    return find_closest(unprepared_query(points, vertices, faces), *options)

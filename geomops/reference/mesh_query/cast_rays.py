@@ -7,7 +7,7 @@ from torch import Tensor
 
 from geomops._runtime.broadcasting import broadcast_batches
 from geomops._runtime.dtypes import accumulation_dtype
-from geomops.common.mesh_query import RayHits
+from geomops.common.mesh_query import RayHits, distance_limits
 from geomops.common.numerics import safe_inverse
 
 from .mesh_sdf import PAIRS_AT_ONCE, select_faces
@@ -20,7 +20,7 @@ def _volumes(offsets: Tensor, directions: Tensor) -> Tensor:
     return (torch.linalg.cross(starts + ends, ends - starts) * directions.unsqueeze(-2)).sum(-1)
 
 
-def _meeting(offsets: Tensor, directions: Tensor, volumes: Tensor) -> tuple[Tensor, Tensor]:
+def _distance_and_weights(offsets: Tensor, directions: Tensor, volumes: Tensor) -> tuple[Tensor, Tensor]:
     weights = volumes * safe_inverse(volumes.sum(-1, keepdim=True))
     reached = (offsets * weights.unsqueeze(-1)).sum(-2)
     return (reached * directions).sum(-1) * safe_inverse(directions.square().sum(-1)), weights
@@ -31,7 +31,7 @@ def formula(origins: Tensor, directions: Tensor, corners: Tensor, face: Tensor) 
     missed, undefined = face < 0, ~(origins.isfinite() & directions.isfinite()).all(-1)
     offsets = (corners - origins.unsqueeze(-2)).masked_fill(missed[..., None, None], 0)
     directions = directions.masked_fill(missed.unsqueeze(-1), 0)
-    distance, weights = _meeting(offsets, directions, _volumes(offsets, directions))
+    distance, weights = _distance_and_weights(offsets, directions, _volumes(offsets, directions))
     return (
         distance.masked_fill(missed, math.inf).masked_fill(undefined, math.nan),
         weights.masked_fill(undefined.unsqueeze(-1), math.nan),
@@ -47,7 +47,7 @@ def first_faces(origins: Tensor, directions: Tensor, corners: Tensor, max_distan
     offsets = corners.detach().unsqueeze(-4) - origins.detach()[..., None, None, :]
     directions = directions.detach().unsqueeze(-2)
     volumes = _volumes(offsets, directions)
-    distance, _ = _meeting(offsets, directions, volumes)
+    distance, _ = _distance_and_weights(offsets, directions, volumes)
     within = (volumes >= 0).all(-1) != (volumes <= 0).all(-1)
     nearest, face = distance.where(within & (distance >= 0) & (distance <= max_distance), math.inf).min(-1)
     return face.masked_fill(nearest.isinf(), -1)
@@ -62,6 +62,7 @@ def cast_rays(
     batch = broadcast_batches(rays=origins.shape[:-2], vertices=vertices.shape[:-2])
     origins, directions = origins.expand(*batch, -1, 3), directions.expand(*batch, -1, 3)
     corners = vertices[..., faces, :]
-    face = first_faces(origins, directions, corners, math.inf if max_distance is None else max_distance)
+    _, limit = distance_limits(max_distance, signed=False)
+    face = first_faces(origins, directions, corners, limit)
     distance, weights = formula(origins, directions, select_faces(corners, face), face)
     return RayHits(distance=distance, face=face, barycentric=weights)

@@ -7,15 +7,22 @@ from torch import Tensor
 
 from geomops._runtime.broadcasting import broadcast_batches
 from geomops._runtime.dtypes import accumulation_dtype
-from geomops.common.mesh_query import Closest, MaxDistance, query_options
+from geomops.common.mesh_query import (
+    AGAINST_NORMAL,
+    INTERIOR,
+    NEGATIVE,
+    ON_SURFACE,
+    UNDEFINED,
+    Closest,
+    MaxDistance,
+    query_options,
+)
 from geomops.common.numerics import safe_inverse, safe_norm, unit_vectors
 from geomops.prepared.triangle_tree import TriangleTree, Weighting, weightings
 
 from . import winding_number as winding
 
-# The bits of a query's state; see csrc/mesh_query/closest.h.
-INTERIOR, NEGATIVE, ON_SURFACE, AGAINST_NORMAL, UNDEFINED = 7, 8, 16, 32, 64
-PAIRS_AT_ONCE = 2**20
+PAIRS_AT_ONCE = 2**20  # Queries are taken in runs, so that memory does not grow with queries × faces.
 
 
 def _first_mesh_weighting(vertices: Tensor, faces: Tensor, sign: str) -> Weighting:
@@ -30,8 +37,8 @@ def _inner_sign(corners: Tensor, weights: Tensor) -> Tensor:
     """(..., 1): the sign of the volume, or 0 if the surface is too open to have one."""
     a, b, c = (corners - corners[..., :1, :1, :]).unbind(-2)
     areas = torch.linalg.cross(b - a, c - a) * weights.unsqueeze(-1)
-    volume, doubt = _dot(a, areas).sum(-1), areas.sum(-2).abs().amax(-1) * safe_norm(a).amax(-1)
-    return (volume.sign() * (volume.abs() > doubt)).unsqueeze(-1)
+    volume, uncertainty = _dot(a, areas).sum(-1), areas.sum(-2).abs().amax(-1) * safe_norm(a).amax(-1)
+    return (volume.sign() * (volume.abs() > uncertainty)).unsqueeze(-1)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -108,6 +115,7 @@ def _pseudonormals(corners: Tensor, weights: Tensor, is_nearest: Tensor, bits: T
 
 
 def select_faces(corners: Tensor, face: Tensor) -> Tensor:
+    """The (..., P, 3, 3) corners of each query's face. Face -1 gets those of face 0."""
     return corners.expand(*face.shape[:-1], -1, 3, 3).take_along_dim(
         face.clamp_min(0)[..., None, None], dim=-3
     )
@@ -123,7 +131,7 @@ def choose(
         return torch.cat([face for face, _ in parts], -1), torch.cat([state for _, state in parts], -1)
     points, corners, weights = points.detach(), corners.detach(), weighting.weights
     is_nearest, all_bits = _nearest(points, corners)
-    face = is_nearest.byte().argmax(-1)  # The lowest.
+    face = is_nearest.byte().argmax(-1)  # Of equally near faces, argmax takes the one with the lowest index.
     bits = all_bits.gather(-1, face.unsqueeze(-1))[..., 0]
     chosen, epsilon = select_faces(corners, face), torch.finfo(points.dtype).eps
     residual = points - formula(points, chosen, bits, inside, outside)[2]
