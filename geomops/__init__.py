@@ -1,6 +1,8 @@
 """Fast, differentiable geometry ops for PyTorch."""
 
-from . import nn, reference
+import sys
+
+from . import _pickles, nn, reference
 from .common.cloud import Neighbors
 from .common.heatmap import HeatmapMoments
 from .common.mesh_query import Closest, RayHits
@@ -127,3 +129,5 @@ __all__ = [
     "weld",
     "winding_number",
 ]
+
+_pickles.keep_names(sys.modules[__name__])

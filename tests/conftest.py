@@ -60,13 +60,11 @@ class _Spy:
 
 @contextlib.contextmanager
 def _activate(name, monkeypatch):
-    native.forget_plans()
     if name != "gpu":
         backend = Backend(name)
         module = importlib.import_module(f"geomops._runtime._{name}")
         monkeypatch.setattr(native, "cpu_module", lambda: _Spy(module, backend.ran))
         yield backend
-        native.forget_plans()
         return
     if not (IS_REHEARSAL or torch.cuda.is_available()):
         pytest.skip(f"there is no GPU, and no rehearsal device: {library.obstacle()}")
@@ -90,7 +88,6 @@ def _spy_on_gpu(backend):
         patch.setattr(native, "_triton_kernels", spy_on_triton)
         patch.setattr(native, "cuda_module", spy_on_cuda)
         yield backend
-    native.forget_plans()
 
 
 @pytest.fixture(params=[*native.instruction_sets(), "gpu"])

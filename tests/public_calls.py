@@ -164,7 +164,6 @@ def scores(scene):
 
 
 def hierarchy(scene):
-    pytest.importorskip("fast_simplification")
     levels = geomops.mesh_hierarchy(scene.rest, scene.faces, factors=(2,))
     return levels.vertices, levels.faces, levels.up[0].to_dense(), levels.spirals(4, order="nearest")
 

@@ -31,7 +31,6 @@ def spiral_lists():
 
 
 def autoencoder():
-    pytest.importorskip("fast_simplification")
     levels = geomops.mesh_hierarchy(VERTICES, FACES, factors=(2,))
     return geomops.nn.MeshAutoencoder(3, [4], 2, levels.spirals(4, order="nearest"), levels.down, levels.up)
 

@@ -9,6 +9,7 @@ import pickle
 import pytest
 import torch
 from torch import func
+from torch.utils._pytree import tree_leaves
 
 import geomops
 from geomops._runtime import op as op_helper
@@ -395,9 +396,16 @@ def test_corrupt_tensors_never_crash(case, device_backend):
             )
             spoiled = [x.masked_fill(torch.rand(x.shape, device=x.device) < 0.4, value) for value in extremes]
             for value in *spoiled, *(x.narrow(axis, 0, x.shape[axis] - 1) for axis in range(x.dim())[-2:]):
-                with contextlib.suppress(ValueError):
-                    results = op(*arguments[:i], value, *arguments[i + 1 :])
-                    assert all(y.cpu().shape == y.shape for y in floating(results))
+                given = *arguments[:i], value, *arguments[i + 1 :]
+                try:
+                    results = tree_leaves(op(*given))
+                except ValueError:
+                    continue
+                promised = tree_leaves(
+                    op(*[y.to("meta") if isinstance(y, torch.Tensor) else y for y in given])
+                )
+                # The copy to the host waits for the kernel, which reports any fault then.
+                assert [y.cpu().shape for y in results] == [y.shape for y in promised]
 
 
 @for_cases(lambda case: case.prepare() is not None)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import geomops
+from geomops._runtime.memory import check_memory
 
 from .case import for_cases
 from .cases import CASES
@@ -133,7 +134,7 @@ def test_a_batch_above_65535(case):
 
 def needs_memory(gigabytes):
     try:
-        geomops._runtime.checks.check_memory("this test", gigabytes * 1e9, torch.device(DEVICE))
+        check_memory("this test", gigabytes * 1e9, torch.device(DEVICE))
     except MemoryError as error:
         pytest.skip(str(error))
 

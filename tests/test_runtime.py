@@ -42,7 +42,6 @@ def test_signatures_tell_apart_all_but_the_values_of_tensors():
 
 def test_a_tensor_given_twice_does_not_shape_later_calls():
     first, second, scales = torch.rand(3, 5, 3) + 0.5
-    native.forget_plans()
     for points, means in [(first, first)] * 3 + [(first, second)] + [(second.T.contiguous().T, first)] * 3:
         assert_close(
             geomops.gaussian_field(points, means, scales=scales),

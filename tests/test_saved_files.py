@@ -1,6 +1,9 @@
 """Files that a released geomops wrote still open. Each format version keeps its files in saved/, for good."""
 
+import io
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,7 @@ import torch
 import geomops
 
 from .meshes import box_distance
+from .scene import CONSTANTS
 from .support import assert_close
 
 SAVED = Path(__file__).parent / "saved"
@@ -64,3 +68,30 @@ def test_a_pca_state_of_version_2():
     pca = geomops.PCA.from_state_dict(torch.load(SAVED / "pca-2.pt"))
     assert pca.empty.tolist() == [False, False, True]
     assert_close(pca(samples), samples)
+
+
+def test_every_released_class_and_function_opens_under_its_former_module():
+    """In a new process, where the pickle itself is the first to import geomops."""
+    code = f"""
+import pickle
+saved = pickle.load(open({str(SAVED / "names-1.pickle")!r}, "rb"))
+import geomops
+assert [name for name, found in saved["functions"].items() if found is not eval(name)] == []
+assert type(saved["closest"]) is geomops.Closest and saved["closest"].point.tolist() == [[0, 1, 2]]
+assert type(saved["moments"]) is geomops.HeatmapMoments and type(saved["samples"]) is geomops.SurfaceSamples
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=Path(geomops.__file__).parents[1], check=True)
+
+
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_a_pickle_names_only_stable_paths(name):
+    modules = set()
+
+    class Spy(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    original = CONSTANTS[name]()
+    assert type(Spy(io.BytesIO(pickle.dumps(original))).load()) is type(original)
+    assert {m for m in modules if m.startswith("geomops")} <= {"geomops", "geomops.nn", "geomops.prepared"}

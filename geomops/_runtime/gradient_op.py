@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .autograd import formula_gradients
 from .checks import check_exact, check_tensor
-from .op import Op, Tensors
-from .plan import Run, Spec
+from .op import Op
+from .plan import Run
+from .schema import Spec, Tensors
 
 
 class GradientOp(Op[Any]):
     """Its formula recomputes everything from the primal op's inputs, so results are only a cache to it."""
 
     def __init__(self, primal: Op[Any]) -> None:
-        self.primal, self.synchronises = primal, primal.synchronises
+        self.primal, self.synchronises, self.exportable = primal, primal.synchronises, primal.exportable
         self.name = f"{primal.name}_backward"
         self._results = [f"saved_{name}" for name in (*primal.outputs, *primal.intermediates)]
         self._gradients = [f"grad_{name}" for name in primal.outputs]
@@ -37,17 +39,23 @@ class GradientOp(Op[Any]):
 
     def _schema_types(self) -> dict[str, str]:
         extra = dict.fromkeys([*self._results, *self._gradients], "Tensor?")
-        return {**self.primal._types, **extra, self._needs: "bool[]"}
+        return {**self.primal.schema.types, **extra, self._needs: "bool[]"}
 
-    def _split(self, b: Any) -> tuple[Any, Tensors, Tensors, Sequence[bool]]:
-        first = len(self.primal._fields)
-        last = first + len(self._results)
-        return self.primal.Arguments(*b[:first]), b[first:last], b[last:-1], b[-1]
+    def _split(self, a: Any) -> tuple[Any, Tensors, Tensors, Sequence[bool]]:
+        """The arguments of the primal op's `backward`."""
+        inner, results, gradients = (
+            [getattr(a, name) for name in names]
+            for names in (self.primal.schema.fields, self._results, self._gradients)
+        )
+        return self.primal.Arguments._make(inner), results, gradients, self._needs_of(a)
 
-    def _is_batchable(self, a: Any, mapped: Sequence[str]) -> bool:
+    def _needs_of(self, a: Any) -> Sequence[bool]:
+        return getattr(a, self._needs)
+
+    def is_batchable(self, a: Any, mapped: Sequence[str]) -> bool:
         # The gradient of an argument that the batch shares would be summed over the mapped axis.
-        needed = [name for name, need in zip(self.outputs, a[-1], strict=True) if need]
-        return super()._is_batchable(a, [*mapped, *needed])
+        needed = [name for name, need in zip(self.outputs, self._needs_of(a), strict=True) if need]
+        return super().is_batchable(a, [*mapped, *needed])
 
     def describe(self, a: Any) -> Sequence[Spec]:
         inner, results, gradients, needs = self._split(a)
@@ -69,18 +77,25 @@ class GradientOp(Op[Any]):
 
     def _filled(self, a: Any, gradients: Tensors) -> Tensors:
         """An op cannot return None, so an unwanted gradient is an empty tensor."""
-        return tuple(x if need else a[0].new_empty(0) for x, need in zip(gradients, a[-1], strict=True))
+        return tuple(
+            x if need else a[0].new_empty(0) for x, need in zip(gradients, self._needs_of(a), strict=True)
+        )
 
-    def _allocate(self, a: Any) -> Tensors:
+    def empty_results(self, a: Any) -> Tensors:
         self._check(a)
-        return self._filled(a, self.primal.new_gradients(a, a[-1]))
+        return self._filled(a, self.primal.new_gradients(a, self._needs_of(a)))
 
-    def _plan(self, a: Any, repeated: bool) -> Run:
+    def _prepare(self, a: Any) -> Run:
         self._check(a)
-        return lambda b: self._filled(b, self.primal.backward(*self._split(b)))
+
+        def run(arguments: Sequence[Any]) -> Tensors:
+            named = self.Arguments._make(arguments)
+            return self._filled(named, self.primal.backward(*self._split(named)))
+
+        return run
 
     def formula(self, a: Any, intermediates: Tensors) -> Tensors:
-        return self._filled(a, self.primal.formula_gradients(*self._split(a)))
+        return self._filled(a, formula_gradients(self.primal, *self._split(a)))
 
 
 class FusedGradientOp(GradientOp):

@@ -15,13 +15,6 @@ from .torch_private import current_stream
 
 _NARROW = (torch.float16, torch.bfloat16)
 HOST = -1  # The device index of host memory.
-plan_caches: list[dict[Any, Any]] = []
-
-
-def forget_plans() -> None:
-    """A plan holds on to the kernel that it runs, so a change of back end must drop them all."""
-    for cache in plan_caches:
-        cache.clear()
 
 
 def is_built(name: str) -> bool:
@@ -141,20 +134,16 @@ class Kernel(NamedTuple):
     widened: bool = False  # The CPU kernel does not read or write the 16-bit types itself.
     narrow: str | None = None  # A CPU kernel to try first for those. It returns whether it ran.
 
-    def takes_directly(self, first: Tensor) -> bool:
-        """Whether the call goes to the CPU kernel with no conversion."""
-        return not (first.is_cuda or (self.widened and first.dtype in _NARROW))
-
     def __call__(self, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
-        if self.takes_directly(inputs[0]):
-            run_cpu(self.name, *inputs, *outputs)
-        elif not inputs[0].is_cuda:
-            if not (self.narrow and run_cpu(self.narrow, *inputs, *outputs)):
-                self._run_in_float32(inputs, outputs)
-        elif self.triton is None:
-            run_cuda(self.name, *inputs, *outputs)
-        else:
+        first = inputs[0]
+        if first.is_cuda and self.triton:
             run(self.triton, self.name, *inputs, *outputs)
+        elif first.is_cuda:
+            run_cuda(self.name, *inputs, *outputs)
+        elif not (self.widened and first.dtype in _NARROW):
+            run_cpu(self.name, *inputs, *outputs)
+        elif not (self.narrow and run_cpu(self.narrow, *inputs, *outputs)):
+            self._run_in_float32(inputs, outputs)
 
     def _run_in_float32(self, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
         wide = [

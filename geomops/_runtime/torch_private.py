@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -36,6 +37,11 @@ def is_plain_eager() -> bool:
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
     )
+
+
+def is_exporting_to_onnx() -> bool:
+    """torch.onnx is imported on first use, which takes long, and no export can run before that."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def current_stream(device: int) -> int | None:

@@ -79,7 +79,11 @@ class _Laplacian(Op[_Arguments]):
         return self(gradient, a.starts, a.columns, a.weights, a.scale, not a.transposed)[0]
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        by_x = self._run(a._replace(x=gradients[0], transposed=not a.transposed))[0] if needs[0] else None
+        by_x = (
+            self.run_unrecorded(a._replace(x=gradients[0], transposed=not a.transposed))[0]
+            if needs[0]
+            else None
+        )
         inner, outer = (gradients[0], a.x) if a.transposed else (a.x, gradients[0])
         return by_x, *factor_gradients(inner, outer, None, a, needs[1:])
 

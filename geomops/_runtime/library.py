@@ -1,0 +1,53 @@
+"""Registers ops with torch's dispatcher, as `torch.ops.geomops.<name>`."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import native
+from . import torch_private as private
+from .vmap import vmap_rule
+
+if TYPE_CHECKING:
+    from .op import Op
+
+_LIBRARY = torch.library.Library("geomops", "DEF")
+
+
+def register(op: "Op[Any]") -> Any:
+    """Returns the op's overload."""
+    schema = op.schema
+
+    def kernel(*arguments: Any) -> Any:
+        return schema.as_returned(op.run_unrecorded(op.Arguments(*arguments)))
+
+    def fake(*arguments: Any) -> Any:
+        return schema.as_returned(op.empty_results(op.Arguments(*arguments)))
+
+    def autograd(keys: Any, *arguments: Any) -> Any:
+        # Compiled code arrives here, and needs none of the dispatcher's lower layers.
+        if private.is_plain_eager() and native.signature(arguments):
+            return schema.as_returned(op(*arguments))
+        if private.is_exporting_to_onnx():
+            return op.decompose(*arguments)
+        return schema.as_returned(op.recorder.dispatch(keys, arguments))
+
+    tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if op.synchronises else [])]
+    _LIBRARY.define(str(schema), tags=tags)
+    overload = getattr(torch.ops.geomops, op.name).default
+    _LIBRARY.impl(op.name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(op.name, fake, "Meta")
+    _LIBRARY.impl(op.name, autograd, "Autograd", with_keyset=True)
+    torch.library.register_vmap(overload, functools.partial(vmap_rule, op), lib=_LIBRARY)
+    return overload
+
+
+def define_unbatched(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Registers an op of integer results whose size depends on the data."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"geomops::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.geomops, name).default
