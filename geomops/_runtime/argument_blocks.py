@@ -12,10 +12,11 @@ class Block(tuple[Any, ...]):
 
 
 B = TypeVar("B", bound=Block)
+_make_named_tuple: Any = NamedTuple  # Type checkers accept only fields that are written out.
 
 
 def named_tuple(block: type[B]) -> type[B]:
     """A NamedTuple of the fields that the class inherits, and then of its own."""
-    made: Any = NamedTuple(block.__name__, list(get_type_hints(block).items()))  # type: ignore[misc]
+    made = _make_named_tuple(block.__name__, list(get_type_hints(block).items()))
     made.__module__, made.__doc__ = block.__module__, block.__doc__
     return made
