@@ -1,8 +1,14 @@
-"""What the cloud ops share with their references: result types and option checks."""
+"""What the cloud ops share with their references: the result type, the checks of arguments, and small maths."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+from geomops._runtime.broadcasting import broadcast_batches, expand_to
+from geomops._runtime.checks import as_tensor, check_floating, check_option
+from geomops._runtime.dtypes import as_dtype
+from geomops._runtime.indices import check_integer
 
 
 class Neighbors(NamedTuple):
@@ -15,3 +21,87 @@ class Neighbors(NamedTuple):
 
     distance: Tensor
     index: Tensor  # type: ignore[assignment]
+
+
+def check_cloud(name: str, cloud: Tensor, *, may_be_empty: bool = False) -> None:
+    check_floating(name, cloud)
+    if cloud.dim() < 2 or cloud.shape[-1] not in (2, 3):
+        raise ValueError(f"{name} must have shape (..., N, 3) or (..., N, 2), got {tuple(cloud.shape)}")
+    if cloud.shape[-2] == 0 and not may_be_empty:
+        raise ValueError(f"{name} is empty: its shape is {tuple(cloud.shape)}")
+
+
+def paired_batch(name: str, cloud: Tensor, other_name: str, other: Tensor) -> tuple[int, ...]:
+    """Checks that two clouds can be compared, and returns their common batch shape."""
+    if cloud.dtype != other.dtype:
+        raise TypeError(f"{name} is {cloud.dtype}, but {other_name} is {other.dtype}; convert one of them")
+    if cloud.shape[-1] != other.shape[-1]:
+        raise ValueError(f"{name} has {cloud.shape[-1]} coordinates, but {other_name} has {other.shape[-1]}")
+    return broadcast_batches(**{name: cloud.shape[:-2], other_name: other.shape[:-2]})
+
+
+def check_neighbor_count(k: int, cloud: Tensor) -> None:
+    if not 1 <= k <= cloud.shape[-2]:
+        raise ValueError(f"k must be from 1 to the {cloud.shape[-2]} points of the cloud, got {k}")
+
+
+def check_reduction(reduction: str) -> None:
+    check_option("reduction", reduction, ("mean", "none"))
+
+
+def check_sampling(cloud: Tensor, *, count: int, start: int) -> None:
+    rows = cloud.shape[-2]
+    if not 0 <= count <= rows:
+        raise ValueError(f"count must be from 0 to the {rows} points of the cloud, got {count}")
+    if not 0 <= start < rows:
+        raise ValueError(f"start must be one of the {rows} rows of the cloud, got {start}")
+
+
+def as_starts(start: Tensor, cloud: Tensor) -> Tensor:
+    """The first row of each cloud, as int64 in the cloud's batch shape and on its device."""
+    check_integer("start", start)
+    starts = as_dtype(start, torch.int64).to(cloud.device, non_blocking=cloud.is_cuda)
+    return expand_to("start", starts, cloud.shape[:-2])
+
+
+def check_length_values(name: str, lengths: Tensor, rows: int, fewest: int = 1) -> None:
+    if lengths.numel() > 0:
+        low, high = map(int, torch.aminmax(lengths))
+        if low < fewest or high > rows:
+            bad = low if low < fewest else high
+            raise ValueError(f"{name} must be from {fewest} to the {rows} rows of the cloud, got {bad}")
+
+
+def as_lengths(name: str, lengths: Any, cloud: Tensor, fewest: int = 1) -> Tensor:
+    """int64 lengths in the cloud's batch shape. Those from the host are checked on their way to a GPU."""
+    if isinstance(lengths, list | tuple | int):
+        lengths = torch.tensor(lengths, device="cpu")
+    lengths = as_tensor(lengths)
+    check_integer(name, lengths)
+    lengths = as_dtype(lengths, torch.int64)
+    if lengths.is_cpu and not cloud.is_cpu:
+        if not torch.compiler.is_compiling():
+            check_length_values(name, lengths, cloud.shape[-2], fewest)
+        lengths = lengths.to(cloud.device, non_blocking=cloud.is_cuda)
+    elif lengths.device != cloud.device:
+        raise ValueError(f"{name} is on {lengths.device}, but the cloud is on {cloud.device}")
+    return expand_to(name, lengths, cloud.shape[:-2])
+
+
+def valid_rows(cloud: Tensor, lengths: Tensor | None) -> Tensor:
+    """(..., N) booleans that are false for padding. A length outside the cloud leaves no row valid."""
+    if lengths is None:
+        return torch.ones_like(cloud[..., 0], dtype=torch.bool)
+    rows = cloud.shape[-2]
+    return (torch.arange(rows, device=cloud.device) < lengths[..., None]) & (lengths[..., None] <= rows)
+
+
+def is_searchable(cloud: Tensor, valid: Tensor, fewest: int) -> Tensor:
+    """Whether each cloud has at least `fewest` valid rows, all of them finite."""
+    return (cloud.isfinite().all(-1) | ~valid).all(-1) & (valid.sum(-1) >= fewest)
+
+
+def squared_length(offset: Tensor) -> Tensor:
+    """The squares are summed in the order of the axes, as the kernels sum them, so that both see the same ties."""
+    x, y, *z = (offset * offset).unbind(-1)
+    return x + y + z[0] if z else x + y

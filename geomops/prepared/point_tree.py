@@ -1,4 +1,4 @@
-"""A search tree over a fixed cloud, and the checks of clouds that all their ops share."""
+"""A search tree over a fixed cloud, and the memory that the kernels need to build one."""
 
 from typing import Any
 
@@ -6,25 +6,24 @@ import torch
 from torch import Tensor
 
 from geomops._runtime import native
-from geomops._runtime.broadcasting import expand_to
-from geomops._runtime.checks import all_finite, as_tensor, check_floating
-from geomops._runtime.dtypes import as_dtype, at_least_float32
-from geomops._runtime.indices import check_integer
+from geomops._runtime.checks import all_finite
+from geomops._runtime.dtypes import at_least_float32
 from geomops._runtime.layout import contiguous, new_tensor
 from geomops._runtime.op import KERNEL_DEVICES
+from geomops.common.cloud import as_lengths, check_cloud, check_length_values, valid_rows
 
 from .base import Prepared, builder
 
-_WIDTH = 32  # The points of a leaf, and the children of a node, as in csrc/cloud/tree.h.
+LEAF_SIZE = 32  # A leaf has this many points and a node this many children, as in csrc/cloud/tree.h.
 
 
 def tree_words(cloud: Tensor) -> int:
     """The int32 entries of each cloud's tree."""
-    count = (cloud.shape[-2] + _WIDTH - 1) // _WIDTH
-    numbers = 4 * _WIDTH * count
+    count = (cloud.shape[-2] + LEAF_SIZE - 1) // LEAF_SIZE
+    numbers = 4 * LEAF_SIZE * count
     while True:
-        count = (count + _WIDTH - 1) // _WIDTH
-        numbers += 7 * _WIDTH * count
+        count = (count + LEAF_SIZE - 1) // LEAF_SIZE
+        numbers += 7 * LEAF_SIZE * count
         if count <= 1:
             return numbers * (cloud.dtype.itemsize // 4)
 
@@ -54,46 +53,6 @@ def find_nearest(
     native.run_native("nearest_points", *contiguous(points, cloud, lengths, tree), scratch, distance, index)
 
 
-def check_cloud(name: str, cloud: Tensor, *, may_be_empty: bool = False) -> None:
-    check_floating(name, cloud)
-    if cloud.dim() < 2 or cloud.shape[-1] not in (2, 3):
-        raise ValueError(f"{name} must have shape (..., N, 3) or (..., N, 2), got {tuple(cloud.shape)}")
-    if cloud.shape[-2] == 0 and not may_be_empty:
-        raise ValueError(f"{name} is empty: its shape is {tuple(cloud.shape)}")
-
-
-def check_length_values(name: str, lengths: Tensor, rows: int, fewest: int = 1) -> None:
-    if lengths.numel() > 0:
-        low, high = map(int, torch.aminmax(lengths))
-        if low < fewest or high > rows:
-            bad = low if low < fewest else high
-            raise ValueError(f"{name} must be from {fewest} to the {rows} rows of the cloud, got {bad}")
-
-
-def as_lengths(name: str, lengths: Any, cloud: Tensor, fewest: int = 1) -> Tensor:
-    """int64 lengths in the cloud's batch shape. Those from the host are checked on their way to a GPU."""
-    if isinstance(lengths, list | tuple | int):
-        lengths = torch.tensor(lengths, device="cpu")
-    lengths = as_tensor(lengths)
-    check_integer(name, lengths)
-    lengths = as_dtype(lengths, torch.int64)
-    if lengths.is_cpu and not cloud.is_cpu:
-        if not torch.compiler.is_compiling():
-            check_length_values(name, lengths, cloud.shape[-2], fewest)
-        lengths = lengths.to(cloud.device, non_blocking=cloud.is_cuda)
-    elif lengths.device != cloud.device:
-        raise ValueError(f"{name} is on {lengths.device}, but the cloud is on {cloud.device}")
-    return expand_to(name, lengths, cloud.shape[:-2])
-
-
-def counted_rows(cloud: Tensor, lengths: Tensor | None) -> Tensor:
-    """(..., N) booleans. A bad length counts no rows."""
-    if lengths is None:
-        return torch.ones_like(cloud[..., 0], dtype=torch.bool)
-    rows = cloud.shape[-2]
-    return (torch.arange(rows, device=cloud.device) < lengths[..., None]) & (lengths[..., None] <= rows)
-
-
 class PointTree(Prepared):
     """A cloud with its search tree. It stands in for the cloud in every cloud op, which then builds none.
 
@@ -106,6 +65,11 @@ class PointTree(Prepared):
     Attributes:
         points: the copy, in at least float32.
         lengths: int64 in the batch shape, or None.
+
+    Example:
+        >>> tree = geomops.PointTree(torch.tensor([[0.0, 0.0], [3.0, 4.0], [5.0, 5.0]]), lengths=2)
+        >>> geomops.nearest_points(torch.tensor([[6.0, 8.0]]), tree)
+        Neighbors(distance=tensor([[5.]]), index=tensor([[1]]))
     """
 
     points: Tensor
@@ -150,14 +114,14 @@ class PointTree(Prepared):
 def _check_finite(points: Tensor, lengths: Tensor | None) -> None:
     if all_finite(points):
         return
-    bad = ~points.isfinite().all(-1) & counted_rows(points, lengths)
+    bad = ~points.isfinite().all(-1) & valid_rows(points, lengths)
     if bad.any():
         place = tuple(bad.nonzero()[0].tolist())
         raise ValueError(f"cloud must be finite, but point {place[-1]} is {points[place].tolist()}")
 
 
 def unpack_cloud(
-    name: str, cloud: Tensor | PointTree, lengths_name: str, lengths: Any, fewest: int = 1
+    name: str, cloud: Tensor | PointTree, lengths_name: str, lengths: Any, *, fewest: int = 1
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The points in at least float32, their lengths, and their tree if they have one."""
     if isinstance(cloud, PointTree):

@@ -1,6 +1,8 @@
 """The functions that have kernels, again in plain PyTorch. These are the specification."""
 
-from .cloud.neighbors import chamfer_distance, farthest_points, nearest_points
+from .cloud.chamfer_distance import chamfer_distance
+from .cloud.farthest_points import farthest_points
+from .cloud.nearest_points import nearest_points
 from .field.gaussian_field import gaussian_field
 from .field.grid_sdf import grid_sdf
 from .field.marching_cubes import marching_cubes

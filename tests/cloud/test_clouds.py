@@ -237,46 +237,44 @@ def test_a_bad_length_raises_on_cpu_and_gives_nan_on_a_gpu(device_backend):
 CLOUD = torch.zeros(4, 3)
 
 
+@pytest.mark.parametrize("api", [geomops, geomops.reference], ids=["kernel", "reference"])
 @pytest.mark.parametrize(
-    ("call", "error", "message"),
+    ("name", "arguments", "options", "error", "message"),
     [
-        (lambda: geomops.nearest_points(CLOUD, CLOUD, 5), ValueError, "k must be from 1 to the 4 points"),
-        (lambda: geomops.nearest_points(CLOUD, CLOUD, 0), ValueError, "k must be"),
-        (lambda: geomops.nearest_points(CLOUD, CLOUD, 1.0), TypeError, "k must be an integer"),
-        (lambda: geomops.nearest_points(CLOUD, CLOUD[:0]), ValueError, "cloud is empty"),
-        (lambda: geomops.nearest_points(CLOUD[0], CLOUD), ValueError, "points must have shape"),
-        (lambda: geomops.nearest_points(CLOUD[:, :2], CLOUD), ValueError, "points has 2 coordinates"),
-        (lambda: geomops.nearest_points(CLOUD.double(), CLOUD), TypeError, "points is torch.float64"),
-        (lambda: geomops.nearest_points(CLOUD, CLOUD.numpy()), TypeError, "cloud must be a torch.Tensor"),
-        (lambda: geomops.nearest_points(CLOUD, CLOUD, lengths=[1, 2]), ValueError, "lengths must broadcast"),
-        (lambda: geomops.nearest_points(CLOUD, CLOUD, lengths=2.0), TypeError, "lengths must hold integers"),
-        (
-            lambda: geomops.nearest_points(CLOUD, geomops.PointTree(CLOUD), lengths=2),
-            ValueError,
-            "own lengths",
-        ),
-        (lambda: geomops.PointTree(CLOUD, lengths=5), ValueError, "lengths must be from 1 to the 4 rows"),
-        (lambda: geomops.PointTree(torch.zeros(4, 4)), ValueError, "cloud must have shape"),
-        (lambda: geomops.chamfer_distance(CLOUD[:0], CLOUD), ValueError, "a is empty"),
-        (lambda: geomops.chamfer_distance(CLOUD, CLOUD[:0]), ValueError, "b is empty"),
-        (
-            lambda: geomops.chamfer_distance(CLOUD.expand(2, 4, 3), CLOUD.expand(3, 4, 3)),
-            ValueError,
-            "broadcast",
-        ),
-        (lambda: geomops.chamfer_distance(CLOUD, CLOUD, reduction="sum"), ValueError, "reduction must be"),
-        (lambda: geomops.farthest_points(CLOUD, 5), ValueError, "count must be from 0 to the 4 points"),
-        (lambda: geomops.farthest_points(CLOUD, 2, start=4), ValueError, "start must be one of the 4 rows"),
-        (
-            lambda: geomops.farthest_points(CLOUD, 2, start=3, lengths=2),
-            ValueError,
-            "start must be one of the 2",
-        ),
+        ("nearest_points", (CLOUD, CLOUD, 5), {}, ValueError, "k must be from 1 to the 4 points"),
+        ("nearest_points", (CLOUD, CLOUD, 0), {}, ValueError, "k must be"),
+        ("nearest_points", (CLOUD, CLOUD, 1.0), {}, TypeError, "k must be an integer"),
+        ("nearest_points", (CLOUD, CLOUD[:0]), {}, ValueError, "cloud is empty"),
+        ("nearest_points", (CLOUD[0], CLOUD), {}, ValueError, "points must have shape"),
+        ("nearest_points", (CLOUD[:, :2], CLOUD), {}, ValueError, "points has 2 coordinates"),
+        ("nearest_points", (CLOUD.double(), CLOUD), {}, TypeError, "points is torch.float64"),
+        ("nearest_points", (CLOUD, CLOUD.numpy()), {}, TypeError, "cloud must be a torch.Tensor"),
+        ("nearest_points", (CLOUD, CLOUD), {"lengths": [1, 2]}, ValueError, "lengths must broadcast"),
+        ("nearest_points", (CLOUD, CLOUD), {"lengths": 2.0}, TypeError, "lengths must hold integers"),
+        ("chamfer_distance", (CLOUD[:0], CLOUD), {}, ValueError, "a is empty"),
+        ("chamfer_distance", (CLOUD, CLOUD[:0]), {}, ValueError, "b is empty"),
+        ("chamfer_distance", (CLOUD, CLOUD.double()), {}, TypeError, "b is torch.float64"),
+        ("chamfer_distance", (CLOUD.expand(2, 4, 3), CLOUD.expand(3, 4, 3)), {}, ValueError, "broadcast"),
+        ("chamfer_distance", (CLOUD, CLOUD), {"reduction": "sum"}, ValueError, "reduction must be"),
+        ("farthest_points", (CLOUD, 5), {}, ValueError, "count must be from 0 to the 4 points"),
+        ("farthest_points", (CLOUD, 2), {"start": 4}, ValueError, "start must be one of the 4 rows"),
+        ("farthest_points", (CLOUD, 2), {"start": torch.ones(())}, TypeError, "start must hold integers"),
     ],
 )
-def test_errors_name_the_argument(call, error, message):
+def test_errors_name_the_argument(api, name, arguments, options, error, message):
     with pytest.raises(error, match=message):
-        call()
+        getattr(api, name)(*arguments, **options)
+
+
+def test_errors_of_trees_and_lengths():
+    for call, message in (
+        (lambda: geomops.nearest_points(CLOUD, geomops.PointTree(CLOUD), lengths=2), "own lengths"),
+        (lambda: geomops.PointTree(CLOUD, lengths=5), "lengths must be from 1 to the 4 rows"),
+        (lambda: geomops.PointTree(torch.zeros(4, 4)), "cloud must have shape"),
+        (lambda: geomops.farthest_points(CLOUD, 2, start=3, lengths=2), "start must be one of the 2"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
 
 
 def test_no_queries_and_no_samples(device_backend):

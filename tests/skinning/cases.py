@@ -51,7 +51,7 @@ def in_basis(projects, shape, count, main=False):
         x, arrays = x if projects else x.to(rows.dtype), (rows[2:], rows[0], rows[1].abs() + 0.5)
         if api is geomops:
             return (project if projects else combine)(x, *arrays)
-        return basis_product(x, *arrays, projects, not projects)
+        return basis_product(x, *arrays, projects=projects, divide=not projects)
 
     return Case(
         "basis_product",

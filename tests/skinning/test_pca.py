@@ -207,7 +207,7 @@ def test_products_with_a_basis(fast_backend, threads, dtype, rows, count, size):
     for function, width, projects in (project, size, True), (combine, count, False):
         assert_matches_reference(
             function,
-            lambda *inputs, projects=projects: basis_product(*inputs, projects, not projects),
+            lambda *inputs, projects=projects: basis_product(*inputs, projects=projects, divide=not projects),
             [x.to(fast_backend.device, dtype) for x in (torch.randn(rows, width), *arrays)],
         )
 

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from geomops._runtime import native
-from geomops._runtime.checks import check_option
 from geomops._runtime.layout import contiguous, new_tensor
 from geomops._runtime.op import Op, Spec, Tensors
-from geomops.prepared.point_tree import PointTree, build_scratch, unpack_cloud
-from geomops.reference.cloud.neighbors import batch_mean, mean_distance, nearest_index
+from geomops.common.cloud import check_reduction, paired_batch
+from geomops.prepared.point_tree import LEAF_SIZE, PointTree, build_scratch, unpack_cloud
+from geomops.reference.cloud.chamfer_distance import mean_distance, nearest_row, reduced
 
-from . import common as common
-
-_LEAF_PADDING = 32
+from .common import check_searched, summed_gradients
 
 
 class _Arguments(NamedTuple):
@@ -38,17 +36,17 @@ class _ChamferDistance(Op[_Arguments]):
     forward_only = ("a_tree", "b_tree")
 
     def describe(self, x: _Arguments) -> Sequence[Spec]:
-        common.check_searched(("a", "a_lengths", "a_tree"), x.a, x.a_lengths, x.a_tree)
-        common.check_searched(("b", "b_lengths", "b_tree"), x.b, x.b_lengths, x.b_tree)
-        check_option("reduction", x.reduction, ("mean", "none"))
-        batch = common.paired_batch("a", x.a, "b", x.b)
+        check_searched("a", x.a, x.a_lengths, x.a_tree, prefix="a_")
+        check_searched("b", x.b, x.b_lengths, x.b_tree, prefix="b_")
+        check_reduction(x.reduction)
+        batch = paired_batch("a", x.a, "b", x.b)
         indices = [((*batch, cloud.shape[-2]), torch.int64) for cloud in (x.a, x.b)]
         return (() if x.reduction == "mean" else batch, x.a.dtype), *indices
 
     def forward(self, x: _Arguments, results: Tensors) -> None:
         _, a_index, b_index = results
         # There is at most one partial sum for each lane of each leaf.
-        sums = a_index.numel() + b_index.numel() + 2 * _LEAF_PADDING * a_index.shape[:-1].numel()
+        sums = a_index.numel() + b_index.numel() + 2 * LEAF_SIZE * a_index.shape[:-1].numel()
         size = build_scratch(x.a, x.a_tree) + build_scratch(x.b, x.b_tree) + sums
         inputs = contiguous(x.a, x.a_lengths, x.a_tree, x.b, x.b_lengths, x.b_tree)
         native.run_native(
@@ -57,20 +55,19 @@ class _ChamferDistance(Op[_Arguments]):
 
     def backward(self, x: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         _, a_index, b_index = results
-        inputs = contiguous(x.a, x.a_lengths, x.b, x.b_lengths, a_index, b_index, gradients[0])
+        (gradient,) = gradients
+        inputs = contiguous(x.a, x.a_lengths, x.b, x.b_lengths, a_index, b_index, gradient)
         run = partial(native.run_native, "chamfer_distance_backward", *inputs, x.squared)
-        return common.summed_gradients((x.a, x.b), needs, a_index.numel() + b_index.numel(), run)
+        return summed_gradients((x.a, x.b), needs, a_index.numel() + b_index.numel(), run)
 
     def formula(self, x: _Arguments, intermediates: Tensors) -> Tensors:
         a_index, b_index = intermediates
-        there = mean_distance(x.a, x.a_lengths, x.b, a_index, x.squared)
-        back = mean_distance(x.b, x.b_lengths, x.a, b_index, x.squared)
-        return (batch_mean(there + back) if x.reduction == "mean" else there + back,)
+        there = mean_distance(x.a, x.a_lengths, x.b, a_index, squared=x.squared)
+        back = mean_distance(x.b, x.b_lengths, x.a, b_index, squared=x.squared)
+        return (reduced(there + back, x.reduction),)
 
     def reference_intermediates(self, x: _Arguments) -> Tensors:
-        return nearest_index(x.a, x.b, x.b_lengths, 1)[..., 0], nearest_index(x.b, x.a, x.a_lengths, 1)[
-            ..., 0
-        ]
+        return nearest_row(x.a, x.b, x.b_lengths), nearest_row(x.b, x.a, x.a_lengths)
 
 
 _op = _ChamferDistance()
@@ -100,5 +97,7 @@ def chamfer_distance(
         >>> geomops.chamfer_distance(torch.zeros(5, 3), torch.ones(7, 3))
         tensor(6.)
     """
-    first, second = unpack_cloud("a", a, "a_lengths", a_lengths), unpack_cloud("b", b, "b_lengths", b_lengths)
-    return _op(*first, *second, bool(squared), reduction)[0]
+    a, a_lengths, a_tree = unpack_cloud("a", a, "a_lengths", a_lengths)
+    b, b_lengths, b_tree = unpack_cloud("b", b, "b_lengths", b_lengths)
+    distance, _, _ = _op(a, a_lengths, a_tree, b, b_lengths, b_tree, bool(squared), reduction)
+    return distance

@@ -7,23 +7,22 @@ import torch
 from torch import Tensor
 
 from geomops._runtime import native
-from geomops._runtime.broadcasting import expand_to
 from geomops._runtime.checks import check_exact
-from geomops._runtime.dtypes import as_dtype
-from geomops._runtime.indices import as_count, check_integer
+from geomops._runtime.indices import as_count
 from geomops._runtime.layout import contiguous, new_tensor
 from geomops._runtime.op import Op, Spec, Tensors
+from geomops.common.cloud import as_starts, check_sampling
 from geomops.prepared.point_tree import PointTree, build_scratch, tree_words, unpack_cloud
-from geomops.reference.cloud.neighbors import farthest_index
+from geomops.reference.cloud.farthest_points import farthest_index
 
-from . import common as common
+from .common import check_searched
 
 
 class _Arguments(NamedTuple):
     cloud: Tensor
     lengths: Tensor | None
     tree: Tensor | None
-    starts: Tensor | None  # One for each cloud, in place of `start`.
+    starts: Tensor | None  # A first row for each cloud, which replaces `start`.
     start: int
     count: int  # type: ignore[assignment]
 
@@ -35,17 +34,14 @@ class _FarthestPoints(Op[_Arguments]):
     batched = ("cloud", "lengths", "tree", "starts")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
-        common.check_searched(("cloud", "lengths", "tree"), a.cloud, a.lengths, a.tree)
-        *batch, rows, _ = a.cloud.shape
+        check_searched("cloud", a.cloud, a.lengths, a.tree)
+        batch = a.cloud.shape[:-2]
         check_exact("starts", a.starts, torch.int64, *batch)
-        if not 0 <= a.count <= rows:
-            raise ValueError(f"count must be from 0 to the {rows} points of the cloud, got {a.count}")
-        if not 0 <= a.start < rows:
-            raise ValueError(f"start must be one of the {rows} rows of the cloud, got {a.start}")
+        check_sampling(a.cloud, count=a.count, start=a.start)
         return (((*batch, a.count), torch.int64),)
 
     def forward(self, a: _Arguments, results: Tensors) -> None:
-        # The distances and the peak of each box take less room than the tree.
+        # The kernel keeps a distance for each point and a maximum for each box, which fit in the tree's size.
         size = build_scratch(a.cloud, a.tree) + a.cloud.shape[:-2].numel() * tree_words(a.cloud) // 2
         inputs = contiguous(a.cloud, a.lengths, a.tree, a.starts)
         native.run_native(
@@ -53,10 +49,7 @@ class _FarthestPoints(Op[_Arguments]):
         )
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
-        starts = (
-            a.cloud.new_full(a.cloud.shape[:-2], a.start, dtype=torch.int64) if a.starts is None else a.starts
-        )
-        return (farthest_index(a.cloud, a.lengths, starts, a.count),)
+        return (farthest_index(a.cloud, a.lengths, a.start if a.starts is None else a.starts, a.count),)
 
 
 _op = _FarthestPoints()
@@ -84,10 +77,7 @@ def farthest_points(
         tensor([0, 3, 2])
     """
     count = as_count("count", count)
-    points, lengths, tree = unpack_cloud("cloud", cloud, "lengths", lengths, max(count, 1))
-    if not isinstance(start, Tensor):
-        return _op(points.detach(), lengths, tree, None, as_count("start", start), count)[0]
-    check_integer("start", start)
-    starts = as_dtype(start, torch.int64).to(points.device, non_blocking=points.is_cuda)
-    starts = expand_to("start", starts, points.shape[:-2])
-    return _op(points.detach(), lengths, tree, starts, 0, count)[0]
+    points, lengths, tree = unpack_cloud("cloud", cloud, "lengths", lengths, fewest=max(count, 1))
+    starts, start = (as_starts(start, points), 0) if isinstance(start, Tensor) else (None, start)
+    (index,) = _op(points.detach(), lengths, tree, starts, as_count("start", start), count)
+    return index

@@ -11,12 +11,12 @@ from geomops._runtime import native
 from geomops._runtime.indices import as_count
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Op, Spec, Tensors
-from geomops.common.cloud import Neighbors
+from geomops.common.cloud import Neighbors, check_cloud, check_neighbor_count, paired_batch
 from geomops.common.point_queries import same_precision
-from geomops.prepared.point_tree import PointTree, check_cloud, find_nearest, unpack_cloud
-from geomops.reference.cloud.neighbors import distances_to, nearest_index
+from geomops.prepared.point_tree import PointTree, find_nearest, unpack_cloud
+from geomops.reference.cloud.nearest_points import distances_to, nearest_index
 
-from . import common as common
+from .common import check_searched, summed_gradients
 
 
 class _Arguments(NamedTuple):
@@ -38,10 +38,9 @@ class _NearestPoints(Op[_Arguments]):
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
         check_cloud("points", a.points, may_be_empty=True)
-        common.check_searched(("cloud", "lengths", "tree"), a.cloud, a.lengths, a.tree)
-        batch = common.paired_batch("points", a.points, "cloud", a.cloud)
-        if not 1 <= a.k <= a.cloud.shape[-2]:
-            raise ValueError(f"k must be from 1 to the {a.cloud.shape[-2]} points of the cloud, got {a.k}")
+        check_searched("cloud", a.cloud, a.lengths, a.tree)
+        batch = paired_batch("points", a.points, "cloud", a.cloud)
+        check_neighbor_count(a.k, a.cloud)
         shape = (*batch, a.points.shape[-2], a.k)
         return (shape, a.points.dtype), (shape, torch.int64)
 
@@ -49,13 +48,14 @@ class _NearestPoints(Op[_Arguments]):
         find_nearest(a.points, a.cloud, a.lengths, a.tree, *results)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        index = results[1]
-        inputs = contiguous(a.points, a.cloud, index, gradients[0])
+        (_, index), (gradient,) = results, gradients
+        inputs = contiguous(a.points, a.cloud, index, gradient)
         run = partial(native.run_native, "nearest_points_backward", *inputs)
-        return common.summed_gradients((a.points, a.cloud), needs, index.numel(), run)
+        return summed_gradients((a.points, a.cloud), needs, index.numel(), run)
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
-        return (distances_to(a.points, a.cloud, intermediates[0]),)
+        (index,) = intermediates
+        return (distances_to(a.points, a.cloud, index),)
 
     def reference_intermediates(self, a: _Arguments) -> Tensors:
         return (nearest_index(a.points, a.cloud, a.lengths, a.k),)
@@ -92,7 +92,7 @@ def nearest_points(
         tensor([[0, 2, 1]])
     """
     k = as_count("k", k, 1)
-    cloud, lengths, tree = unpack_cloud("cloud", cloud, "lengths", lengths, k)
+    cloud, lengths, tree = unpack_cloud("cloud", cloud, "lengths", lengths, fewest=k)
     points = same_precision("points", points, "cloud", cloud)
     # vmap puts its axis in front of both, which lines up only if they have equally many.
     extra = points.dim() - cloud.dim()

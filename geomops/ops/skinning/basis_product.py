@@ -1,7 +1,7 @@
 """Between samples and their codes in a basis: the products behind PCA and blend shapes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from geomops._runtime.checks import check_exact, check_floating
 from geomops._runtime.dtypes import accumulation_dtype
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Op, Spec, Tensors
-from geomops.reference.skinning import basis_product as reference
+from geomops.reference.skinning.basis_product import basis_product as reference
 
 
 class _Arguments(NamedTuple):
@@ -18,8 +18,8 @@ class _Arguments(NamedTuple):
     basis: Tensor  # (K, *shape)
     mean: Tensor | None
     scale: Tensor | None
-    projects: bool  # From samples to codes.
-    divide: bool  # By the scale.
+    projects: bool  # Whether x holds samples, and the result codes. Otherwise it is the other way round.
+    divide: bool  # Whether samples are divided by the scale, and not multiplied by it.
 
 
 class _BasisProduct(Op[_Arguments]):
@@ -36,45 +36,43 @@ class _BasisProduct(Op[_Arguments]):
         count, *shape = a.basis.shape
         check_exact("mean", a.mean, dtype, *shape)
         check_exact("scale", a.scale, dtype, *shape)
-        given, found = (shape, [count]) if a.projects else ([count], shape)
-        check_exact(
-            "x (the samples)" if a.projects else "x (the codes)",
-            a.x,
-            a.x.dtype if a.projects else dtype,
-            ...,
-            *given,
-        )
-        return (((*a.x.shape[: -len(given)], *found), dtype),)
+        if a.projects:
+            check_exact("x (the samples)", a.x, a.x.dtype, ..., *shape)
+            return (((*a.x.shape[: -len(shape)], count), dtype),)
+        check_exact("x (the codes)", a.x, dtype, ..., count)
+        return (((*a.x.shape[:-1], *shape), dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return *contiguous(*a[:4]), *a[4:]
+        return *contiguous(a.x, a.basis, a.mean, a.scale), a.projects, a.divide
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
-        return self(gradient, a.basis, None, a.scale, not a.projects, a.divide)[0]
+        (by_x,) = self(gradient, a.basis, None, a.scale, not a.projects, a.divide)
+        return by_x
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
-        return (reference.basis_product(*a),)
+        return (reference(a.x, a.basis, a.mean, a.scale, projects=a.projects, divide=a.divide),)
 
 
-_basis_product = _BasisProduct()
+_op = _BasisProduct()
 
 
-def _multiply(*arguments: Any) -> Tensor:
+def _multiply(
+    x: Tensor, basis: Tensor, mean: Tensor | None, scale: Tensor | None, *, projects: bool
+) -> Tensor:
     # A model that was cast to 16 bits stays in them, where torch has the faster product.
-    return (
-        reference.basis_product(*arguments)
-        if arguments[1].dtype.itemsize == 2
-        else _basis_product(*arguments)[0]
-    )
+    if basis.dtype.itemsize == 2:
+        return reference(x, basis, mean, scale, projects=projects, divide=not projects)
+    (product,) = _op(x, basis, mean, scale, projects, not projects)
+    return product
 
 
 def project(
     samples: Tensor, basis: Tensor, mean: Tensor | None = None, scale: Tensor | None = None
 ) -> Tensor:
     """The products of (samples - mean) · scale with each of (K, *shape) directions, as (..., K)."""
-    return _multiply(samples, basis, mean, scale, True, False)
+    return _multiply(samples, basis, mean, scale, projects=True)
 
 
 def combine(codes: Tensor, basis: Tensor, mean: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
     """mean + (codes @ basis) / scale, from (..., K) to (..., *shape)."""
-    return _multiply(codes, basis, mean, scale, False, True)
+    return _multiply(codes, basis, mean, scale, projects=False)
