@@ -26,8 +26,6 @@ COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 USER_FLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))
 LANGUAGE = ["-std=c++17", "-O3", "-Icsrc"]
 HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fno-strict-aliasing", "-Wall", "-Wno-psabi"]
-# macOS aborts when a second OpenMP runtime joins torch's.
-OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
 SHARED = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
@@ -43,6 +41,35 @@ CUDA_ARCHITECTURES = ["75", "80", "90", "100", "120"]
 # pip adds this to its build environment. CUDA 13 is the first release whose nvcc is on PyPI.
 NVCC_PACKAGES = "cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.*"
 NVCC_FROM_PYPI = os.environ.get("GEOMOPS_CUDA") == "pypi"
+
+
+@functools.cache
+def compiler_macros(*flags: str) -> set[str]:
+    check_installed(COMPILER[0])
+    command = [*COMPILER, *flags, "-dM", "-E", "-x", "c++", os.devnull]
+    return set(subprocess.run(command, capture_output=True, text=True).stdout.split())
+
+
+def thread_flags() -> list[str]:
+    """GCC on Linux shares torch's OpenMP runtime. A second runtime beside it would compete, or abort on macOS."""
+    shares_runtime = sys.platform == "linux" and "__clang__" not in compiler_macros()
+    return ["-fopenmp"] if shares_runtime and os.environ.get("GEOMOPS_OPENMP") != "0" else ["-pthread"]
+
+
+def native_instruction_set() -> str:
+    """The fastest that this machine runs. A compiler defines __AVX2__ where it may use -mavx2, and so on."""
+    macros = compiler_macros("-march=native")
+    return [
+        name
+        for name, flags in INSTRUCTION_SETS.items()
+        if all(f"__{flag.removeprefix('-m').upper()}__" in macros for flag in flags)
+    ][-1]
+
+
+def wanted_modules() -> list[str]:
+    names = os.environ.get("GEOMOPS_MODULES", "").split() or [*INSTRUCTION_SETS, "cuda?"]
+    aliases = {"native": native_instruction_set, "cuda?": lambda: NVCC and "cuda"}
+    return list(dict.fromkeys(filter(None, (aliases[name]() if name in aliases else name for name in names))))
 
 
 def find_nvcc() -> str | None:
@@ -82,7 +109,7 @@ def compile_commands(module: str) -> list[list[str]]:
         return commands + [[*nvcc, str(source)] for source in sorted(Path("csrc").rglob("*.cu"))]
     for source in sorted(set(Path("csrc").rglob("*.cpp")) - {BINDING}):
         vector = [*INSTRUCTION_SETS[module], "-ffp-contract=fast"] if source.name.startswith("cpu") else []
-        commands.append([*host, *OPENMP, *vector, str(source)])
+        commands.append([*host, *thread_flags(), *vector, str(source)])
     return commands
 
 
@@ -101,12 +128,15 @@ def digest_of_inputs(rule: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.exists())).hexdigest()
 
 
-def run(command: list[str]) -> None:
-    if shutil.which(command[0]) is None:
+def check_installed(compiler: str) -> None:
+    if shutil.which(compiler) is None:
         raise CompileError(
-            f"geomops needs a C++17 compiler, and {command[0]!r} was not found. Install one "
+            f"geomops needs a C++17 compiler, and {compiler!r} was not found. Install one "
             "(Debian, Ubuntu: apt install g++; macOS: xcode-select --install) or set CXX to its path."
         )
+
+
+def run(command: list[str]) -> None:
     if subprocess.run(command).returncode:
         hint = " Set GEOMOPS_CUDA=0 to build without the CUDA module." if command[0] == NVCC else ""
         raise CompileError(f"This command failed: {shlex.join(command)}.{hint}")
@@ -144,7 +174,7 @@ class BuildNative(build_ext):
             if NVCC_FROM_PYPI:
                 linker.append(f"-L{Path(str(NVCC)).parents[1] / 'lib'}")  # That nvcc looks in lib64.
         else:
-            linker = [*COMPILER, *SHARED, *OPENMP, *USER_FLAGS]
+            linker = [*COMPILER, *SHARED, *thread_flags(), *USER_FLAGS]
         run([*linker, *map(str, objects), "-o", str(target)])
 
     def build_extensions(self) -> None:
@@ -156,11 +186,15 @@ class BuildNative(build_ext):
         modules = [compile_commands(extension.name.rsplit("._", 1)[1]) for extension in self.extensions]
         distinct = {self.object_path(command): command for commands in modules for command in commands}
         with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", min(os.cpu_count() or 1, 16)))) as pool:
-            list(pool.map(self.compile_object, distinct.values()))
+            # The kernels take longest, and one that started last would leave the other cores idle.
+            ordered = sorted(
+                distinct.values(), key=lambda command: not Path(command[-1]).name.startswith(("cpu", "cuda"))
+            )
+            list(pool.map(self.compile_object, ordered))
             list(pool.map(self.link_module, self.extensions, modules))
 
 
-MODULES = os.environ.get("GEOMOPS_MODULES", "").split() or [*INSTRUCTION_SETS, *(["cuda"] if NVCC else [])]
+MODULES = wanted_modules()
 setup(
     packages=[
         *find_packages(include=["geomops*"], exclude=["geomops.kernels*"]),

@@ -24,9 +24,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import geomops
 from geomops._runtime import native
 
+from .emulated import client as emulated
 from .rehearsal import device as rehearsal
 
 MESHES = Path(os.environ.get("GEOMOPS_MESHES", Path(__file__).parents[2] / "shared" / "data"))
+
+INSTRUCTION_SETS = ["emulated"] if emulated.COMMAND else native.instruction_sets()
 
 
 @dataclass
@@ -62,7 +65,11 @@ class _Spy:
 def _activate(name, monkeypatch):
     if name != "gpu":
         backend = Backend(name)
-        module = importlib.import_module(f"geomops._runtime._{name}")
+        module = (
+            emulated.EmulatedModule()
+            if emulated.COMMAND
+            else importlib.import_module(f"geomops._runtime._{name}")
+        )
         monkeypatch.setattr(native, "cpu_module", lambda: _Spy(module, backend.ran))
         yield backend
         return
@@ -90,21 +97,21 @@ def _spy_on_gpu(backend):
         yield backend
 
 
-@pytest.fixture(params=[*native.instruction_sets(), "gpu"])
+@pytest.fixture(params=[*INSTRUCTION_SETS, "gpu"])
 def backend(request, monkeypatch):
     """Every back end."""
     with _activate(request.param, monkeypatch) as active:
         yield active
 
 
-@pytest.fixture(params=[native.instruction_sets()[-1], "gpu"])
+@pytest.fixture(params=[INSTRUCTION_SETS[-1], "gpu"])
 def device_backend(request, monkeypatch):
     """One back end per device, for behaviour that the instruction set cannot change."""
     with _activate(request.param, monkeypatch) as active:
         yield active
 
 
-@pytest.fixture(params=[*native.instruction_sets(), *(["gpu"] if torch.cuda.is_available() else [])])
+@pytest.fixture(params=[*INSTRUCTION_SETS, *(["gpu"] if torch.cuda.is_available() else [])])
 def fast_backend(request, monkeypatch):
     """Back ends for inputs too large for Triton's interpreter."""
     with _activate(request.param, monkeypatch) as active:

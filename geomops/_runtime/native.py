@@ -31,9 +31,22 @@ def _load(name: str, fix: str) -> ModuleType:
 _REINSTALL = "Run `pip install .` in the geomops source folder, or `make build` to use that folder in place."
 
 
+# What each CPU module needs of the processor, slowest first. setup.py has the matching compiler flags.
+_AVX2 = "avx2", "fma3", "f16c", "bmi", "bmi2", "popcnt"
+_FEATURES = {
+    "baseline": (),
+    "avx2": _AVX2,
+    "avx512": (*_AVX2, "avx512_f", "avx512_dq", "avx512_bw", "avx512_vl"),
+}
+
+
 def instruction_sets() -> list[str]:
     """The CPU modules that are built and that this processor runs, slowest first."""
-    return [name for name in _load("baseline", _REINSTALL).instruction_sets() if is_built(name)]
+    has = torch.cpu.get_capabilities().get
+    usable = [name for name, features in _FEATURES.items() if all(map(has, features)) and is_built(name)]
+    if not usable:
+        raise ImportError(f"geomops has no native module for this processor. {_REINSTALL}")
+    return usable
 
 
 @functools.cache
@@ -41,7 +54,7 @@ def cpu_module() -> ModuleType:
     usable = instruction_sets()
     name = os.environ.get("GEOMOPS_CPU") or usable[-1]
     if name not in usable:
-        raise ValueError(f"GEOMOPS_CPU is {name!r}; this machine runs {', '.join(usable)}")
+        raise ValueError(f"GEOMOPS_CPU is {name!r}; the usable modules here are {', '.join(usable)}")
     # OpenMP's threads do not survive a fork, and a child that waited for them would hang.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     return _load(name, _REINSTALL)

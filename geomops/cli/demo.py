@@ -1,4 +1,4 @@
-"""Run the four core ops with gradients, check them against the reference, and save a picture."""
+"""Time the four core ops with gradients, check them against the reference, and save a picture."""
 
 import argparse
 import math
@@ -38,23 +38,31 @@ def _step(call: Call, api: ModuleType, inputs: Sequence[Tensor]) -> list[Tensor]
     return [output.detach(), *torch.autograd.grad(output, leaves, output.detach())]
 
 
-def _seconds(call: Call, api: ModuleType, inputs: Sequence[Tensor]) -> float:
-    best, deadline = math.inf, time.perf_counter() + 0.4
+def _seconds(call: Call, inputs: Sequence[Tensor]) -> float:
+    best, deadline = math.inf, time.perf_counter() + 0.2
     while (start := time.perf_counter()) < deadline or best == math.inf:
-        _step(call, api, inputs)[0].flatten()[0].item()  # Reading a value waits for the GPU.
+        _step(call, geomops, inputs)[0].flatten()[0].item()  # Reading a value waits for the GPU.
         best = min(best, time.perf_counter() - start)
     return best
 
 
-def _report(name: str, size: str, call: Call, *inputs: Tensor) -> float:
-    exact = _step(call, geomops.reference, [x.double() for x in inputs])
-    pairs = zip(_step(call, geomops, inputs), exact, strict=True)
-    error = max(float((mine - theirs).norm() / theirs.norm()) for mine, theirs in pairs)
-    ours, plain = _seconds(call, geomops, inputs), _seconds(call, geomops.reference, inputs)
-    print(
-        f"{name:13}{size:30}{error:9.1e}{ours * 1e3:11.2f}{plain * 1e3:11.2f}{plain / ours:9.1f}x", flush=True
-    )
+def _report(name: str, size: str, call: Call, batch: Tensor, *shared: Tensor, checked: int = 2) -> float:
+    """Times the whole batch. The reference is slow, so it checks only the first items."""
+    sample = batch[:checked], *shared
+    exact = _step(call, geomops.reference, [x.double() for x in sample])
+    pairs = zip(_step(call, geomops, sample), exact, strict=True)
+    error = float(torch.stack([(mine - theirs).norm() / theirs.norm() for mine, theirs in pairs]).max())
+    print(f"{name:13}{size:32}{_seconds(call, (batch, *shared)) * 1e3:9.2f}{error:10.1e}", flush=True)
     return error
+
+
+def _reference_distance(sdf: geomops.MeshSDF, points: Tensor, vertices: Tensor, faces: Tensor) -> Tensor:
+    """Faces that tie for the closest give different gradients, all right, so this follows the kernel's choice."""
+    exact = geomops.reference.mesh_sdf(points.detach(), vertices.detach(), faces)
+    corners = vertices[faces[sdf.closest(points.detach().float()).face]]
+    triangle = torch.arange(3, device=faces.device).view(1, 3)
+    chosen = geomops.reference.mesh_sdf(points.unsqueeze(1), corners, triangle, signed=False).squeeze(1)
+    return exact + exact.sign() * (chosen - chosen.detach())
 
 
 def _draw(
@@ -102,13 +110,15 @@ def run(options: argparse.Namespace) -> None:
         return torch.randn(shape, device=device)
 
     def distance(api: ModuleType, points: Tensor, positions: Tensor) -> Tensor:
-        return sdf.update(positions)(points) if api is geomops else api.mesh_sdf(points, positions, faces)
+        if api is geomops:
+            return sdf.update(positions)(points)
+        return _reference_distance(sdf, points, positions, faces)
 
     print(
         f"{count:,} vertices and {len(faces):,} faces, on the {kernels} kernels with {torch.get_num_threads()} threads."
     )
     print("Forward+backward in float32. The error is relative to the reference in float64.\n")
-    print(f"{'op':13}{'size':30}{'error':>9}{'ms':>11}{'plain ms':>11}{'speed-up':>10}")
+    print(f"{'op':13}{'size':32}{'ms':>9}{'error':>10}")
     errors = [
         _report(
             "soft_argmax",
@@ -126,9 +136,16 @@ def run(options: argparse.Namespace) -> None:
             normal(batch, count, 32),
             normal(32, 9 * 32) / 17,
         ),
-        _report("mesh_sdf", f"{queries} points", distance, normal(queries, 3) * vertices.std(), vertices),
+        _report(
+            "mesh_sdf",
+            "100,000 points",
+            distance,
+            normal(100_000, 3) * vertices.std(),
+            vertices,
+            checked=queries,
+        ),
     ]
     _draw(options.output, vertices, faces, topology, spirals)
-    print(f"\nSaved {options.output}")
+    print(f"\nSaved {options.output}. docs/benchmarks.md times each op beside its fastest peer.")
     if not all(error < _TOLERANCE for error in errors):
         raise ValueError(f"an op differs from the reference by more than {_TOLERANCE}")
