@@ -6,6 +6,7 @@ from . import _pickles, nn, reference
 from .common.cloud import Neighbors
 from .common.heatmap import HeatmapMoments
 from .common.mesh_query import Closest, RayHits
+from .deploy import standalone
 from .fields.mesh_sdf import MeshSDF
 from .fields.sampling import sample_grid
 from .fields.surface import extract_surface
@@ -120,6 +121,7 @@ __all__ = [
     "spiral_conv",
     "spiral_depthwise_conv",
     "spiral_indices",
+    "standalone",
     "surface_metrics",
     "taubin_smooth",
     "trajectory_basis",

@@ -7,6 +7,7 @@ from types import ModuleType
 import torch
 
 from . import nn, prepared, reference
+from ._runtime.torch_private import name_result_type
 from .prepared.base import Prepared
 
 # Older pickles name these modules of geomops.ops and geomops.reference, which no longer exist.
@@ -38,6 +39,8 @@ def keep_names(geomops: ModuleType) -> None:
         for name in package.__all__:
             if not inspect.ismodule(public := getattr(package, name)):
                 public.__module__ = package.__name__
+            if hasattr(public, "_fields"):
+                name_result_type(public, f"{package.__name__}.{name}")
     _adopt_classes(prepared, Prepared)
     _adopt_classes(nn, torch.nn.Module)
     _stand_in("geomops.files", geomops)

@@ -51,12 +51,12 @@ class Recorder:
             for i in set(duals) - set(self.inputs):
                 self._refuse(i)
             primal = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
-            intermediates = schema.as_tuple(op.overload(*primal))[len(op.outputs) :]
+            intermediates = schema.as_tuple(op.overload(*schema.to_dispatcher(primal)))[len(op.outputs) :]
             with private.without_autocast():
                 return *op.formula(op.Arguments(*arguments), intermediates), *intermediates
 
         def run(inner: Sequence[Any]) -> Tensors:
-            return schema.as_tuple(private.redispatch(op.overload, keys, inner))
+            return schema.as_tuple(private.redispatch(op.overload, keys, schema.to_dispatcher(inner)))
 
         if (torch.is_grad_enabled() and schema.requires_grad(arguments)) or private.transforms_active():
             return private.apply_at_this_level(self.function, run, arguments)

@@ -21,17 +21,18 @@ def register(op: "Op[Any]") -> Any:
     schema = op.schema
 
     def kernel(*arguments: Any) -> Any:
-        return schema.as_returned(op.run_unrecorded(op.Arguments(*arguments)))
+        return schema.as_returned(op.run_unrecorded(op.Arguments(*schema.from_dispatcher(arguments))))
 
     def fake(*arguments: Any) -> Any:
-        return schema.as_returned(op.empty_results(op.Arguments(*arguments)))
+        return schema.as_returned(op.empty_results(op.Arguments(*schema.from_dispatcher(arguments))))
 
-    def autograd(keys: Any, *arguments: Any) -> Any:
+    def autograd(keys: Any, *given: Any) -> Any:
+        arguments = tuple(schema.from_dispatcher(given))
         # Compiled code arrives here, and needs none of the dispatcher's lower layers.
         if private.is_plain_eager() and native.signature(arguments):
             return schema.as_returned(op(*arguments))
         if private.is_exporting_to_onnx():
-            return op.decompose(*arguments)
+            return op.decompose(*given)
         return schema.as_returned(op.recorder.dispatch(keys, arguments))
 
     tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if op.synchronises else [])]

@@ -115,7 +115,7 @@ class Op(Generic[A]):
             return run(arguments)
         if arguments[0].device.type not in KERNEL_DEVICES:
             return self._run_reference(self.Arguments(*arguments))
-        return self.schema.as_tuple(self.overload(*arguments))
+        return self.schema.as_tuple(self.overload(*self.schema.to_dispatcher(arguments)))
 
     def run_unrecorded(self, a: A) -> Tensors:
         """Runs the kernel, unseen by autograd."""
@@ -131,7 +131,7 @@ class Op(Generic[A]):
         """What the op returns, from ATen ops alone."""
         if not self.exportable:
             raise NotImplementedError(f"geomops::{self.name} has no form in standard operators")
-        a = self.Arguments(*arguments)
+        a = self.Arguments(*self.schema.from_dispatcher(arguments))
         results = zip(self._run_reference(a), self._check(a), strict=True)
         # Only a backward reads the intermediates that the formula does without.
         return self.schema.as_returned(

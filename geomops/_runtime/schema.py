@@ -1,5 +1,7 @@
 """An op's arguments as the dispatcher sees them: their names, types and places."""
 
+import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, get_type_hints
 
@@ -31,11 +33,25 @@ class Schema:
         self.name, self.types, self.fields = name, types, list(types)
         self.result_count = result_count
         self.tensors = [i for i, kind in enumerate(types.values()) if kind.startswith("Tensor")]
-        self.options = [i for i in range(len(types)) if i not in self.tensors]
+        self.floats = [i for i, kind in enumerate(types.values()) if kind == "float"]
 
     def __str__(self) -> str:
         parameters = ", ".join(f"{kind} {name}" for name, kind in self.types.items())
         return f"{self.name}({parameters}) -> ({', '.join(['Tensor'] * self.result_count)})"
+
+    def to_dispatcher(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """An AOTInductor package cannot hold infinity, so the largest float stands for it in traced graphs."""
+        return self._replaced(arguments, math.inf, sys.float_info.max)
+
+    def from_dispatcher(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        return self._replaced(arguments, sys.float_info.max, math.inf)
+
+    def _replaced(self, arguments: Sequence[Any], old: float, new: float) -> Sequence[Any]:
+        replaced = list(arguments)
+        for i in self.floats:
+            if replaced[i] == old:
+                replaced[i] = new
+        return tuple(replaced)
 
     def as_tuple(self, returned: Any) -> Tensors:
         """The dispatcher returns a single result bare."""

@@ -15,6 +15,7 @@ from torch.utils import _pytree
 
 _C: Any = torch._C
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+pytree: Any = _pytree
 register_pytree_node = _pytree.register_pytree_node
 AttributeKey = _pytree.GetAttrKey
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -42,6 +43,11 @@ def is_plain_eager() -> bool:
 def is_exporting_to_onnx() -> bool:
     """torch.onnx is imported on first use, which takes long, and no export can run before that."""
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def name_result_type(kind: Any, name: str) -> None:
+    """torch.export saves a program that returns a NamedTuple only if the type has a name."""
+    _pytree._register_namedtuple(kind, serialized_type_name=name)
 
 
 def current_stream(device: int) -> int | None:
