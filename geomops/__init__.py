@@ -4,6 +4,7 @@ from . import nn, reference
 from .common.cloud import Neighbors
 from .common.heatmap import HeatmapMoments
 from .common.mesh_query import Closest, RayHits
+from .common.surface import SurfaceSamples, Welded
 from .fields.mesh_sdf import MeshSDF
 from .fields.sampling import sample_grid
 from .fields.surface import extract_surface
@@ -38,11 +39,12 @@ from .ops.sparse.laplacian_solver import LaplacianSolver
 from .ops.sparse.smoothing import laplacian_smooth, taubin_smooth
 from .ops.sparse.sparse_product import sparse_product
 from .ops.spiral.spiral_conv import spiral_conv, spiral_depthwise_conv
-from .ops.surface.face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
+from .ops.surface.face_geometry import face_areas, face_normals, vertex_areas
 from .ops.surface.interpolate_on_surface import interpolate_on_surface
 from .ops.surface.mesh_losses import edge_length_loss, normal_consistency_loss
-from .ops.surface.sample_surface import SurfaceSamples, sample_surface
-from .ops.surface.weld import Welded, weld
+from .ops.surface.sample_surface import sample_surface
+from .ops.surface.vertex_normals import vertex_normals
+from .ops.surface.weld import weld
 from .plot import plot_field, plot_mesh
 from .prepared.grid import Grid
 from .prepared.point_tree import PointTree

@@ -6,11 +6,14 @@
 namespace geomops {
 namespace {
 
-// `gains` multiply whole batch items.
+// product_inputs in geomops/ops/sparse/sparse_product.py gives the formula.
 void sparse_product(const Tensor& x, const Tensor& starts, const Tensor& columns, const Tensor& weights,
-                    const Tensor& scale, const Tensor& gains, Form form, const Tensor& out) {
+                    bool differences, const Tensor& input_scale, const Tensor& output_scale,
+                    const Tensor& item_scale, const Tensor& out) {
+  const Form form = !differences ? Form::Plain : input_scale ? Form::Transposed : Form::Laplacian;
   dispatch_real(x, [&](auto real) {
-    multiply<decltype(real)>(x, Pattern(starts, columns, x), weights, scale, gains, form, out, nullptr);
+    multiply<decltype(real)>(x, Pattern(starts, columns, x), weights,
+                             input_scale ? input_scale : output_scale, item_scale, form, out, nullptr);
   });
 }
 
@@ -24,30 +27,30 @@ GEOMOPS_INLINE Vec3<V> sum_of_two(const Lane<V>* vectors, const int32_t* columns
          gather_indexed<V>(vectors, columns + 1, 2, count) * weight[1];
 }
 
-// Sums share * cost over the rows of a product with vectors. cost(residual, share, item, row, count) also
-// turns the residual into the derivative by it, which `directions` gets.
+// Sums row_weight * cost over the rows of a product with vectors. cost(residual, row_weight, item, row,
+// count) also turns the residual into the derivative by it, which `residual_gradients` gets.
 template <class T, class Cost>
 void sum_costs(const Tensor& x, const Pattern& pattern, const Tensor& weights, const Tensor& scale, Form form,
-               const Tensor& shares, const Tensor& loss, const Tensor& directions, Cost cost) {
+               const Tensor& row_weights, const Tensor& loss, const Tensor& residual_gradients, Cost cost) {
   using V = Vec<T>;
   const int64_t items = x.items(2), blocks = pattern.blocks();
-  const T* share_of = shares.data<T>();
-  T* const all_residuals = directions.output<T>();
+  const T* weight_of = row_weights.data<T>();
+  T* const all_residuals = residual_gradients.output<T>();
   Buffer<double> parts(items * blocks);
-  const auto sum_block = [&](int64_t block, int64_t item, int64_t begin, int64_t end, auto product)
-                             GEOMOPS_LAMBDA {
-                               T* residuals = all_residuals + 3 * (item * pattern.rows + begin);
-                               V sum{};
-                               for_vectors<V>(end - begin, [&](int64_t first, auto count) GEOMOPS_LAMBDA {
-                                 Vec3<V> residual = product(begin + first, count);
-                                 const V share = share_of ? load_first<V>(share_of + begin + first, count)
-                                                          : splat<V>(T(1) / pattern.rows);
-                                 const V term = share * cost(residual, share, item, begin + first, count);
-                                 sum += iota<V>() < T(count) ? term : V{};
-                                 store_triples(residuals + 3 * first, residual, count);
-                               });
-                               parts[item * blocks + block] = reduce_sum(sum);
-                             };
+  const auto sum_block = [&](int64_t block, int64_t item, int64_t begin, int64_t end,
+                             auto product) GEOMOPS_LAMBDA {
+    T* residuals = all_residuals + 3 * (item * pattern.rows + begin);
+    V sum{};
+    for_vectors<V>(end - begin, [&](int64_t first, auto count) GEOMOPS_LAMBDA {
+      Vec3<V> residual = product(begin + first, count);
+      const V row_weight =
+          weight_of ? load_first<V>(weight_of + begin + first, count) : splat<V>(T(1) / pattern.rows);
+      const V term = row_weight * cost(residual, row_weight, item, begin + first, count);
+      sum += iota<V>() < T(count) ? term : V{};
+      store_triples(residuals + 3 * first, residual, count);
+    });
+    parts[item * blocks + block] = reduce_sum(sum);
+  };
   if (form == Form::Plain && pattern.has_two_per_row()) {
     const T *vectors = x.data<T>(), *signs = weights.data<T>();
     pattern.for_blocks(items, 3,
@@ -60,7 +63,7 @@ void sum_costs(const Tensor& x, const Pattern& pattern, const Tensor& weights, c
                          }
                        });
   } else {
-    multiply<T>(x, pattern, weights, scale, Tensor(), form, directions,
+    multiply<T>(x, pattern, weights, scale, Tensor(), form, residual_gradients,
                 [&](int64_t block, int64_t item, int64_t begin, int64_t end) {
                   sum_block(block, item, begin, end, [&](int64_t row, auto count) GEOMOPS_LAMBDA {
                     return load_triples<V>(all_residuals + 3 * (item * pattern.rows + row), count);
@@ -75,44 +78,47 @@ void sum_costs(const Tensor& x, const Pattern& pattern, const Tensor& weights, c
 // The weighted sum of the (squared) norms of L x - offset.
 template <class T>
 void laplacian_loss(const Tensor& x, const Tensor& offset, const Tensor& starts, const Tensor& columns,
-                    const Tensor& weights, const Tensor& scale, const Tensor& shares, bool squared,
-                    const Tensor& loss, const Tensor& directions) {
+                    const Tensor& weights, const Tensor& scale, const Tensor& row_weights, bool squared,
+                    const Tensor& loss, const Tensor& residual_gradients) {
   using V = Vec<T>;
   const Pattern pattern(starts, columns, x);
   const T* subtracted = offset.data<T>();
-  const auto cost = [&](Vec3<V>& residual, V share, int64_t item, int64_t row, int count) GEOMOPS_LAMBDA {
+  const auto cost = [&](Vec3<V>& residual, V row_weight, int64_t item, int64_t row,
+                        int count) GEOMOPS_LAMBDA {
     if (subtracted)
       residual = residual - load_triples<V>(subtracted + 3 * (item * pattern.rows + row), count);
     const V size = squared ? dot(residual, residual) : norm(residual);
-    residual = residual * (squared ? 2 * share : share * inverse_or_zero(size));
+    residual = residual * (squared ? 2 * row_weight : row_weight * inverse_or_zero(size));
     return size;
   };
-  sum_costs<T>(x, pattern, weights, scale, Form::Laplacian, shares, loss, directions, cost);
+  sum_costs<T>(x, pattern, weights, scale, Form::Laplacian, row_weights, loss, residual_gradients, cost);
 }
 
-// The weighted sum of (|M x| - target)², plus a constant and the costs of zero vectors in x. `slopes` gets
-// the derivatives by `targets`.
+// The weighted sum of (|M x| - target)², plus a constant and the costs of zero vectors in x.
+// `target_gradients` gets the derivatives by `targets`.
 template <class T>
 void difference_loss(const Tensor& x, const Tensor& starts, const Tensor& columns, const Tensor& signs,
-                     const Tensor& shares, const Tensor& zero_costs, const Tensor& targets, double target,
-                     double constant, const Tensor& loss, const Tensor& directions, const Tensor& slopes) {
+                     const Tensor& row_weights, const Tensor& zero_costs, const Tensor& targets,
+                     double target, double constant, const Tensor& loss, const Tensor& residual_gradients,
+                     const Tensor& target_gradients) {
   using V = Vec<T>;
   const Pattern pattern(starts, columns, x);
-  T *const by_targets = slopes.output<T>(), *const totals = loss.data<T>();
-  const auto cost = [&](Vec3<V>& residual, V share, int64_t item, int64_t row, int count) GEOMOPS_LAMBDA {
+  T *const by_targets = target_gradients.output<T>(), *const totals = loss.data<T>();
+  const auto cost = [&](Vec3<V>& residual, V row_weight, int64_t item, int64_t row,
+                        int count) GEOMOPS_LAMBDA {
     if (!targets && target == 0) {
       const V square = dot(residual, residual);
-      residual = residual * (2 * share);
+      residual = residual * (2 * row_weight);
       return square;
     }
     const V size = norm(residual);
     const V error =
         size - (targets ? load_first<V>(targets.item<T>(item, 1) + row, count) : splat<V>(target));
-    if (targets) store_first(by_targets + item * pattern.rows + row, -2 * share * error, count);
-    residual = residual * (2 * share * error * inverse_or_zero(size));
+    if (targets) store_first(by_targets + item * pattern.rows + row, -2 * row_weight * error, count);
+    residual = residual * (2 * row_weight * error * inverse_or_zero(size));
     return error * error;
   };
-  sum_costs<T>(x, pattern, signs, Tensor(), Form::Plain, shares, loss, directions, cost);
+  sum_costs<T>(x, pattern, signs, Tensor(), Form::Plain, row_weights, loss, residual_gradients, cost);
   const T *costs = zero_costs.data<T>(), *vectors = x.data<T>();
   parallel_for(x.items(2), costs ? pattern.sources / 2.0 : 1, [&](int64_t item) {
     double extra = constant;
@@ -127,7 +133,8 @@ void difference_loss(const Tensor& x, const Tensor& starts, const Tensor& column
 // The derivatives of <upstream, L x> by the weights and the scale of L.
 void laplacian_weight_gradient(const Tensor& x, const Tensor& upstream, const Tensor& starts,
                                const Tensor& columns, const Tensor& weights, const Tensor& scale,
-                               const Tensor& gains, const Tensor& grad_weights, const Tensor& grad_scale) {
+                               const Tensor& item_scale, const Tensor& grad_weights,
+                               const Tensor& grad_scale) {
   dispatch_real(x, [&](auto real) {
     using T = decltype(real);
     using V = Vec<T>;
@@ -139,10 +146,10 @@ void laplacian_weight_gradient(const Tensor& x, const Tensor& upstream, const Te
           for (int64_t item = first_item; item < first_item + items; ++item) {
             const T *values = x.item<T>(item, 2), *gradient = upstream.item<T>(item, 2);
             const T *weight = weights.item<T>(item, 1), *row_scale = scale.item<T>(item, 1);
-            const T gain = gains ? gains.data<T>()[item] : 1;
+            const T item_factor = item_scale ? item_scale.data<T>()[item] : 1;
             for (int64_t row = begin; row < end; ++row) {
               const T *own = values + row * channels, *g = gradient + row * channels;
-              const T factor = row_scale ? gain * row_scale[row] : gain;
+              const T factor = row_scale ? item_factor * row_scale[row] : item_factor;
               T by_scale = 0;
               for (int64_t entry = pattern.starts[row]; entry < pattern.starts[row + 1]; ++entry) {
                 const T* other = values + pattern.columns[entry] * channels;
@@ -160,7 +167,7 @@ void laplacian_weight_gradient(const Tensor& x, const Tensor& upstream, const Te
                 if (all_by_weight) all_by_weight[item * pattern.entries + entry] = product * factor;
                 by_scale += weight ? product * weight[entry] : product;
               }
-              if (all_by_scale) all_by_scale[item * pattern.rows + row] = by_scale * gain;
+              if (all_by_scale) all_by_scale[item * pattern.rows + row] = by_scale * item_factor;
             }
           }
         });

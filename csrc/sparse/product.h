@@ -74,7 +74,7 @@ struct Pattern {
 template <class T>
 struct Slots {
   const T *x[kSlots], *weights[kSlots], *scale[kSlots];
-  T *out[kSlots], gain[kSlots];  // `out` is the first row to write.
+  T *out[kSlots], item_factor[kSlots];  // `out` is the first row to write.
 };
 
 // In irregular rows, a single item always takes this many entries, into the
@@ -135,9 +135,9 @@ void multiply_rows(const Pattern pattern, const Slots<Lane<V>> slots, int64_t be
       T* target = (Wide ? slots.out[0] + s * kLanes<V> : slots.out[s]) + (row - begin) * channels;
       if (form == Form::Laplacian && slots.scale[0]) sum[s] *= slots.scale[kOwner][row];
       if constexpr (kIsScalar<V>) {
-        *target = sum[s] * slots.gain[kOwner];
+        *target = sum[s] * slots.item_factor[kOwner];
       } else {
-        store_first(target, sum[s] * slots.gain[kOwner], width);
+        store_first(target, sum[s] * slots.item_factor[kOwner], width);
       }
     });
   }
@@ -152,7 +152,8 @@ void multiply_block(const Pattern& pattern, Slots<T> slots, int items, int64_t b
     if (items == kSlots)
       return multiply_rows<Narrow, kSlots, false, form, Weighted>(pattern, slots, begin, end, width, width);
     for (int s = 0; s < items; ++s) {
-      const Slots<T> one{{slots.x[s]}, {slots.weights[s]}, {slots.scale[s]}, {slots.out[s]}, {slots.gain[s]}};
+      const Slots<T> one{
+          {slots.x[s]}, {slots.weights[s]}, {slots.scale[s]}, {slots.out[s]}, {slots.item_factor[s]}};
       multiply_rows<Narrow, 1, false, form, Weighted>(pattern, one, begin, end, width, width);
     }
   };
@@ -179,7 +180,7 @@ void multiply_block(const Pattern& pattern, Slots<T> slots, int items, int64_t b
 // `Items` of them side by side, so that one aligned vector serves several.
 template <int Items, Form form, bool Weighted, class T, class Width>
 void multiply_side_by_side(const Pattern& pattern, const Slots<T> shared, int64_t items, Width width,
-                           const T* gains, const After& after) {
+                           const T* item_scale, const After& after) {
   using V = Vec<T>;
   using Row = Vec<T, 4>;
   constexpr int kPitch = 4 * Items, kVectors = kPitch / kLanes<V>;
@@ -188,7 +189,7 @@ void multiply_side_by_side(const Pattern& pattern, const Slots<T> shared, int64_
   parallel_ranges(
       groups, outer_workers(groups, cycles * pattern.rows),
       [&](int64_t first_group, int64_t last_group, int) {
-        Buffer<T> packed(pattern.sources * kPitch);
+        Buffer<T> interleaved(pattern.sources * kPitch);
         for (int64_t item = first_group * Items; item < last_group * Items; item += Items) {
           const int count = std::min<int64_t>(Items, items - item);
           parallel_for(
@@ -198,7 +199,7 @@ void multiply_side_by_side(const Pattern& pattern, const Slots<T> shared, int64_
                 const T* sources[Items];
                 for (int s = 0; s < Items; ++s)
                   sources[s] = shared.x[0] + (item + std::min(s, count - 1)) * pattern.sources * width;
-                T* target = packed.data();
+                T* target = interleaved.data();
                 for (int64_t row = begin; row < end; ++row) {
                   const T factor = form == Form::Transposed ? shared.scale[0][row] : 1;
                   unroll<Items>([&](auto s) GEOMOPS_LAMBDA {
@@ -213,7 +214,7 @@ void multiply_side_by_side(const Pattern& pattern, const Slots<T> shared, int64_
                           end = std::min(begin + Pattern::kBlock, pattern.rows);
             if (item == first_group * Items) pattern.check(begin, end);
             alignas(64) T sums[kRun * kPitch];
-            const Slots<T> slots{{packed.data()},
+            const Slots<T> slots{{interleaved.data()},
                                  {shared.weights[0]},
                                  {form == Form::Laplacian ? shared.scale[0] : nullptr},
                                  {sums},
@@ -225,12 +226,12 @@ void multiply_side_by_side(const Pattern& pattern, const Slots<T> shared, int64_
                   std::integral_constant<int, kPitch>{});
               for (int s = 0; s < count; ++s) {
                 T* target = shared.out[0] + ((item + s) * pattern.rows + from) * width;
-                const T gain = gains ? gains[item + s] : 1;
+                const T item_factor = item_scale ? item_scale[item + s] : 1;
                 // Each whole store is overwritten in part by the next.
                 for (int64_t row = 0; row + 1 < run; ++row)
-                  store(target + row * width, load<Row>(sums + row * kPitch + 4 * s) * gain);
-                store_first(target + (run - 1) * width, load<Row>(sums + (run - 1) * kPitch + 4 * s) * gain,
-                            width);
+                  store(target + row * width, load<Row>(sums + row * kPitch + 4 * s) * item_factor);
+                store_first(target + (run - 1) * width,
+                            load<Row>(sums + (run - 1) * kPitch + 4 * s) * item_factor, width);
               }
             }
             for (int s = 0; after && s < count; ++s) after(block, item + s, begin, end);
@@ -241,9 +242,9 @@ void multiply_side_by_side(const Pattern& pattern, const Slots<T> shared, int64_
 
 template <class T>
 void multiply(const Tensor& x, const Pattern& pattern, const Tensor& weights, const Tensor& scale,
-              const Tensor& gains, Form form, const Tensor& out, const After& after) {
+              const Tensor& item_scale, Form form, const Tensor& out, const After& after) {
   const int64_t channels = x.size(-1);
-  const T *source = x.data<T>(), *gain = gains.data<T>();
+  const T *source = x.data<T>(), *item_factor = item_scale.data<T>();
   T* target = out.output<T>();
   if (form == Form::Transposed && !scale) form = Form::Laplacian;
   const auto with_form = [&](auto body) {
@@ -264,9 +265,9 @@ void multiply(const Tensor& x, const Pattern& pattern, const Tensor& weights, co
         // Eight items need twice the cache, and twice the batch to keep the threads busy.
         if (pattern.sources < 24000 && count >= 8 * context.threads)
           return multiply_side_by_side<8, Form(form.value), bool(weighted)>(pattern, shared, count, kWidth,
-                                                                            gain, after);
-        multiply_side_by_side<4, Form(form.value), bool(weighted)>(pattern, shared, count, kWidth, gain,
-                                                                   after);
+                                                                            item_factor, after);
+        multiply_side_by_side<4, Form(form.value), bool(weighted)>(pattern, shared, count, kWidth,
+                                                                   item_factor, after);
       });
     }
   }
@@ -278,7 +279,7 @@ void multiply(const Tensor& x, const Pattern& pattern, const Tensor& weights, co
           slots.out[s] = target + ((item + s) * pattern.rows + begin) * channels;
           slots.weights[s] = weights.item<T>(item + s, 1);
           slots.scale[s] = scale.item<T>(item + s, 1);
-          slots.gain[s] = gain ? gain[item + s] : 1;
+          slots.item_factor[s] = item_factor ? item_factor[item + s] : 1;
         }
         with_form([&](auto form, auto weighted) {
           multiply_block<Form(form.value), bool(weighted)>(pattern, slots, items, begin, end, channels);

@@ -144,13 +144,13 @@ int64_t mesh_hinges(const Tensor& faces, const Tensor& side_starts, const Tensor
 
 // Each hinge's weight in a mean over pairs of faces and then over meshes, the sum of those weights around
 // each face, and the constant of the loss. geomops/prepared/differences.py gives the formula.
-void hinge_shares(const Tensor& starts, const Tensor& hinge_faces, const Tensor& mesh_faces,
-                  const Tensor& shares, const Tensor& face_costs, const Tensor& constant) {
+void hinge_weights(const Tensor& starts, const Tensor& hinge_faces, const Tensor& mesh_faces,
+                   const Tensor& row_weights, const Tensor& face_costs, const Tensor& constant) {
   const Index *start = starts.data<Index>(), *face_of = hinge_faces.data<Index>(),
               *first_face = mesh_faces.data<Index>();
-  double *share = shares.output<double>(), *cost = face_costs.output<double>(),
+  double *row_weight = row_weights.output<double>(), *cost = face_costs.output<double>(),
          &total = *constant.data<double>() = 0;
-  const int64_t meshes = mesh_faces.numel() - 1, hinges = shares.numel();
+  const int64_t meshes = mesh_faces.numel() - 1, hinges = row_weights.numel();
   std::fill_n(cost, face_costs.numel(), 0);
   for (int64_t mesh = 0, begin = 0, end = 0; mesh < meshes; ++mesh, begin = end) {
     double pairs = 0, excess = 0;
@@ -160,7 +160,7 @@ void hinge_shares(const Tensor& starts, const Tensor& hinge_faces, const Tensor&
     }
     if (end == begin) continue;
     const double weight = 1 / (pairs * meshes);
-    std::fill(share + begin, share + end, weight);
+    std::fill(row_weight + begin, row_weight + end, weight);
     for (Index i = start[begin]; i < start[end]; ++i) cost[face_of[i]] += weight;
     total += weight * excess;
   }
@@ -170,7 +170,7 @@ GEOMOPS_KERNEL(mesh_adjacency);
 GEOMOPS_KERNEL(mesh_edges);
 GEOMOPS_KERNEL(mesh_side_entries);
 GEOMOPS_KERNEL(mesh_hinges);
-GEOMOPS_KERNEL(hinge_shares);
+GEOMOPS_KERNEL(hinge_weights);
 
 }  // namespace
 }  // namespace geomops

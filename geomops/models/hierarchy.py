@@ -9,7 +9,7 @@ from torch import Tensor
 from geomops._runtime.checks import as_tensor, check_finite_vertices, check_floating, check_shape
 from geomops._runtime.native import run_cpu
 from geomops.ops.mesh_query.mesh_sdf import closest_points
-from geomops.ops.surface.face_geometry import vertex_normals
+from geomops.ops.surface.vertex_normals import vertex_normals
 from geomops.prepared.spirals import spiral_indices
 from geomops.prepared.topology import Topology, as_faces
 

@@ -19,7 +19,7 @@ class Differences(Prepared):
     signs: Tensor  # float32
     columns: Rows
     transposed_signs: Tensor
-    shares: Constants | None  # None where all are equal.
+    row_weights: Constants | None  # None if all rows weigh the same.
     zero_costs: Constants | None  # What each vector adds to the loss if it is zero.
     constant: float
 
@@ -29,14 +29,14 @@ class Differences(Prepared):
         signs: Tensor,
         columns: Rows,
         transposed_signs: Tensor,
-        shares: Tensor | None,
+        row_weights: Tensor | None,
         zero_costs: Tensor | None = None,
         constant: float = 0.0,
     ) -> None:
         self._set(
             rows=rows, signs=signs, columns=columns, transposed_signs=transposed_signs, constant=constant
         )
-        self._set(shares=None if shares is None else Constants(shares))
+        self._set(row_weights=None if row_weights is None else Constants(row_weights))
         self._set(zero_costs=None if zero_costs is None else Constants(zero_costs))
 
     def arguments(self, x: Tensor) -> tuple[Any, ...]:
@@ -44,7 +44,7 @@ class Differences(Prepared):
         return (
             *(rows.starts, rows.columns, as_dtype(self.signs, dtype)),
             *(columns.starts, columns.columns, as_dtype(self.transposed_signs, dtype)),
-            None if self.shares is None else self.shares.like(x),
+            None if self.row_weights is None else self.row_weights.like(x),
             None if self.zero_costs is None else self.zero_costs.like(x),
         )
 
@@ -64,9 +64,9 @@ def hinges(faces: Tensor, face_starts: Tensor, entry_sides: Rows, entry_signs: T
         "mesh_hinges", faces, entry_sides.starts, entry_sides.columns, entry_signs, *rows, *columns
     )
     starts, used = rows[0][: count + 1], int(columns[0][-1])
-    shares, costs, constant = (new_array(n, torch.float64) for n in (count, size // 3, 1))
-    run_cpu("hinge_shares", starts, rows[1], face_starts, shares, costs, constant)
+    row_weights, costs, constant = (new_array(n, torch.float64) for n in (count, size // 3, 1))
+    run_cpu("hinge_weights", starts, rows[1], face_starts, row_weights, costs, constant)
     transposed = Rows(columns[0], columns[1][:used]), columns[2][:used]
     return Differences(
-        Rows(starts, rows[1][:used]), rows[2][:used], *transposed, shares, costs, float(constant)
+        Rows(starts, rows[1][:used]), rows[2][:used], *transposed, row_weights, costs, float(constant)
     )

@@ -67,7 +67,7 @@ def _tasks(fronts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 class Factorization(Prepared):
-    """Of a SciPy matrix in float64, of which only the upper triangle is read."""
+    """The factors of a float64 SciPy matrix, of which only the upper triangle is read."""
 
     order: Tensor  # The vertex of each row.
     front_starts: Tensor  # (fronts + 1, 3): the first row, slot and value.

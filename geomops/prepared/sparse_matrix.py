@@ -55,7 +55,15 @@ class Rows(Prepared):
 
 
 class SparseMatrix(Prepared):
-    """A (rows, columns) matrix from a torch tensor, sparse or dense, or a SciPy matrix."""
+    """A constant sparse matrix, prepared with its transpose for `sparse_product` and `nn.MeshPool`.
+
+    Args:
+        matrix: (rows, columns), as a torch tensor, sparse or dense, or a SciPy sparse matrix.
+
+    Example:
+        >>> geomops.SparseMatrix(torch.eye(3)[:2]).shape
+        (2, 3)
+    """
 
     rows: Rows
     columns: Rows
@@ -107,10 +115,11 @@ class SparseMatrix(Prepared):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of rows and of columns."""
         return self.rows.starts.numel() - 1, self.columns.starts.numel() - 1
 
     def to_sparse_coo(self) -> Tensor:
-        """In float64, with repeated entries summed."""
+        """The matrix as a torch tensor in float64, with repeated entries summed."""
         starts, columns, values, shape = self._sources().values()
         indices = torch.stack([entry_rows(starts, len(columns)), columns])
         return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from geomops._runtime.checks import as_tensor, check_floating, check_type
+from geomops._runtime.dtypes import at_least_float32
 from geomops._runtime.indices import as_indices
 from geomops._runtime.native import run_cpu
 
@@ -30,19 +31,30 @@ def _steps(last: int, step: int) -> Tensor:
 
 
 class Topology(Prepared):
-    """Which vertices are neighbours, built once from (F, 3) faces and used for any positions or features.
+    """Which vertices are neighbours, built once and used for any positions or features.
 
-    `num_vertices` defaults to the largest index plus one; give it if the last vertices are in no face.
+    Args:
+        faces: (F, 3) integers.
+        num_vertices: V. The default is the largest index plus one; give it if the last vertices are in no face.
+
+    Attributes:
+        faces: (F, 3) int64; empty when built from edges.
+        edges: (E, 2) int64, distinct and sorted, with the lower index first.
+        sizes: the vertex count of each packed mesh.
+
+    Example:
+        >>> geomops.Topology([[0, 1, 2], [2, 1, 3]])
+        Topology(4 vertices, 5 edges, 2 faces)
     """
 
-    faces: Tensor  # (F, 3) int64; empty when built from edges
-    edges: Tensor  # (E, 2) int64, distinct and sorted, with the lower index first
+    faces: Tensor
+    edges: Tensor
     num_vertices: int
-    sizes: Sequence[int]  # The vertex count of each packed mesh.
+    sizes: Sequence[int]
 
     # What the kernels read. An entry is one direction of an edge, and side 3f + k is opposite corner 3f + k.
     triangles: Tensor  # The faces in int32.
-    face_starts: Tensor  # Of each packed mesh.
+    face_starts: Tensor  # The first face of each packed mesh, and then the total.
     neighbors: Rows
     vertex_entries: Rows
     entry_vertices: Rows
@@ -56,7 +68,7 @@ class Topology(Prepared):
     hinges: Differences
     # When packed: each vertex's mesh, and its weight in a mean over vertices and then over meshes.
     vertex_meshes: Tensor | None
-    vertex_shares: Constants | None
+    vertex_weights: Constants | None
 
     def __init__(self, faces: Any, num_vertices: int | None = None) -> None:
         cells, count = as_faces(faces, num_vertices)
@@ -64,7 +76,7 @@ class Topology(Prepared):
 
     @classmethod
     def from_edges(cls, edges: Any, num_vertices: int | None = None) -> "Topology":
-        """From (E, 2) undirected edges. Repeats and loops are ignored."""
+        """The topology of a graph, from (E, 2) undirected edges. Repeats and loops are ignored."""
         cells, count = as_indices("edges", edges, num_vertices, "E", 2)
         return cls._build(cells, [count])
 
@@ -102,12 +114,12 @@ class Topology(Prepared):
         device = cells.device
         cells, count = as_indices("faces", cells.cpu(), sum(sizes), "F", "3")
         faces = cells if cells.shape[1] == 3 else cells.new_empty((0, 3))
-        self._set(num_vertices=count, sizes=list(sizes), vertex_meshes=None, vertex_shares=None)
+        self._set(num_vertices=count, sizes=list(sizes), vertex_meshes=None, vertex_weights=None)
         if len(sizes) > 1:
             counts = torch.tensor(sizes)
             meshes = torch.repeat_interleave(counts)
             self._set(
-                vertex_meshes=meshes, vertex_shares=Constants(1 / (counts[meshes].double() * len(sizes)))
+                vertex_meshes=meshes, vertex_weights=Constants(1 / (counts[meshes].double() * len(sizes)))
             )
         self._find_neighbors(cells)
         self._number_edges()
@@ -142,14 +154,18 @@ class Topology(Prepared):
             end_signs,
             inverse_degrees,
         )
-        shares = None
+        edge_weights = None
         if self.vertex_meshes is not None:
             meshes = self.vertex_meshes[ends[::2]]
-            shares = 1 / (meshes.bincount()[meshes].double() * len(self.sizes))
+            edge_weights = 1 / (meshes.bincount()[meshes].double() * len(self.sizes))
         self._set(
             edges=ends.view(-1, 2).long(),
             edge_vectors=Differences(
-                Rows(_steps(entries, 2), ends), end_signs, Rows(starts, entry_edges), entry_signs, shares
+                Rows(_steps(entries, 2), ends),
+                end_signs,
+                Rows(starts, entry_edges),
+                entry_signs,
+                edge_weights,
             ),
             vertex_entries=Rows(starts, counting[:-1]),
             entry_vertices=Rows(counting, rows),
@@ -203,6 +219,12 @@ def check_on_topology(name: str, x: Tensor, topology: Topology, channels: int | 
             f"{name} has {shape[-2]} vertices in shape {tuple(shape)}, but the topology has {count}, "
             f"with indices up to {count - 1} ({hint})"
         )
+
+
+def as_vertices(name: str, vertices: Tensor, topology: Topology) -> Tensor:
+    """Positions that are checked to be (..., V, 3) for the topology, in at least float32."""
+    check_on_topology(name, vertices, topology, 3)
+    return at_least_float32(vertices)
 
 
 def check_has_faces(purpose: str, topology: Topology) -> None:

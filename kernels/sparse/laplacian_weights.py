@@ -27,7 +27,7 @@ def _differentiate_entries(
     WIDTH: tl.constexpr,
     REAL: tl.constexpr,
 ) -> tl.tensor:
-    """Stores the gradient of every STRIDE-th of `length` weights, and returns their share of the scale's."""
+    """Stores the gradient of every STRIDE-th of `length` weights, and returns their part of the scale's."""
     by_scale = tl.zeros(first.shape, REAL)
     for step in range(0, longest, STRIDE):
         column = tl.load(columns + first + step, mask=step < length, other=-1)
@@ -58,7 +58,7 @@ def _weight_gradient(
     weight_stride: tl.tensor,
     scale: tl.tensor,
     scale_stride: tl.tensor,
-    gains: tl.tensor,
+    item_scale: tl.tensor,
     items: tl.tensor,
     rows: tl.tensor,
     entries: tl.tensor,
@@ -73,15 +73,15 @@ def _weight_gradient(
 ) -> None:
     group, row, _ = locate(tl.program_id(0), items, rows, 1, ROWS)
     LONG: tl.constexpr = max(ROWS, LEAST_LONG_ROW)
-    item, gain = group[0], tl.full((ROWS, 1), 1, REAL)
+    item, item_factor = group[0], tl.full((ROWS, 1), 1, REAL)
     x, upstream = x + item * rows * CHANNELS, upstream + item * rows * CHANNELS
     if weight_stride is not None:
         weights += item * weight_stride
     if grad_weights is not None:
         grad_weights += item * entries
-    if gains is not None:
-        gain *= tl.load(gains + item)
-    factor = gain
+    if item_scale is not None:
+        item_factor *= tl.load(item_scale + item)
+    factor = item_factor
     if scale is not None:
         factor *= of_item(scale, scale_stride, item, row, row < rows)
     first, length, _ = row_range(starts, row, rows, entries)
@@ -127,7 +127,7 @@ def _weight_gradient(
         by_scale = tl.where(row == long_row, tl.sum(parts), by_scale)
         long_row = next_long_row(length, row, rows, long_row, LONG)
     if grad_scale is not None:
-        tl.store(grad_scale + item * rows + row, by_scale * gain, mask=row < rows)
+        tl.store(grad_scale + item * rows + row, by_scale * item_factor, mask=row < rows)
 
 
 def laplacian_weight_gradient(
@@ -137,11 +137,11 @@ def laplacian_weight_gradient(
     columns: Tensor,
     weights: Tensor | None,
     scale: Tensor | None,
-    gains: Tensor | None,
+    item_scale: Tensor | None,
     grad_weights: Tensor | None,
     grad_scale: Tensor | None,
 ) -> None:
-    plan = Plan(x, starts, columns, weights, scale, gains)
+    plan = Plan(x, starts, columns, weights, scale, item_scale)
     sizes = {name: plan.constants[name] for name in ("CHANNELS", "ROWS", "WIDTH", "REAL", "maxnreg")}
     launch(
         _weight_gradient,

@@ -42,7 +42,7 @@ def row_range(starts: tl.tensor, row: tl.tensor, rows: tl.tensor, entries: tl.te
 def next_long_row(
     length: tl.tensor, row: tl.tensor, rows: tl.tensor, after: tl.tensor, LONG: tl.constexpr
 ) -> tl.tensor:
-    """Or `rows` if there is none. A long row would stall its block, so the lanes of all rows share it."""
+    """The next long row, or `rows` if there is none. It would stall its block, so all lanes share it."""
     return tl.min(tl.where((length > LONG) & (row > after), row, rows))
 
 
@@ -50,7 +50,7 @@ def next_long_row(
 def of_item(
     values: tl.tensor, stride: tl.tensor, item: tl.tensor, index: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """Weights, scales or targets; a stride of None means that all items share them."""
+    """Loads one item's weights, scales or targets. A stride of None means that all items share them."""
     if stride is not None:
         values += item * stride
     return tl.load(values + index, mask=mask, other=0)
@@ -73,7 +73,7 @@ class _Tile(NamedTuple):
 
 @functools.cache
 def _tile(channels: int) -> _Tile:
-    """For a large batch. The rows do not depend on the batch, so that an item's bits do not either."""
+    """The tile for a large batch. A small one has the same rows, so that an item's bits do not change."""
     width = power_of_two(channels, 1, 64)
     if width <= 8:
         return _Tile(items=4, rows=128 // width, width=width, warps=4, unroll=4)
@@ -81,15 +81,17 @@ def _tile(channels: int) -> _Tile:
 
 
 class Plan:
+    """The leading arguments, the constants and the number of programs of a launch."""
+
     def __init__(
-        self, x: Tensor, starts: Tensor, columns: Tensor, weights: Any, scale: Any, gains: Any
+        self, x: Tensor, starts: Tensor, columns: Tensor, weights: Any, scale: Any, item_scale: Any
     ) -> None:
         *batch, sources, channels = x.shape
         self.items, rows, tile = math.prod(batch), starts.numel() - 1, _tile(channels)
         group = tile.items if self.items >= tile.items else 1
         self.row_blocks, self.channel_blocks = ceil_div(rows, tile.rows), ceil_div(channels, tile.width)
         self.blocks = ceil_div(self.items, group) * self.row_blocks
-        factors = *rows_and_stride(weights, self.items), *rows_and_stride(scale, self.items), gains
+        factors = *rows_and_stride(weights, self.items), *rows_and_stride(scale, self.items), item_scale
         self.arguments = x, starts, columns, *factors, self.items, rows, columns.numel(), sources
         self.constants = {
             "CHANNELS": channels,

@@ -1,4 +1,4 @@
-"""The sparse product and its losses. csrc/sparse/cpu.cpp defines the forms."""
+"""The sparse product and its losses. `product_inputs` in geomops/ops/sparse/sparse_product.py defines it."""
 
 from typing import Any
 
@@ -11,8 +11,6 @@ from geomops.kernels.launch import exact_sqrt, launch
 
 from .rows import LEAST_LONG_ROW, Plan, locate, next_long_row, of_item, row_range, rows_and_stride
 
-PLAIN, LAPLACIAN, TRANSPOSED = map(tl.constexpr, range(3))
-
 
 @triton.jit
 def _scaled_rows(
@@ -24,14 +22,13 @@ def _scaled_rows(
     row: tl.tensor,
     mask: tl.tensor,
     CHANNELS: tl.constexpr,
-    FORM: tl.constexpr,
     REAL: tl.constexpr,
 ) -> tl.tuple:
-    """Rows of each item, as the form reads them. They are NaN outside the mask."""
+    """Rows of each item, times their scale. They are NaN outside the mask."""
     found = ()
     for i in tl.static_range(len(group)):
         value = tl.load(x[i] + row.to(tl.int64) * CHANNELS, mask=mask & in_row, other=float("nan")).to(REAL)
-        if FORM == TRANSPOSED and scale is not None:
+        if scale is not None:
             value *= of_item(scale, scale_stride, group[i], row, mask)
         found += (value,)
     return found
@@ -55,12 +52,12 @@ def _sum_entries(
     STRIDE: tl.constexpr,
     UNROLL: tl.constexpr,
     CHANNELS: tl.constexpr,
-    FORM: tl.constexpr,
+    DIFFERENCES: tl.constexpr,
     REAL: tl.constexpr,
 ) -> tl.tuple:
     """Per item, the sum of the terms of every STRIDE-th of `length` entries. A bad index gives NaN."""
-    if FORM != PLAIN:
-        own = _scaled_rows(x, in_row, group, scale, scale_stride, row, row < sources, CHANNELS, FORM, REAL)
+    if DIFFERENCES:
+        own = _scaled_rows(x, in_row, group, scale, scale_stride, row, row < sources, CHANNELS, REAL)
     totals = ()
     for _ in tl.static_range(len(group)):
         totals += (tl.zeros((first.shape[0], x[0].shape[1]), REAL),)
@@ -73,12 +70,10 @@ def _sum_entries(
             )
         for k in tl.static_range(UNROLL):
             step, inside = done + k * STRIDE, (indices[k] >= 0) & (indices[k] < sources)
-            terms = _scaled_rows(
-                x, in_row, group, scale, scale_stride, indices[k], inside, CHANNELS, FORM, REAL
-            )
+            terms = _scaled_rows(x, in_row, group, scale, scale_stride, indices[k], inside, CHANNELS, REAL)
             updated = ()
             for i in tl.static_range(len(group)):
-                term = terms[i] if FORM == PLAIN else own[i] - terms[i]
+                term = own[i] - terms[i] if DIFFERENCES else terms[i]
                 if weights is not None:
                     term *= of_item(weights, weight_stride, group[i], first + step, inside)
                 updated += (tl.where(step < length, totals[i] + term, totals[i]),)
@@ -90,6 +85,7 @@ def _sum_entries(
     do_not_specialize=[
         "weight_stride",
         "scale_stride",
+        "input_stride",
         "target_stride",
         "items",
         "rows",
@@ -105,25 +101,27 @@ def _product(
     weight_stride: tl.tensor,
     scale: tl.tensor,
     scale_stride: tl.tensor,
-    gains: tl.tensor,
+    item_scale: tl.tensor,
     items: tl.tensor,
     rows: tl.tensor,
     entries: tl.tensor,
     sources: tl.tensor,
+    input_scale: tl.tensor,
+    input_stride: tl.tensor,
     out: tl.tensor,
     offset: tl.tensor,
-    shares: tl.tensor,
+    row_weights: tl.tensor,
     loss_parts: tl.tensor,
     targets: tl.tensor,
     target_stride: tl.tensor,
-    slopes: tl.tensor,
+    target_gradients: tl.tensor,
     CHANNELS: tl.constexpr,
     ITEMS: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     UNROLL: tl.constexpr,
     REAL: tl.constexpr,
-    FORM: tl.constexpr,
+    DIFFERENCES: tl.constexpr,
     SQUARED: tl.constexpr = False,
 ) -> None:
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + WIDTH - 1) // WIDTH
@@ -142,8 +140,8 @@ def _product(
         columns,
         weights,
         weight_stride,
-        scale,
-        scale_stride,
+        input_scale,
+        input_stride,
         sources,
         row,
         first,
@@ -152,7 +150,7 @@ def _product(
         1,
         UNROLL,
         CHANNELS,
-        FORM,
+        DIFFERENCES,
         REAL,
     )
     if longest > LONG:
@@ -166,8 +164,8 @@ def _product(
                 columns,
                 weights,
                 weight_stride,
-                scale,
-                scale_stride,
+                input_scale,
+                input_stride,
                 sources,
                 long_row + tl.zeros((1, 1), tl.int32),
                 start + lane,
@@ -176,7 +174,7 @@ def _product(
                 ROWS,
                 2,
                 CHANNELS,
-                FORM,
+                DIFFERENCES,
                 REAL,
             )
             updated = ()
@@ -187,40 +185,51 @@ def _product(
     live = (row < rows) & (channel < CHANNELS)
     for i in tl.static_range(ITEMS):
         item, total = group[i], tl.where(broken, float("nan"), totals[i])
-        if FORM == LAPLACIAN and scale is not None:
+        if scale is not None:
             total *= of_item(scale, scale_stride, item, row, row < rows)
-        if gains is not None:
-            total *= tl.load(gains + item)
+        if item_scale is not None:
+            total *= tl.load(item_scale + item)
         place = (item * rows + row) * CHANNELS + channel
         if loss_parts is not None:
             if offset is not None:
                 total -= tl.load(offset + place, mask=live, other=0)
             total = tl.where(live, total, 0)
-            if shares is None:
-                share = 1 / (tl.zeros(row.shape, REAL) + rows)
+            if row_weights is None:
+                row_weight = 1 / (tl.zeros(row.shape, REAL) + rows)
             else:
-                share = tl.load(shares + row, mask=row < rows, other=0)
+                row_weight = tl.load(row_weights + row, mask=row < rows, other=0)
             size = tl.sum(total * total, axis=1, keep_dims=True)
             if targets is not None:
                 norm = exact_sqrt(size)
                 error = norm - of_item(targets, target_stride, item, row, row < rows)
                 size = error * error
-                total = tl.where(norm == 0, 0, total * (2 * share * error / norm))
-                if slopes is not None:
-                    tl.store(slopes + item * rows + row, -2 * share * error, mask=row < rows)
+                total = tl.where(norm == 0, 0, total * (2 * row_weight * error / norm))
+                if target_gradients is not None:
+                    tl.store(target_gradients + item * rows + row, -2 * row_weight * error, mask=row < rows)
             elif SQUARED:
-                total *= 2 * share
+                total *= 2 * row_weight
             else:
                 size = exact_sqrt(size)
-                total = tl.where(size == 0, 0, total * (share / size))
-            tl.store(loss_parts + item * tl.cdiv(rows, ROWS) + row_block, tl.sum(size * share))
+                total = tl.where(size == 0, 0, total * (row_weight / size))
+            tl.store(loss_parts + item * tl.cdiv(rows, ROWS) + row_block, tl.sum(size * row_weight))
         tl.store(out + place, total, mask=live)
 
 
-def _sum_costs(plan: Plan, loss: Tensor, residuals: Any, aims: Any, **options: Any) -> None:
-    """`residuals` are the kernel's out, offset and shares; `aims` its targets, their stride and slopes."""
-    parts = loss.new_empty((plan.items, plan.row_blocks))
-    launch(_product, plan.blocks, *plan.arguments, *residuals, parts, *aims, **options, **plan.constants)
+def _sum_costs(
+    plan: Plan,
+    loss: Tensor,
+    residual_gradients: Tensor,
+    row_weights: Tensor | None,
+    *,
+    offset: Tensor | None = None,
+    targets: Tensor | None = None,
+    target_gradients: Tensor | None = None,
+    **options: Any,
+) -> None:
+    parts, no_input_scale = loss.new_empty((plan.items, plan.row_blocks)), (None, None)
+    arguments = *plan.arguments, *no_input_scale, residual_gradients, offset, row_weights, parts
+    of_targets = *rows_and_stride(targets, plan.items), target_gradients
+    launch(_product, plan.blocks, *arguments, *of_targets, **options, **plan.constants)
     torch.sum(parts, 1, out=loss.view(-1))
 
 
@@ -229,14 +238,17 @@ def sparse_product(
     starts: Tensor,
     columns: Tensor,
     weights: Tensor | None,
-    scale: Tensor | None,
-    gains: Tensor | None,
-    form: int,
+    differences: bool,
+    input_scale: Tensor | None,
+    output_scale: Tensor | None,
+    item_scale: Tensor | None,
     out: Tensor,
 ) -> None:
-    plan = Plan(x, starts, columns, weights, scale, gains)
+    plan = Plan(x, starts, columns, weights, output_scale, item_scale)
+    arguments = *plan.arguments, *rows_and_stride(input_scale, plan.items), out
+    without_a_loss = [None] * 6
     programs = plan.blocks * plan.channel_blocks
-    launch(_product, programs, *plan.arguments, out, *[None] * 6, FORM=form, **plan.constants)
+    launch(_product, programs, *arguments, *without_a_loss, DIFFERENCES=differences, **plan.constants)
 
 
 def laplacian_loss(
@@ -246,15 +258,13 @@ def laplacian_loss(
     columns: Tensor,
     weights: Tensor | None,
     scale: Tensor | None,
-    shares: Tensor | None,
+    row_weights: Tensor | None,
     squared: bool,
     loss: Tensor,
-    directions: Tensor,
+    residual_gradients: Tensor,
 ) -> None:
     plan = Plan(x, starts, columns, weights, scale, None)
-    _sum_costs(
-        plan, loss, (directions, offset, shares), (None, None, None), FORM=LAPLACIAN.value, SQUARED=squared
-    )
+    _sum_costs(plan, loss, residual_gradients, row_weights, offset=offset, DIFFERENCES=True, SQUARED=squared)
 
 
 def difference_loss(
@@ -262,20 +272,23 @@ def difference_loss(
     starts: Tensor,
     columns: Tensor,
     signs: Tensor,
-    shares: Tensor | None,
+    row_weights: Tensor | None,
     zero_costs: Tensor | None,
     targets: Tensor | None,
     target: float,
     constant: float,
     loss: Tensor,
-    directions: Tensor,
-    slopes: Tensor,
+    residual_gradients: Tensor,
+    target_gradients: Tensor,
 ) -> None:
-    plan, by_targets = Plan(x, starts, columns, signs, None, None), None if targets is None else slopes
+    plan, by_targets = (
+        Plan(x, starts, columns, signs, None, None),
+        None if targets is None else target_gradients,
+    )
     if targets is None and target:
         targets = x.new_full((len(starts) - 1,), target)  # Triton would round a number to float32.
-    aims = *rows_and_stride(targets, plan.items), by_targets
-    _sum_costs(plan, loss, (directions, None, shares), aims, FORM=PLAIN.value, SQUARED=True)
+    options = {"targets": targets, "target_gradients": by_targets}
+    _sum_costs(plan, loss, residual_gradients, row_weights, **options, DIFFERENCES=False, SQUARED=True)
     if zero_costs is not None:
         loss += (~x.any(-1) * zero_costs).sum(-1)
     if constant:

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from geomops.common.surface import QUANTITIES
 from geomops.kernels.launch import block_range, ceil_div, exact_sqrt, launch
 from geomops.kernels.sparse.rows import next_long_row, row_range
-from geomops.kernels.sparse.sparse_product import PLAIN, sparse_product
+from geomops.kernels.sparse.sparse_product import sparse_product
 
-HALF_COTANGENTS, NORMAL, AREA = map(tl.constexpr, range(3))
 _BLOCK = 128  # The faces or vertices of one program.
 
 
@@ -115,24 +115,24 @@ def _faces(
     )
 
     if upstream is None:
-        if QUANTITY == AREA:
+        if QUANTITY == "area":
             tl.store(out + index, doubled_area * size * size / 2, mask=live)
-        elif QUANTITY == NORMAL:
+        elif QUANTITY == "normal":
             store_vector(out + 3 * index, normal, live)
         else:
             store_vector(out + 3 * index, halves, live)
     else:
-        if QUANTITY == AREA:
+        if QUANTITY == "area":
             by_cross = scaled_by(normal, tl.load(upstream + index, mask=live, other=0) * size / 2)
         else:
             g = scaled_by(load_vector(upstream + 3 * index, live), inverse_size * inverse_area)
-            if QUANTITY == NORMAL:
+            if QUANTITY == "normal":
                 by_cross = plus(g, normal, -_dot(normal, g))
             else:
                 by_cross = scaled_by(normal, -_dot(g, halves))
         for k in tl.static_range(3):
             gradient = _cross(by_cross, side[k])
-            if QUANTITY == HALF_COTANGENTS:
+            if QUANTITY == "half_cotangents":
                 gradient = plus(gradient, side[k], (g[(k + 1) % 3] - g[(k + 2) % 3]) / 2)
                 gradient = plus(gradient, plus(side[(k + 1) % 3], side[(k + 2) % 3], -1), g[k] / 2)
             store_vector(out + 9 * index + 3 * k, gradient, live)
@@ -287,7 +287,7 @@ def _run_faces(vertices: Tensor, faces: Tensor, quantity: int, upstream: Tensor 
     total = math.prod(vertices.shape[:-2]) * len(faces)
     arguments = vertices.contiguous(), faces, upstream, out, vertices.shape[-2], len(faces), total
     constants = {
-        "QUANTITY": quantity,
+        "QUANTITY": QUANTITIES[quantity],
         "EPSILON": torch.finfo(vertices.dtype).eps,
         "BLOCK": _BLOCK,
     }
@@ -309,4 +309,4 @@ def face_geometry_backward(
 ) -> None:
     by_corner = vertices.new_empty((*vertices.shape[:-2], faces.numel(), 3))
     _run_faces(vertices, faces, quantity, upstream, by_corner)
-    sparse_product(by_corner, corner_starts, corner_columns, None, None, None, PLAIN.value, out)
+    sparse_product(by_corner, corner_starts, corner_columns, None, False, None, None, None, out)

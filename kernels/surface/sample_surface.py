@@ -67,7 +67,7 @@ def _bits(x: tl.tensor) -> tl.tensor:
 def _samples(
     vertices: tl.tensor,
     sums: tl.tensor,
-    shares: tl.tensor,
+    quantiles: tl.tensor,
     offsets: tl.tensor,
     faces: tl.tensor,
     face_starts: tl.tensor,
@@ -86,7 +86,7 @@ def _samples(
     surface = (tl.program_id(0) // blocks).to(tl.int64)  # One mesh in one batch item.
     own = block_range(tl.program_id(0) % blocks, BLOCK)
     sample, live = surface * count + own, own < count
-    share = tl.load(shares + sample, mask=live, other=0)
+    quantile = tl.load(quantiles + sample, mask=live, other=0)
     root = exact_sqrt(tl.load(offsets + 2 * sample, mask=live, other=0))
     turn = tl.load(offsets + 2 * sample + 1, mask=live, other=0)
     sums += surface // meshes * face_count
@@ -96,7 +96,7 @@ def _samples(
     part_areas = tl.load(sums + part_end - 1, mask=part_first < part_end, other=0)
     running, total = tl.cumsum(part_areas, 0), tl.sum(part_areas)
     # Stopping just short of the total keeps rounding from choosing an empty face at the end.
-    target = tl.minimum(tl.maximum(share, 0), 1 - tl.full((), 2.0**-44, tl.float64)) * total
+    target = tl.minimum(tl.maximum(quantile, 0), 1 - tl.full((), 2.0**-44, tl.float64)) * total
     part, before = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float64)
     for bit in tl.static_range(PART_BITS - 1, -1, -1):
         through = tl.gather(running, part + ((1 << bit) - 1), 0)
@@ -125,7 +125,7 @@ def _samples(
 
 
 @triton.jit(do_not_specialize=["vertex_count", "face_count", "meshes", "count", "blocks"])
-def _spread(
+def _scatter_gradients(
     upstream: tl.tensor,
     faces: tl.tensor,
     face_starts: tl.tensor,
@@ -166,7 +166,7 @@ def _spread(
 def sample_surface(
     vertices: Tensor,
     areas: Tensor,
-    shares: Tensor,
+    quantiles: Tensor,
     offsets: Tensor,
     faces: Tensor,
     face_starts: Tensor,
@@ -175,15 +175,15 @@ def sample_surface(
     barycentric: Tensor,
 ) -> None:
     meshes, face_count = face_starts.shape[0] - 1, faces.shape[0]
-    surfaces, count = math.prod(vertices.shape[:-2]) * meshes, shares.shape[-1] // meshes
+    surfaces, count = math.prod(vertices.shape[:-2]) * meshes, quantiles.shape[-1] // meshes
     parts = min(ceil_div(face_count, meshes * _FACES_PER_STEP), _MOST_PARTS)
-    sums, blocks = shares.new_empty(areas.shape), ceil_div(count, _SAMPLES_PER_PROGRAM)
+    sums, blocks = quantiles.new_empty(areas.shape), ceil_div(count, _SAMPLES_PER_PROGRAM)
     sizes = face_count, meshes, parts
     launch(_running_sums, surfaces * parts, areas, face_starts, sums, *sizes, BLOCK=_FACES_PER_STEP)
     launch(
         _samples,
         surfaces * blocks,
-        *(vertices, sums, shares, offsets, faces, face_starts, points, chosen, barycentric),
+        *(vertices, sums, quantiles, offsets, faces, face_starts, points, chosen, barycentric),
         *(vertices.shape[-2], *sizes, count, blocks),
         PART_BITS=5 if parts <= 32 else _MOST_PARTS.bit_length() - 1,
         BLOCK=_SAMPLES_PER_PROGRAM,
@@ -204,7 +204,7 @@ def sample_surface_backward(
     block = _SAMPLES_PER_PROGRAM // 4
     blocks = ceil_div(count, block)
     launch(
-        _spread,
+        _scatter_gradients,
         surfaces * blocks,
         *(upstream, faces, face_starts, chosen, barycentric, terms, places),
         *(vertex_count, faces.shape[0], meshes, count, blocks),

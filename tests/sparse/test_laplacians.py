@@ -6,9 +6,10 @@ import torch
 
 import geomops
 from geomops import LaplacianMatrix, Topology, laplacian, laplacian_loss, reference
-from geomops.shapes import blob
 from tests.meshes import bowl, cube, joined, sheet
 from tests.support import REAL_MESHES, assert_close, assert_matches_reference, with_gradients
+
+from .meshes import KINDS, dense_laplacian, for_meshes, named_mesh
 
 VARIANTS = list(itertools.product(("uniform", "cotangent"), ("degree", "area", None)))
 
@@ -99,10 +100,10 @@ def test_degenerate_faces_add_nothing(backend, normalize):
     )
 
 
-@pytest.mark.parametrize("name", REAL_MESHES)
-def test_parity_with_libigl(real_mesh, name):
+@for_meshes(*KINDS, *REAL_MESHES)
+def test_parity_with_libigl(name):
     igl = pytest.importorskip("igl")
-    vertices, faces = real_mesh(name, dtype=torch.float64)
+    vertices, faces = named_mesh(name, dtype=torch.float64)
     topology, x = Topology(faces, len(vertices)), torch.randn(len(vertices), 2, dtype=torch.float64)
     arrays = vertices.numpy(), faces.numpy()
     mine = laplacian(x, topology, weights="cotangent", normalize=None, vertices=vertices)
@@ -138,6 +139,28 @@ def test_random_soups(fast_backend, seed, threads):
     assert_matches_reference(
         call(geomops, topology.to(fast_backend.device)), call(reference, topology), inputs
     )
+
+
+@pytest.mark.parametrize("api", [geomops, reference], ids=["geomops", "reference"])
+@pytest.mark.parametrize(("weights", "normalize"), VARIANTS)
+def test_products_and_losses_against_a_dense_matrix(api, weights, normalize):
+    (vertices, faces), (target, _) = noisy_bowl(), noisy_bowl()
+    topology, options = Topology(faces, len(vertices)), {"weights": weights, "normalize": normalize}
+    own, other = (dense_laplacian(mesh, faces, **options) for mesh in (vertices, target))
+    assert_close(api.laplacian(target, topology, vertices=vertices, **options), own @ target, 1e-11)
+    for squared in False, True:
+        loss = functools.partial(api.laplacian_loss, topology=topology, squared=squared, **options)
+
+        def expected(v, offset=0, power=1 + squared):
+            return (own @ v - offset).norm(dim=1).pow(power).mean()
+
+        # The dense matrix is constant, so its gradient is that of detached weights.
+        assert_close(with_gradients(loss, [vertices]), with_gradients(expected, [vertices]), 1e-10)
+        assert_close(
+            with_gradients(functools.partial(loss, target=target, detach_weights=True), [vertices]),
+            with_gradients(functools.partial(expected, offset=other @ target), [vertices]),
+            1e-10,
+        )
 
 
 def test_the_default_loss_is_the_mean_distance_to_the_neighbours_mean():
@@ -236,54 +259,12 @@ def test_the_weights_around_a_hub_have_gradients(device_backend, spokes):
     )
 
 
-def test_two_million_vertices():
-    vertices, faces = sheet(1415, 1415)
+@pytest.mark.parametrize("side", [300, pytest.param(1415, marks=pytest.mark.exhaustive)])
+def test_more_vertices_than_16_bits_count(side):
+    vertices, faces = sheet(side, side)
     topology = Topology(faces)
     assert len(topology.edges) == len(vertices) + len(faces) - 1
-    assert not laplacian(vertices, topology).view(1415, 1415, 3)[1:-1, 1:-1].any()
-
-
-@pytest.mark.parametrize("weights", ["uniform", "cotangent"])
-def test_taubin_smoothing_removes_noise_without_shrinking(weights):
-    sphere, faces = geomops.icosphere(3)
-    noisy, topology = sphere * (1 + 0.02 * torch.randn(len(sphere), 1)), Topology(faces)
-    taubin = geomops.taubin_smooth(noisy, topology, weights=weights).norm(dim=1)
-    assert taubin.std() < 0.01
-    assert taubin.mean().item() == pytest.approx(1, abs=0.01)
-    assert geomops.laplacian_smooth(noisy, topology, iterations=10, weights=weights).norm(dim=1).mean() < 0.96
-
-
-def dense_laplacian(vertices, faces, weights):
-    """Normalised by degree, with cotangents from the angles themselves, and none below zero."""
-    matrix = torch.zeros(len(vertices), len(vertices), dtype=torch.float64)
-    for face in faces.tolist():
-        for i, j, k in (face, face[1:] + face[:1], face[2:] + face[:2]):
-            angle = torch.cosine_similarity(vertices[i] - vertices[k], vertices[j] - vertices[k], 0).acos()
-            matrix[i, j] = matrix[j, i] = 1 if weights == "uniform" else matrix[i, j] + 0.5 / angle.tan()
-    matrix = matrix.clamp_min(0)
-    return torch.eye(len(vertices)) - matrix / matrix.sum(1, keepdim=True)
-
-
-@pytest.mark.parametrize("weights", ["uniform", "cotangent"])
-def test_smoothing_takes_the_steps_that_it_is_given(weights):
-    vertices, faces = geomops.icosphere(1, dtype=torch.float64)
-    vertices, topology = vertices + 0.15 * torch.randn_like(vertices), Topology(faces)
-    matrix, identity = dense_laplacian(vertices, faces, weights), torch.eye(len(vertices))
-    smoothed = geomops.laplacian_smooth(vertices, topology, iterations=3, step=0.3, weights=weights)
-    assert_close(smoothed, (identity - 0.3 * matrix).matrix_power(3) @ vertices, 1e-11)
-    smoothed = geomops.taubin_smooth(vertices, topology, iterations=2, step=0.3, inflate=0.4, weights=weights)
-    both = (identity + 0.4 * matrix) @ (identity - 0.3 * matrix)
-    assert_close(smoothed, both @ both @ vertices, 1e-11)
-
-
-@pytest.mark.parametrize("name", ["generated", "stanford-bunny.obj"])
-def test_long_cotangent_smoothing_of_a_noisy_scan_lowers_its_largest_error(real_mesh, name):
-    vertices, faces = blob(5) if name == "generated" else real_mesh(name)
-    topology, sdf = Topology(faces, len(vertices)), geomops.MeshSDF(vertices, faces, signed=False)
-    edge = vertices[topology.edges].diff(dim=1).norm(dim=-1).mean()
-    noisy = vertices + 0.3 * edge * torch.randn_like(vertices)
-    smoothed = geomops.taubin_smooth(noisy, topology, iterations=100, weights="cotangent")
-    assert sdf(smoothed[faces.unique()]).max() < 0.75 * sdf(noisy[faces.unique()]).max()
+    assert not laplacian(vertices, topology).view(side, side, 3)[1:-1, 1:-1].any()
 
 
 @pytest.mark.parametrize("normalize", ["degree", "area", None])
@@ -298,9 +279,9 @@ def test_with_a_target_the_gradient_is_that_of_the_value(normalize):
         assert torch.autograd.gradcheck(lambda v, loss=loss: loss(v, target=rest), [moved], fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["generated", "spot.obj"])
-def test_descent_towards_a_target_lowers_the_loss_without_folding(real_mesh, name):
-    rest, faces = geomops.icosphere(3) if name == "generated" else real_mesh(name)
+@for_meshes("sphere", "spot.obj")
+def test_descent_towards_a_target_lowers_the_loss_without_folding(name):
+    rest, faces = named_mesh(name)
     topology, height = Topology(faces), rest[:, 1]
     top, feet = height > height.quantile(0.95), height < height.quantile(0.05)
     vertices = (rest + top[:, None] * torch.tensor([0, 0.2, 0])).requires_grad_()
@@ -330,8 +311,6 @@ def test_descent_towards_a_target_lowers_the_loss_without_folding(real_mesh, nam
         (lambda: laplacian(torch.ones(3, 3), Topology([[1, 2, 3]])), "3 vertices.*indices up to 3"),
         (lambda: laplacian(torch.ones(5, 3), Topology([[0, 1, 2]])), "5 vertices.*num_vertices"),
         (lambda: laplacian(torch.ones(3, 3), torch.tensor([[0, 1, 2]])), "must be a geomops.Topology"),
-        (lambda: laplacian(torch.ones(3, 3), Topology([[0, 1, 2]]), weights="cotangent"), "needs vertices"),
-        (lambda: laplacian(torch.ones(3, 3), Topology([[0, 1, 2]]), weights="cot"), "weights must be one of"),
         (lambda: laplacian_loss(torch.ones(3, 2), Topology([[0, 1, 2]])), r"\(\.\.\., V, 3\)"),
         (
             lambda: laplacian_loss(torch.ones(2, 3, 3), Topology([[0, 1, 2]]), target=torch.ones(4, 3, 3)),
@@ -343,3 +322,34 @@ def test_descent_towards_a_target_lowers_the_loss_without_folding(real_mesh, nam
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+TRIANGLE, PATH = Topology([[0, 1, 2]]), Topology.from_edges([[0, 1], [1, 2]])
+
+
+@pytest.mark.parametrize("api", [geomops, reference], ids=["geomops", "reference"])
+@pytest.mark.parametrize(
+    ("name", "topology", "options", "message"),
+    [
+        ("laplacian", TRIANGLE, {"weights": "cot"}, "weights must be one of"),
+        ("laplacian", TRIANGLE, {"normalize": "mass"}, "normalize must be one of"),
+        ("laplacian", TRIANGLE, {"weights": "cotangent"}, "cotangent' needs vertices"),
+        ("laplacian", TRIANGLE, {"normalize": "area"}, "area' needs vertices"),
+        ("laplacian_loss", TRIANGLE, {"weights": "cot"}, "weights must be one of"),
+        ("laplacian_loss", TRIANGLE, {"normalize": "mass"}, "normalize must be one of"),
+        ("laplacian_loss", PATH, {"weights": "cotangent"}, "needs faces"),
+        *(
+            (name, PATH, {}, "needs faces")
+            for name in (
+                "face_normals",
+                "face_areas",
+                "vertex_normals",
+                "vertex_areas",
+                "normal_consistency_loss",
+            )
+        ),
+    ],
+)
+def test_an_op_and_its_reference_refuse_the_same_options(api, name, topology, options, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(api, name)(torch.eye(3), topology, **options)

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import geomops
-from geomops import LaplacianSolver, Topology
+from geomops import LaplacianSolver, Topology, reference
 from geomops.ops.sparse import factored_solve
 from tests.meshes import bowl, cube, joined, sheet
 from tests.support import assert_close
+
+from .meshes import KINDS, for_meshes, named_mesh
 
 pytest.importorskip("qdldl")
 sparse = pytest.importorskip("scipy.sparse")
@@ -87,10 +89,10 @@ def test_against_a_direct_solve(backend, mesh, weights):
             assert_close(solver.inverse(expected.to(backend.device)), b, 1e-6)
 
 
-@pytest.mark.parametrize("name", ["koala.obj", "makehuman_body.obj", "fixed_top.ply", "cycloidal.ply"])
+@for_meshes(*KINDS, "makehuman_body.obj", "fixed_top.ply", "cycloidal.ply")
 @pytest.mark.parametrize("weights", ["uniform", "cotangent"])
-def test_real_meshes(fast_backend, real_mesh, name, weights):
-    vertices, faces = real_mesh(name)
+def test_meshes_as_files_hold_them(fast_backend, name, weights):
+    vertices, faces = named_mesh(name)
     b = torch.stack([vertices, torch.randn_like(vertices)])
     solver = LaplacianSolver(faces, 1000, weights=weights, vertices=vertices.to(fast_backend.device))
     assert_close(
@@ -155,6 +157,8 @@ VERTICES, FACES = cube()
     ("call", "message"),
     [
         (lambda: LaplacianSolver(FACES, -1), "strength must be finite and not negative"),
+        (lambda: reference.laplacian_solve(VERTICES, Topology(FACES), -1), "strength must be finite"),
+        (lambda: reference.laplacian_solve(VERTICES, Topology(FACES), 1, weights="cot"), "weights must be"),
         (lambda: LaplacianSolver(FACES, math.nan), "strength must be finite"),
         (lambda: LaplacianSolver(FACES, "1"), "strength must be a number"),
         (lambda: LaplacianSolver(FACES, torch.ones((), requires_grad=True)), "strength requires a gradient"),

@@ -20,6 +20,31 @@ def test_normals_and_areas_of_a_sphere():
     assert geomops.vertex_areas(vertices, topology).sum().item() == pytest.approx(4 * torch.pi, rel=2e-3)
 
 
+@pytest.mark.parametrize("api", [geomops, reference], ids=["geomops", "reference"])
+def test_normals_and_areas_of_two_unequal_faces_by_hand(api):
+    vertices = torch.tensor([[0.0, 0, 0], [2, 0, 0], [0, 3, 0], [0, 0, 4], [7, 7, 7]])
+    topology = Topology([[0, 1, 2], [1, 0, 3]], 5)
+    assert_close(api.face_areas(vertices, topology), [3, 4])
+    assert_close(api.face_normals(vertices, topology), [[0, 0, 1], [0, 1, 0]])
+    assert_close(api.vertex_areas(vertices, topology), [7 / 3, 7 / 3, 1, 4 / 3, 0])
+    shared = [0, 0.8, 0.6]
+    assert_close(api.vertex_normals(vertices, topology), [shared, shared, [0, 0, 1], [0, 1, 0], [0, 0, 0]])
+    assert topology.edges.tolist() == [[0, 1], [0, 2], [0, 3], [1, 2], [1, 3]]
+    assert_close(api.edge_length_loss(vertices, topology), (4 + 9 + 16 + 13 + 20) / 5)
+    lengths = torch.tensor([2, 3, 4 + 5, 13**0.5, 20**0.5])
+    assert_close(api.edge_length_loss(vertices, topology, target_length=lengths), 5)
+
+
+def test_a_generator_alone_decides_the_samples():
+    vertices, faces = geomops.icosphere(1)
+    first, again, other = (
+        geomops.sample_surface(vertices, Topology(faces), 50, generator=torch.Generator().manual_seed(seed))
+        for seed in (1, 1, 2)
+    )
+    assert all(map(torch.equal, first, again))
+    assert not any(map(torch.equal, first, other))
+
+
 @pytest.mark.parametrize("batch", [(), (7,)], ids=str)
 @pytest.mark.parametrize("name", ["vertex_normals", "face_areas", "edge_length_loss"])
 def test_a_mesh_that_threads_share(fast_backend, threads, name, batch):
@@ -109,11 +134,11 @@ def test_faces_are_found_among_very_unequal_and_empty_ones(fast_backend, threads
     vertices, faces = geomops.icosphere(3)
     topology = Topology.pack([Topology(faces)] * 2)
     areas = (spread * torch.randn(3, 2 * len(faces))).exp() * (torch.rand(2 * len(faces)) < 0.7)
-    shares, offsets = torch.rand(3, 4000, dtype=torch.float64), torch.rand(3, 4000, 2)
-    shares[:, 0] = 0
-    given = vertices.repeat(3, 2, 1), areas, shares, offsets, topology.triangles, topology.face_starts
+    quantiles, offsets = torch.rand(3, 4000, dtype=torch.float64), torch.rand(3, 4000, 2)
+    quantiles[:, 0] = 0
+    given = vertices.repeat(3, 2, 1), areas, quantiles, offsets, topology.triangles, topology.face_starts
     face = sample_op(*(x.to(fast_backend.device) for x in given))[1].cpu()
-    assert torch.equal(face, choose(areas, shares, offsets, topology.face_starts)[0])
+    assert torch.equal(face, choose(areas, quantiles, offsets, topology.face_starts)[0])
     assert areas.gather(1, face).all()
 
 
@@ -121,14 +146,18 @@ def test_faces_are_found_among_very_unequal_and_empty_ones(fast_backend, threads
 def test_a_gpu_finds_faces_in_every_part_of_a_mesh(device_backend, sizes):
     starts = torch.tensor([0, *sizes]).cumsum(0).int()
     areas = torch.rand(sum(sizes)) * (torch.rand(sum(sizes)) < 0.7)
-    shares = torch.rand(len(sizes), 300, dtype=torch.float64)
-    shares[:, :2] = torch.tensor([0, 1 - 2.0**-53], dtype=torch.float64)
+    quantiles = torch.rand(len(sizes), 300, dtype=torch.float64)
+    quantiles[:, :2] = torch.tensor([0, 1 - 2.0**-53], dtype=torch.float64)
     faces = torch.randint(9, (sum(sizes), 3), dtype=torch.int32)
-    given = torch.randn(9, 3), areas, shares.flatten(), torch.rand(shares.numel(), 2), faces, starts
-    found = sample_op(*(x.to(device_backend.device) for x in given))[1].cpu().view(shares.shape)
-    for first, own, share, face in zip(starts, areas.double().split(sizes), shares, found, strict=False):
+    given = torch.randn(9, 3), areas, quantiles.flatten(), torch.rand(quantiles.numel(), 2), faces, starts
+    found = sample_op(*(x.to(device_backend.device) for x in given))[1].cpu().view(quantiles.shape)
+    for first, own, quantile, face in zip(
+        starts, areas.double().split(sizes), quantiles, found, strict=False
+    ):
         running = own.cumsum(0)
-        assert torch.equal(face[2:], first + torch.searchsorted(running, share[2:] * running[-1], right=True))
+        assert torch.equal(
+            face[2:], first + torch.searchsorted(running, quantile[2:] * running[-1], right=True)
+        )
         assert torch.equal(face[:2], first + own.nonzero()[[0, -1], 0])
 
 

@@ -1,4 +1,5 @@
-// The rotation nearest to each 3 x 3 matrix, by the iteration of geomops/reference/nearest_rotation.py.
+// The rotation nearest to each 3 x 3 matrix. geomops/reference/sparse/nearest_rotation.py gives the
+// iteration.
 #pragma once
 
 #include "common/launch.h"
@@ -55,8 +56,8 @@ void nearest_rotation(const Tensor& matrices, int steps, const Tensor& rotations
       });
 }
 
-// With S = R P, a change of S turns R by the ω for which (trace(P) - P) ω is the axial vector of Rᵀ dS - dSᵀ
-// R.
+// With S = R P, a change dS turns R by the ω for which (trace(P) - P) ω is the axial vector of the matrix
+// Rᵀ dS - dSᵀ R.
 template <class T>
 void nearest_rotation_backward(const Tensor& matrices, const Tensor& rotations, const Tensor& upstream,
                                const Tensor& grad_matrices) {

@@ -13,8 +13,8 @@ using Indices = std::vector<int32_t>;
 
 // A wider front takes long to invert, and saves only one level.
 constexpr int64_t kWidestFront = 512;
-// Either of these lets two fronts merge.
-constexpr double kZerosPerSlotSaved = 8, kShareOfZeros = 0.3;
+// Two fronts merge if that stores few zeros for each slot it saves, or if few of their values are zeros.
+constexpr double kZerosPerSlotSaved = 8, kFractionOfZeros = 0.3;
 
 struct Columns {
   const int32_t *starts, *rows;
@@ -50,7 +50,7 @@ Indices merge_columns(const Columns& lower) {
       const int64_t added = widths[child] * (widths[column] + below - lower.length(child));
       const int64_t total = zeros[column] + zeros[child] + added;
       const bool is_cheap = added <= kZerosPerSlotSaved * lower.length(child) ||
-                            total <= kShareOfZeros * width * (width / 2 + below);
+                            total <= kFractionOfZeros * width * (width / 2 + below);
       if (is_cheap && width <= kWidestFront)
         last[child] = column, widths[column] = width, zeros[column] = total;
     }

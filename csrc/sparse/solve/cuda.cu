@@ -1,5 +1,5 @@
-// Solves level by level. Each launch only gathers what earlier launches wrote, so nothing waits and bits
-// repeat.
+// Solves level by level. Each launch only gathers what earlier launches wrote, so it needs no locks or
+// atomics, and its results are repeatable.
 #include "common/team_sums.h"
 #include "sparse/solve/fronts.h"
 
@@ -15,7 +15,7 @@ struct alignas(16) Quad {
   }
 };
 
-// A step has a sum for each of its tasks and quads.
+// Gives each output of launch_team_sums to one task and one quad of a step.
 template <class Step>
 struct ByQuads {
   using Sum = typename Step::Sum;
@@ -44,7 +44,7 @@ struct Sweep {
   const int32_t* tasks;                         // Pairs of a front and one of its rows or slots.
   const T* b;
   T* x;
-  Quad<T>*work, *products;  // By row and by slot.
+  Quad<T>*work, *products;  // `work` has quads for each row, and `products` for each slot.
   int64_t updates, channels, first_column, columns;
   int quads;
 
@@ -143,7 +143,7 @@ struct Downward : Sweep<T> {
   }
 };
 
-// As Level in geomops/prepared/factorization.py.
+// This mirrors Level in geomops/prepared/factorization.py.
 struct Level {
   int64_t rows, slots, entries, most_updates, widest, tallest;
 };

@@ -6,6 +6,7 @@
 namespace geomops {
 namespace {
 
+// In the order of QUANTITIES in geomops/common/surface.py.
 enum class Quantity { HalfCotangents, Normal, Area };
 
 // A triangle scaled to about unit size, so that no product overflows or underflows.
@@ -118,15 +119,15 @@ void sum_at_vertices(const Tensor& vertices, const Tensor& faces, const Tensor& 
   check_indices("faces", corners, 3 * size, count);
   T* target = out.output<T>();
   parallel_ranges(items, outer_workers(items, 30.0 * size), [&](int64_t first_item, int64_t last_item, int) {
-    const int workers = std::min(workers_for(ceil_div(size, kBlock), 30 * kBlock),
-                                 8);  // More would spend their time on the sums.
+    // More than eight workers would spend their time on adding up each other's sums.
+    const int workers = std::min(workers_for(ceil_div(size, kBlock), 30 * kBlock), 8);
     Buffer<T> parts(workers * 4 * count);
     for (int64_t item = first_item; item < last_item; ++item) {
       run_workers(workers, [&](int worker) {
         T* const sums = &parts[worker * 4 * count];
         std::fill_n(sums, 4 * count, 0);
-        constexpr int64_t kRun =
-            128;  // The additions wait in a loop of their own, and hold up no arithmetic.
+        // The terms of a run of faces are scattered afterwards, so that cache misses stall no arithmetic.
+        constexpr int64_t kRun = 128;
         for (int64_t begin = size * worker / workers, last = size * (worker + 1) / workers; begin < last;
              begin += kRun) {
           alignas(64) T rows[Corners][4 * kRun];
@@ -189,7 +190,7 @@ void unit_vectors(const Tensor& vectors, const Tensor& upstream, const Tensor& o
     for_vectors<V>(std::min(kBlock, count - block * kBlock), [&](int64_t first, auto lanes) GEOMOPS_LAMBDA {
       const int64_t at = 3 * (block * kBlock + first);
       const Vec3<V> vector = load_triples<V>(source + at, lanes);
-      const V shrink = inverse_or_zero(max_abs(vector));  // Keeps the squares in range.
+      const V shrink = inverse_or_zero(max_abs(vector));  // This keeps the squares in range.
       const V inverse = inverse_or_zero(norm(vector * shrink));
       const Vec3<V> unit = vector * shrink * inverse;
       if (!by_unit) return store_triples(target + at, unit, lanes);

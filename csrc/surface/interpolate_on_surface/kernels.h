@@ -43,7 +43,7 @@ struct Locations {
     return found;
   }
 
-  // Zero for a miss. A bad index gives NaN, where raising would have to wait.
+  // A miss gives zero. A bad index gives NaN, since raising an error would have to wait for the GPU.
   GEOMOPS_INLINE T without_rows(int64_t point) const { return face[point] == -1 ? T{} : kNaN<T>; }
 };
 

@@ -6,7 +6,7 @@
 namespace geomops {
 namespace {
 
-// Finds the face at a share of the total area. A table of equal steps gives each search a start nearby.
+// Finds the face at a quantile of the total area. A table of equal steps gives each search a start nearby.
 class AreaTable {
  public:
   explicit AreaTable(int64_t capacity) : sums_(capacity), guide_(capacity / kFacesPerStep + 2) {}
@@ -24,8 +24,8 @@ class AreaTable {
     for (int64_t step = 1; step <= steps_; ++step) guide_[step] = std::max(guide_[step], guide_[step - 1]);
   }
 
-  int64_t face_at(double share) const {
-    const double area = vmin(vmax(share, 0.0), 1.0) * total_;
+  int64_t face_at(double quantile) const {
+    const double area = vmin(vmax(quantile, 0.0), 1.0) * total_;
     int64_t face = guide_[step_of(area)];
     for (int64_t left = guide_[step_of(area) + 1] - face; left > 0; left /= 2)
       face += sums_[face + (left - 1) / 2] <= area ? (left + 1) / 2 : 0;
@@ -44,15 +44,15 @@ class AreaTable {
 
 // Mesh m owns the faces from face_starts[m], and the m-th equal run of the samples.
 template <class T>
-void sample_surface(const Tensor& vertices, const Tensor& areas, const Tensor& shares, const Tensor& offsets,
-                    const Tensor& faces, const Tensor& face_starts, const Tensor& points,
-                    const Tensor& chosen, const Tensor& barycentric) {
+void sample_surface(const Tensor& vertices, const Tensor& areas, const Tensor& quantiles,
+                    const Tensor& offsets, const Tensor& faces, const Tensor& face_starts,
+                    const Tensor& points, const Tensor& chosen, const Tensor& barycentric) {
   const int32_t *corners = faces.data<int32_t>(), *starts = face_starts.data<int32_t>();
-  const int64_t meshes = face_starts.numel() - 1, count = shares.size(-1) / meshes,
+  const int64_t meshes = face_starts.numel() - 1, count = quantiles.size(-1) / meshes,
                 sets = vertices.items(2) * meshes;
   check_starts(starts, meshes, faces.size(0));
   check_indices("faces", corners, faces.numel(), vertices.size(-2));
-  const double* share = shares.data<double>();
+  const double* quantile = quantiles.data<double>();
   const T* offset = offsets.data<T>();
   T *point = points.output<T>(), *weight = barycentric.output<T>();
   int64_t* face_of = chosen.output<int64_t>();
@@ -64,9 +64,9 @@ void sample_surface(const Tensor& vertices, const Tensor& areas, const Tensor& s
                       const T* positions = vertices.item<T>(item, 2);
                       table.fill(areas.item<T>(item, 1) + first, starts[set % meshes + 1] - first);
                       parallel_ranges(count, workers_for(count, 60), [&](int64_t from, int64_t to, int) {
-                        // Two loops, so that the cache misses of many samples overlap.
+                        // The faces are found in a loop of their own, so that many cache misses overlap.
                         for (int64_t i = set * count + from; i < set * count + to; ++i)
-                          face_of[i] = first + table.face_at(share[i]);
+                          face_of[i] = first + table.face_at(quantile[i]);
                         for (int64_t i = set * count + from; i < set * count + to; ++i) {
                           const T root = vsqrt(offset[2 * i]), turn = offset[2 * i + 1];
                           const Vec3<T> weights{1 - root, root * (1 - turn), root * turn};

@@ -16,7 +16,7 @@ from geomops._runtime.op import Op, Spec, Tensors
 from geomops.prepared.factorization import Factorization, Level, split_levels
 from geomops.reference.sparse.laplacian_solver import substitute
 
-# The numbers of scratch memory on a GPU, beyond which further columns take further passes.
+# The most scratch elements on a GPU. Columns that do not fit are solved in further passes.
 SCRATCH_LIMIT = 2**27
 
 
@@ -74,7 +74,8 @@ class _FactoredSolve(Op[_Arguments]):
         native.run_cuda(self.name, *factor, *schedule, *levels.buffer_info(), scratch, *results)
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
-        return self(*a._replace(b=gradient))[0]
+        (by_b,) = self(*a._replace(b=gradient))  # The matrix is symmetric.
+        return by_b
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         levels = split_levels(a.levels)
@@ -86,6 +87,17 @@ _factored_solve = _FactoredSolve()
 
 def factored_solve(b: Tensor, factors: Factorization) -> Tensor:
     """A⁻¹ b, for b of shape (..., V, C) in float32 or float64."""
-    fronts = factors.order, factors.front_starts, factors.slot_rows, factors.values.like(b)
-    schedule = factors.update_starts, factors.update_slots, factors.row_tasks, factors.slot_tasks
-    return _factored_solve(b, *fronts, *schedule, factors.levels)[0]
+    arguments = _Arguments(
+        b=b,
+        order=factors.order,
+        front_starts=factors.front_starts,
+        slot_rows=factors.slot_rows,
+        values=factors.values.like(b),
+        update_starts=factors.update_starts,
+        update_slots=factors.update_slots,
+        row_tasks=factors.row_tasks,
+        slot_tasks=factors.slot_tasks,
+        levels=factors.levels,
+    )
+    (x,) = _factored_solve(*arguments)
+    return x

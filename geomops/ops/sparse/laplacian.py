@@ -8,17 +8,18 @@ from torch import Tensor
 
 from geomops._runtime import native
 from geomops._runtime.broadcasting import broadcast_batches, expand_to
-from geomops._runtime.checks import check_exact, check_floating, check_option, check_shape
+from geomops._runtime.checks import check_exact, check_floating, check_shape
 from geomops._runtime.dtypes import accumulation_dtype, as_dtype, at_least_float32
 from geomops._runtime.layout import contiguous, contiguous_rows
 from geomops._runtime.op import Op, Spec, Tensors
 from geomops.common.numerics import safe_inverse
+from geomops.common.sparse import needs_vertices, required_vertices
 from geomops.ops.surface.face_geometry import face_quantity, inverse_vertex_areas
 from geomops.prepared.sparse_matrix import entry_rows
 from geomops.prepared.topology import Topology, check_on_topology
 from geomops.reference.sparse.laplacian import formula
 
-from .sparse_product import LAPLACIAN, PRODUCT, TRANSPOSED, check_pattern, multiply, product_inputs
+from .sparse_product import PRODUCT, check_pattern, multiply, product_inputs
 
 _WEIGHT_GRADIENT = native.Kernel("laplacian_weight_gradient", triton="sparse.laplacian_weights", widened=True)
 
@@ -28,7 +29,7 @@ Factors = tuple[Tensor | None, Tensor | None]
 
 
 def check_matrix(x: Tensor, a: Any) -> None:
-    """For an op whose arguments hold starts, columns, weights and scale."""
+    """Checks the starts, columns, weights and scale among an op's arguments against x."""
     shape, dtype = x.shape, accumulation_dtype(x.dtype)
     check_pattern("", a.starts, a.columns, shape[-2])
     check_exact("weights", a.weights, dtype, *shape[:-2], a.columns.shape[0])
@@ -36,17 +37,15 @@ def check_matrix(x: Tensor, a: Any) -> None:
 
 
 def factor_gradients(
-    x: Tensor, upstream: Tensor, gains: Tensor | None, a: Any, needs: Sequence[bool]
-) -> Tensors:
-    """The derivatives of <upstream, Lx> by the weights and the scale."""
-    found = [
-        t.new_empty(t.shape) if need else None for t, need in zip((a.weights, a.scale), needs, strict=True)
-    ]
-    if any(needs):
-        factors = contiguous_rows(a.weights), contiguous_rows(a.scale), gains
-        inputs = *contiguous(x, upstream, a.starts, a.columns), *factors
-        _WEIGHT_GRADIENT(inputs, found)
-    return found
+    x: Tensor, upstream: Tensor, item_scale: Tensor | None, a: Any, needs_weights: bool, needs_scale: bool
+) -> Factors:
+    """The derivatives of item_scale · <upstream, Lx> by the weights and the scale."""
+    by_weights = a.weights.new_empty(a.weights.shape) if needs_weights else None
+    by_scale = a.scale.new_empty(a.scale.shape) if needs_scale else None
+    if needs_weights or needs_scale:
+        factors = contiguous_rows(a.weights), contiguous_rows(a.scale), item_scale
+        _WEIGHT_GRADIENT((*contiguous(x, upstream, a.starts, a.columns), *factors), (by_weights, by_scale))
+    return by_weights, by_scale
 
 
 class _Arguments(NamedTuple):
@@ -72,16 +71,22 @@ class _Laplacian(Op[_Arguments]):
         return ((a.x.shape, a.x.dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        form = TRANSPOSED if a.transposed else LAPLACIAN
-        return product_inputs(a.x, a.starts, a.columns, a.weights, a.scale, None, form)
+        before, after = (a.scale, None) if a.transposed else (None, a.scale)
+        return product_inputs(
+            a.x, a.starts, a.columns, a.weights, differences=True, input_scale=before, output_scale=after
+        )
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
-        return self(gradient, a.starts, a.columns, a.weights, a.scale, not a.transposed)[0]
+        (by_x,) = self(gradient, a.starts, a.columns, a.weights, a.scale, not a.transposed)
+        return by_x
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        by_x = self._run(a._replace(x=gradients[0], transposed=not a.transposed))[0] if needs[0] else None
-        inner, outer = (gradients[0], a.x) if a.transposed else (a.x, gradients[0])
-        return by_x, *factor_gradients(inner, outer, None, a, needs[1:])
+        (upstream,), (needs_x, needs_weights, needs_scale) = gradients, needs
+        by_x = self.new_gradient("x", a.x) if needs_x else None
+        if needs_x:
+            self.forward(a._replace(x=upstream, transposed=not a.transposed), (by_x,))
+        inner, outer = (upstream, a.x) if a.transposed else (a.x, upstream)
+        return by_x, *factor_gradients(inner, outer, None, a, needs_weights, needs_scale)
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         rows = entry_rows(a.starts, a.columns.shape[0])
@@ -89,12 +94,8 @@ class _Laplacian(Op[_Arguments]):
             return (formula(a.x, rows, a.columns, a.weights, a.scale).to(a.x.dtype),)
         scaled = at_least_float32(a.x) if a.scale is None else a.x * a.scale.unsqueeze(-1)
         terms = scaled[..., rows, :] if a.weights is None else scaled[..., rows, :] * a.weights.unsqueeze(-1)
-        return (
-            torch.zeros_like(scaled)
-            .index_add(-2, rows, terms)
-            .index_add(-2, a.columns, -terms)
-            .to(a.x.dtype),
-        )
+        total = torch.zeros_like(scaled).index_add(-2, rows, terms).index_add(-2, a.columns, -terms)
+        return (total.to(a.x.dtype),)
 
 
 _laplacian = _Laplacian()
@@ -109,12 +110,10 @@ def make_factors(
     *,
     clamp: bool = False,
 ) -> Factors:
-    if weights == "uniform" and normalize in ("degree", None):
+    """The weights and the scale of one kind of Laplacian. `clamp` puts zero in place of a negative weight."""
+    if not needs_vertices(weights, normalize):
         return None, topology.inverse_degrees.like(like) if normalize else None
-    check_option("weights", weights, ("uniform", "cotangent"))
-    check_option("normalize", normalize, ("degree", "area", None))
-    if vertices is None:
-        raise ValueError(f"weights={weights!r} with normalize={normalize!r} needs vertices")
+    vertices = required_vertices(vertices, weights, normalize)
     values = None
     if weights == "cotangent":
         halves = face_quantity(vertices, topology, "half_cotangents", "weights='cotangent'")
@@ -149,7 +148,8 @@ def _fit(factor: Tensor, x: Tensor) -> Tensor:
 
 def apply_factors(x: Tensor, topology: Topology, factors: Factors) -> Tensor:
     x, weights, scale = fit_factors(x, factors)
-    return _laplacian(x, topology.neighbors.starts, topology.neighbors.columns, weights, scale, False)[0]
+    (product,) = _laplacian(x, topology.neighbors.starts, topology.neighbors.columns, weights, scale, False)
+    return product
 
 
 def laplacian(
@@ -164,12 +164,18 @@ def laplacian(
 
     Args:
         x: (..., V, C).
+        topology: a `Topology` of V vertices.
         weights: "uniform" (w = 1) or "cotangent" (w = (cot α + cot β) / 2).
         normalize: "degree" (n = Σⱼ wᵢⱼ), "area" (n = a third of the adjacent area) or None (n = 1).
         vertices: (..., V, 3), the shape that gives cotangents and areas. Its batch broadcasts with x's.
 
     Returns:
         (..., V, C), in the dtype of x.
+
+    Example:
+        >>> path = geomops.Topology.from_edges([[0, 1], [1, 2]])
+        >>> geomops.laplacian(torch.tensor([[0.0], [1.0], [5.0]]), path).flatten()
+        tensor([-1.0000, -1.5000,  4.0000])
     """
     check_on_topology("x", x, topology)
     return apply_factors(x, topology, make_factors(topology, weights, normalize, vertices, x))

@@ -32,10 +32,10 @@ def _ring_covariances(vertices: Tensor, topology: Topology) -> Any:
     corners = vertices[faces]
     halves = face_quantity(vertices, topology, "half_cotangents", "LaplacianEditor")
     sides = halves.unsqueeze(-1) * (corners.roll(1, 1) - corners.roll(-1, 1))
-    pulls = sides.roll(-1, 1) - sides.roll(1, 1)
+    by_corner = sides.roll(-1, 1) - sides.roll(1, 1)
     # The axes are the face, the centre of the ring, the corner that moves, and the coordinate at rest.
     parts = torch.broadcast_tensors(
-        pulls[:, None], 3 * faces[..., None, None] + torch.arange(3), faces[:, None, :, None]
+        by_corner[:, None], 3 * faces[..., None, None] + torch.arange(3), faces[:, None, :, None]
     )
     entries, rows, columns = (x.flatten().numpy() for x in parts)
     return systems.scipy_sparse().csr_array((entries, (rows, columns)), (3 * count, count))
@@ -51,6 +51,12 @@ class LaplacianEditor(Prepared):
         vertices: (V, 3), the shape at rest. It is constant.
         topology: a `Topology`, or (F, 3) faces.
         handles: H distinct vertex indices. Include those that must not move.
+
+    Example:
+        >>> vertices, faces = geomops.icosphere(2)
+        >>> editor = geomops.LaplacianEditor(vertices, faces, handles=[0, 3])
+        >>> editor(vertices[[0, 3]] * 1.5, rigid_iterations=5).shape
+        torch.Size([162, 3])
     """
 
     vertices: Tensor
@@ -63,7 +69,8 @@ class LaplacianEditor(Prepared):
     stretching: Factorization
     stretching_side: SparseMatrix
     covariances: SparseMatrix
-    turn_weights: Tensor  # (V, 1): a face's share of each corner's rotation, and 0 where a vertex is held.
+    # (V, 1): 1/3, since a face rotations by the mean of its corners' rotations, and 0 where a vertex is held.
+    rotation_weights: Tensor
 
     def __init__(self, vertices: Tensor, topology: Topology | Tensor, handles: Any) -> None:
         self._rebuild(vertices=vertices, topology=systems.as_topology(topology, vertices), handles=handles)
@@ -91,9 +98,8 @@ class LaplacianEditor(Prepared):
 
     def _factor(self) -> None:
         vertices, topology, handles = self.vertices, self.topology, self.handles.numpy()
-        laplacian = systems.laplacian_of(
-            topology, make_factors(topology, "cotangent", None, vertices, vertices)[0]
-        )
+        cotangents, _ = make_factors(topology, "cotangent", None, vertices, vertices)
+        laplacian = systems.laplacian_of(topology, cotangents)
         graphs = optional_module("scipy.sparse.csgraph", "LaplacianEditor")
         _, parts = graphs.connected_components(laplacian != 0, directed=False)
         free = torch.from_numpy(np.isin(parts, parts[handles]))
@@ -107,7 +113,7 @@ class LaplacianEditor(Prepared):
             stretching=stretching,
             stretching_side=SparseMatrix(stretching_side[:, handles]),
             covariances=SparseMatrix(_ring_covariances(vertices, topology)),
-            turn_weights=free.double().unsqueeze(1) / 3,
+            rotation_weights=free.double().unsqueeze(1) / 3,
         )
 
     def __call__(self, positions: Tensor, *, rigid_iterations: int = 0) -> Tensor:
@@ -127,9 +133,11 @@ class LaplacianEditor(Prepared):
             held = sparse_product(moves, self.stretching_side)
             identity = torch.eye(3, dtype=rest.dtype, device=rest.device)
         for _ in range(steps):
-            turns = nearest_rotation(sparse_product(x, self.covariances).unflatten(-2, (-1, 3))) - identity
-            forces = multiply(self.covariances.columns, self.covariances.rows, turns.flatten(-3, -2))
-            x = rest + factored_solve(held.addcmul(self.turn_weights, forces), self.stretching)
+            rotations = (
+                nearest_rotation(sparse_product(x, self.covariances).unflatten(-2, (-1, 3))) - identity
+            )
+            forces = multiply(self.covariances.columns, self.covariances.rows, rotations.flatten(-3, -2))
+            x = rest + factored_solve(held.addcmul(self.rotation_weights, forces), self.stretching)
         return x.to(accumulation_dtype(positions.dtype))
 
     def __repr__(self) -> str:

@@ -7,15 +7,17 @@ from torch import Tensor
 
 from geomops._runtime import native
 from geomops._runtime.checks import check_exact
-from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
+from geomops._runtime.dtypes import accumulation_dtype
 from geomops._runtime.layout import contiguous, contiguous_rows
 from geomops._runtime.op import Op, Spec, Tensors
+from geomops.common.numerics import batch_mean
+from geomops.common.sparse import needs_vertices
 from geomops.prepared.sparse_matrix import entry_rows
-from geomops.prepared.topology import Topology, check_on_topology
+from geomops.prepared.topology import Topology, as_vertices
 from geomops.reference.sparse.laplacian import formula, residual_sizes
 
 from .laplacian import Factors, apply_factors, check_matrix, factor_gradients, fit_factors, make_factors
-from .sparse_product import TRANSPOSED, run_product
+from .sparse_product import PRODUCT, product_inputs
 
 
 class _Arguments(NamedTuple):
@@ -25,7 +27,7 @@ class _Arguments(NamedTuple):
     columns: Tensor
     weights: Tensor | None
     scale: Tensor | None
-    shares: Tensor | None  # Each vertex's weight in the sum; 1/V by default.
+    row_weights: Tensor | None  # Each vertex's weight in the sum; 1/V by default.
     squared: bool
 
 
@@ -33,7 +35,7 @@ class _LaplacianLoss(Op[_Arguments]):
     name = "laplacian_loss"
     Arguments = _Arguments
     kernel = native.Kernel(name, triton="sparse.sparse_product")
-    intermediates = ("directions",)
+    intermediates = ("residual_gradients",)  # The derivatives of the loss by L·vertices.
     differentiable = batched = ("vertices", "offset", "weights", "scale")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
@@ -41,40 +43,34 @@ class _LaplacianLoss(Op[_Arguments]):
         check_exact("vertices", a.vertices, dtype, ..., "V", 3)
         check_matrix(a.vertices, a)
         check_exact("offset", a.offset, dtype, *shape)
-        check_exact("shares", a.shares, dtype, shape[-2])
+        check_exact("row_weights", a.row_weights, dtype, shape[-2])
         return (shape[:-2], dtype), (shape, dtype)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        factors = map(contiguous_rows, (a.weights, a.scale, a.shares))
+        factors = map(contiguous_rows, (a.weights, a.scale, a.row_weights))
         return *contiguous(a.vertices, a.offset, a.starts, a.columns), *factors, a.squared
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        directions, gains = contiguous(results[1], gradients[0])
-        by_vertices = self.new_gradient("vertices", a.vertices) if needs[0] else None
-        if by_vertices is not None:
-            run_product(directions, a.starts, a.columns, a.weights, a.scale, gains, TRANSPOSED, by_vertices)
-        by_offset = directions * -gains[..., None, None] if needs[1] else None
-        return by_vertices, by_offset, *factor_gradients(a.vertices, directions, gains, a, needs[2:])
+        (_, by_residuals), (upstream,) = results, contiguous(*gradients)
+        needs_x, needs_offset, needs_weights, needs_scale = needs
+        by_vertices = self.new_gradient("vertices", a.vertices) if needs_x else None
+        if needs_x:
+            matrix = a.starts, a.columns, a.weights
+            inputs = product_inputs(
+                by_residuals, *matrix, differences=True, input_scale=a.scale, item_scale=upstream
+            )
+            PRODUCT(inputs, (by_vertices,))
+        by_offset = by_residuals.contiguous() * -upstream[..., None, None] if needs_offset else None
+        by_factors = factor_gradients(a.vertices, by_residuals, upstream, a, needs_weights, needs_scale)
+        return by_vertices, by_offset, *by_factors
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         product = formula(a.vertices, entry_rows(a.starts, a.columns.shape[0]), a.columns, a.weights, a.scale)
         sizes = residual_sizes(product if a.offset is None else product - a.offset, a.squared)
-        return ((sizes / sizes.shape[-1] if a.shares is None else sizes * a.shares).sum(-1),)
+        return ((sizes / sizes.shape[-1] if a.row_weights is None else sizes * a.row_weights).sum(-1),)
 
 
 _laplacian_loss = _LaplacianLoss()
-
-
-def widened(name: str, vertices: Tensor, topology: Topology) -> Tensor:
-    check_on_topology(name, vertices, topology, 3)
-    return at_least_float32(vertices)
-
-
-def batch_mean(losses: Tensor) -> Tensor:
-    """Zero for an empty batch."""
-    if losses.dim() == 0:
-        return losses
-    return losses.mean() if losses.numel() > 1 else losses.sum()
 
 
 def loss_of_factors(
@@ -82,9 +78,10 @@ def loss_of_factors(
 ) -> Tensor:
     vertices, weights, scale = fit_factors(vertices, factors, () if offset is None else offset.shape[:-2])
     offset = None if offset is None else offset.to(vertices.dtype).expand(vertices.shape)
-    shares = None if topology.vertex_shares is None else topology.vertex_shares.like(vertices)
+    row_weights = None if topology.vertex_weights is None else topology.vertex_weights.like(vertices)
     pattern = topology.neighbors.starts, topology.neighbors.columns
-    return batch_mean(_laplacian_loss(vertices, offset, *pattern, weights, scale, shares, bool(squared))[0])
+    losses, _ = _laplacian_loss(vertices, offset, *pattern, weights, scale, row_weights, bool(squared))
+    return batch_mean(losses)
 
 
 def laplacian_loss(
@@ -101,20 +98,29 @@ def laplacian_loss(
 
     Args:
         vertices, target: (..., V, 3). Each mesh gives the weights of its own L.
+        topology: a `Topology` of V vertices.
         weights, normalize: as in `laplacian`.
         squared: use the squared norm.
         detach_weights: treat cotangents and areas as constants. By default smoothing does, as in PyTorch3D,
             and a loss with a target does not, since descent on constant weights would raise that loss.
+
+    Returns:
+        A scalar, in at least float32.
+
+    Example:
+        >>> vertices, faces = geomops.icosphere(2)
+        >>> geomops.laplacian_loss(vertices + 7, geomops.Topology(faces), target=vertices) < 1e-5
+        tensor(True)
     """
     if detach_weights is None:
         detach_weights = target is None
-    detaches = detach_weights and (weights != "uniform" or normalize == "area")
+    detaches = detach_weights and needs_vertices(weights, normalize)
 
     def factors_of(mesh: Tensor) -> Factors:
         return make_factors(topology, weights, normalize, mesh.detach() if detaches else mesh, mesh)
 
-    vertices, offset = widened("vertices", vertices, topology), None
+    vertices, offset = as_vertices("vertices", vertices, topology), None
     if target is not None:
-        target = widened("target", target, topology)
+        target = as_vertices("target", target, topology)
         offset = apply_factors(target, topology, factors_of(target))
     return loss_of_factors(vertices, topology, factors_of(vertices), offset, squared)

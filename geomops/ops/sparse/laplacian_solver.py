@@ -1,13 +1,12 @@
 """Solves with a mesh's Laplacian, factored once."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from geomops._runtime.checks import check_option
 from geomops._runtime.dtypes import at_least_float32
+from geomops.common.sparse import as_strength, needs_vertices, required_vertices
 from geomops.prepared.base import Constants, Prepared, builder
 from geomops.prepared.factorization import Factorization, SingularError
 from geomops.prepared.sparse_matrix import SparseMatrix
@@ -17,16 +16,6 @@ from . import laplacian_systems as systems
 from .factored_solve import factored_solve
 from .laplacian import apply_factors, make_factors
 from .sparse_product import sparse_product
-
-
-def _as_strength(strength: Any) -> float:
-    if isinstance(strength, Tensor) and strength.requires_grad:
-        raise ValueError("strength requires a gradient, but a solver's matrix is constant; detach it")
-    if not hasattr(strength, "__float__"):
-        raise TypeError(f"strength must be a number, got {type(strength).__name__}")
-    if not 0 <= float(strength) < math.inf:
-        raise ValueError(f"strength must be finite and not negative, got {strength}")
-    return float(strength)
 
 
 class LaplacianSolver(Prepared):
@@ -42,6 +31,11 @@ class LaplacianSolver(Prepared):
             mean. A vertex without area is left out of that mean, and has 1.
         vertices: (V, 3), the constant shape that gives cotangents and areas.
         fixed: the indices of the vertices that keep their values.
+
+    Example:
+        >>> solver = geomops.LaplacianSolver(geomops.Topology.from_edges([[0, 1]]), 0.5)
+        >>> solver(torch.tensor([[0.0], [4.0]])).flatten()
+        tensor([1., 3.])
     """
 
     topology: Topology
@@ -50,9 +44,8 @@ class LaplacianSolver(Prepared):
     vertices: Tensor | None
     fixed: Tensor | None
 
-    factors: (
-        Factorization  # Of the system without the couplings to fixed vertices, which leaves it symmetric.
-    )
+    # The couplings to fixed vertices move to the right-hand side, so that the factored system is symmetric.
+    factors: Factorization
     right_side: SparseMatrix | None  # M and those couplings, unless that is the identity.
     entry_weights: Constants | None
     inverse_scale: Constants  # strength / M, and 0 where fixed.
@@ -78,12 +71,11 @@ class LaplacianSolver(Prepared):
     def _rebuild(
         self, topology: Topology, strength: float, weights: str, vertices: Tensor | None, fixed: Any
     ) -> None:
-        check_option("weights", weights, ("uniform", "cotangent"))
-        if weights == "cotangent" and vertices is None:
-            raise ValueError("weights='cotangent' needs vertices")
+        if needs_vertices(weights, None):
+            required_vertices(vertices, weights, None)
         self._set(
             topology=topology.to("cpu"),
-            strength=_as_strength(strength),
+            strength=as_strength(strength),
             weights=weights,
             vertices=None if vertices is None else systems.as_constant_vertices(vertices, topology),
             fixed=None if fixed is None else systems.as_vertex_indices("fixed", fixed, topology),
@@ -124,7 +116,7 @@ class LaplacianSolver(Prepared):
         return at_least_float32(x)
 
     def __call__(self, b: Tensor) -> Tensor:
-        """x for b of shape (..., V, C), in at least float32."""
+        """Solve for x, given b of shape (..., V, C). The result is in at least float32."""
         b = self._checked("b", b)
         return factored_solve(
             b if self.right_side is None else sparse_product(b, self.right_side), self.factors

@@ -15,9 +15,8 @@ from geomops.prepared.topology import Topology, check_on_topology
 
 
 def scipy_sparse() -> ModuleType:
-    optional_module(
-        "qdldl", "a Laplacian solve"
-    )  # It brings SciPy, so one message names all that is missing.
+    # qdldl installs SciPy too, so asking for it first gives one message for all that is missing.
+    optional_module("qdldl", "a Laplacian solve")
     return optional_module("scipy.sparse", "a Laplacian solve")
 
 
@@ -40,11 +39,11 @@ def as_constant_vertices(vertices: Tensor, topology: Topology) -> Tensor:
 
 
 def as_vertex_indices(name: str, value: Any, topology: Topology) -> Tensor:
-    """An int32 copy on the CPU. An empty list has no integer dtype to check."""
-    indices = as_tensor(value)
-    return as_indices(name, indices if indices.numel() else indices.int(), topology.num_vertices, "count")[
-        0
-    ].cpu()
+    """An int32 copy on the CPU."""
+    given = as_tensor(value)
+    # An empty list arrives as floats.
+    indices, _ = as_indices(name, given if given.numel() else given.int(), topology.num_vertices, "count")
+    return indices.cpu()
 
 
 def check_device(name: str, x: Tensor, device: torch.device, owner: str) -> None:
@@ -65,7 +64,7 @@ def diagonal_matrix(values: Tensor) -> Any:
 
 
 def laplacian_of(topology: Topology, weights: Tensor | None) -> Any:
-    """Not normalised, from the weight of each of the topology's entries."""
+    """The Laplacian without normalisation, from the weight of each of the topology's entries."""
     starts, columns = topology.neighbors.starts, topology.neighbors.columns
     entries = torch.ones(len(columns), dtype=torch.float64) if weights is None else weights
     arrays = tuple(x.numpy() for x in (entries, columns, starts))

@@ -10,7 +10,8 @@ from geomops._runtime.checks import check_exact
 from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
 from geomops._runtime.layout import as_contiguous, contiguous
 from geomops._runtime.op import Op, Spec, Tensors
-from geomops.reference.sparse.nearest_rotation import STEPS, formula
+from geomops.common.sparse import ROTATION_STEPS
+from geomops.reference.sparse.nearest_rotation import formula
 
 
 class _Arguments(NamedTuple):
@@ -28,17 +29,18 @@ class _NearestRotation(Op[_Arguments]):
         return ((a.matrices.shape, a.matrices.dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return as_contiguous(a.matrices), STEPS
+        return as_contiguous(a.matrices), ROTATION_STEPS
 
     def backward_reads_outputs(self, a: _Arguments) -> bool:
         return True
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        found = self.new_gradient("matrices", a.matrices)
+        (rotations,), (upstream,) = results, gradients
+        by_matrices = self.new_gradient("matrices", a.matrices)
         native.run_native(
-            "nearest_rotation_backward", *contiguous(a.matrices, results[0], gradients[0]), found
+            "nearest_rotation_backward", *contiguous(a.matrices, rotations, upstream), by_matrices
         )
-        return (found,)
+        return (by_matrices,)
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         return (formula(a.matrices),)
@@ -49,4 +51,5 @@ _nearest_rotation = _NearestRotation()
 
 def nearest_rotation(matrices: Tensor) -> Tensor:
     """The rotation R with the largest trace(Rᵀ S), for each S of (..., 3, 3)."""
-    return _nearest_rotation(at_least_float32(matrices))[0]
+    (rotations,) = _nearest_rotation(at_least_float32(matrices))
+    return rotations

@@ -1,7 +1,7 @@
 """The product of a constant sparse matrix with per-vertex features."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from geomops._runtime.op import Op, Spec, Tensors
 from geomops.prepared.sparse_matrix import Rows, SparseMatrix
 from geomops.reference.sparse.sparse_product import formula
 
-PLAIN, LAPLACIAN, TRANSPOSED = range(3)  # The forms of csrc/sparse/cpu.cpp.
 PRODUCT = native.Kernel("sparse_product", triton="sparse.sparse_product", widened=True)
 
 
@@ -23,16 +22,25 @@ def product_inputs(
     starts: Tensor,
     columns: Tensor,
     weights: Tensor | None,
-    scale: Tensor | None,
-    gains: Tensor | None,
-    form: int,
+    *,
+    differences: bool = False,
+    input_scale: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    item_scale: Tensor | None = None,
 ) -> Tensors:
-    return *contiguous(x, starts, columns), contiguous_rows(weights), contiguous_rows(scale), gains, form
+    """The inputs of PRODUCT, which computes every product of this family. An absent factor is 1.
 
-
-def run_product(*arguments: Any) -> None:
-    """The arguments of `product_inputs`, and then the tensor to fill."""
-    PRODUCT(product_inputs(*arguments[:-1]), arguments[-1:])
+    With yⱼ = input_scaleⱼ · xⱼ, row i of a batch item is item_scale · output_scaleᵢ · Σⱼ weightsᵢⱼ · yⱼ. With
+    `differences`, yᵢ - yⱼ takes the place of yⱼ. A Laplacian scales its output, and its transpose its input.
+    """
+    return (
+        *contiguous(x, starts, columns),
+        contiguous_rows(weights),
+        differences,
+        contiguous_rows(input_scale),
+        contiguous_rows(output_scale),
+        item_scale,
+    )
 
 
 def check_pattern(prefix: str, starts: Tensor, columns: Tensor, rows: int | str) -> None:
@@ -69,11 +77,12 @@ class _SparseProduct(Op[_Arguments]):
         return (((*a.x.shape[:-2], a.starts.shape[0] - 1, a.x.shape[-1]), a.x.dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return product_inputs(a.x, a.starts, a.columns, a.values, None, None, PLAIN)
+        return product_inputs(a.x, a.starts, a.columns, a.values)
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
         transposed = a.transposed_starts, a.transposed_columns, a.transposed_values
-        return self(gradient, *transposed, a.starts, a.columns, a.values)[0]
+        (by_x,) = self(gradient, *transposed, a.starts, a.columns, a.values)
+        return by_x
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         return (formula(a.x, a.starts, a.columns, a.values),)
@@ -84,11 +93,25 @@ _sparse_product = _SparseProduct()
 
 def multiply(rows: Rows, columns: Rows, x: Tensor) -> Tensor:
     """The product with a matrix given by its rows and its columns."""
-    return _sparse_product(x, *rows.arguments(x), *columns.arguments(x))[0]
+    (product,) = _sparse_product(x, *rows.arguments(x), *columns.arguments(x))
+    return product
 
 
 def sparse_product(x: Tensor, matrix: SparseMatrix) -> Tensor:
-    """matrix @ x, from (..., V_in, C) to (..., V_out, C)."""
+    """matrix @ x, for each item of a batch.
+
+    Args:
+        x: (..., V_in, C).
+        matrix: a (V_out, V_in) `SparseMatrix`. It is constant.
+
+    Returns:
+        (..., V_out, C), in the dtype of x.
+
+    Example:
+        >>> matrix = geomops.SparseMatrix(torch.tensor([[0.5, 0.0, 0.5]]))
+        >>> geomops.sparse_product(torch.tensor([[2.0], [9.0], [4.0]]), matrix)
+        tensor([[3.]])
+    """
     check_type("matrix", matrix, SparseMatrix)
     check_floating("x", x)
     if x.dim() < 2 or x.shape[-2] != matrix.shape[1]:

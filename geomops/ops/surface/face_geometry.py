@@ -1,30 +1,36 @@
-"""Normals, areas and cotangents of a triangle mesh."""
+"""The normals, areas and cotangents of a mesh's faces."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from geomops._runtime import native
 from geomops._runtime.checks import check_exact, check_option
-from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
+from geomops._runtime.dtypes import accumulation_dtype
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Op, Spec, Tensors
 from geomops._runtime.torch_private import may_be_differentiated
 from geomops.common.numerics import safe_inverse
+from geomops.common.surface import QUANTITIES, inverse_areas
 from geomops.ops.sparse.sparse_product import check_pattern, multiply
-from geomops.prepared.topology import Topology, check_has_faces, check_on_topology
-from geomops.reference.surface.face_geometry import formula, inverse_areas, normals_at_vertices
-
-_QUANTITIES = ("half_cotangents", "normal", "area")
+from geomops.prepared.topology import Topology, as_vertices, check_has_faces, check_on_topology
+from geomops.reference.surface.face_geometry import formula
 
 
-class _Mesh(NamedTuple):
-    vertices: Tensor
-    faces: Tensor
-    corner_starts: Tensor
-    corner_columns: Tensor
+def mesh_arguments(vertices: Tensor, topology: Topology, purpose: str) -> Tensors:
+    """The vertices, faces, corner_starts and corner_columns of an op. An error names the `purpose`."""
+    vertices = as_vertices("vertices", vertices, topology)
+    check_has_faces(purpose, topology)
+    return vertices, topology.triangles, topology.vertex_corners.starts, topology.vertex_corners.columns
+
+
+def check_mesh(a: Any) -> None:
+    """Checks the arguments that `mesh_arguments` gives."""
+    check_exact("vertices", a.vertices, accumulation_dtype(a.vertices.dtype), ..., "V", 3)
+    check_exact("faces", a.faces, torch.int32, "F", 3)
+    check_pattern("corner_", a.corner_starts, a.corner_columns, a.vertices.shape[-2])
 
 
 class _Arguments(NamedTuple):
@@ -35,12 +41,6 @@ class _Arguments(NamedTuple):
     quantity: str
 
 
-def _check_mesh(a: _Mesh | _Arguments) -> None:
-    check_exact("vertices", a.vertices, accumulation_dtype(a.vertices.dtype), ..., "V", 3)
-    check_exact("faces", a.faces, torch.int32, "F", 3)
-    check_pattern("corner_", a.corner_starts, a.corner_columns, a.vertices.shape[-2])
-
-
 class _FaceGeometry(Op[_Arguments]):
     name = "face_geometry"
     Arguments = _Arguments
@@ -48,80 +48,84 @@ class _FaceGeometry(Op[_Arguments]):
     differentiable = batched = ("vertices",)
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
-        _check_mesh(a)
-        check_option("quantity", a.quantity, _QUANTITIES)
-        return (
-            ((*a.vertices.shape[:-2], a.faces.shape[0], 1 if a.quantity == "area" else 3), a.vertices.dtype),
-        )
+        check_mesh(a)
+        check_option("quantity", a.quantity, QUANTITIES)
+        width = 1 if a.quantity == "area" else 3
+        return (((*a.vertices.shape[:-2], a.faces.shape[0], width), a.vertices.dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return *contiguous(a.vertices, a.faces), _QUANTITIES.index(a.quantity)
+        return *contiguous(a.vertices, a.faces), QUANTITIES.index(a.quantity)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        given = *self.kernel_inputs(a), *contiguous(gradients[0], a.corner_starts, a.corner_columns)
-        by_vertex = self.new_gradient("vertices", a.vertices)
-        native.run("surface.face_geometry", "face_geometry_backward", *given, by_vertex)
-        return (by_vertex,)
+        (upstream,), by_vertices = gradients, self.new_gradient("vertices", a.vertices)
+        given = *self.kernel_inputs(a), *contiguous(upstream, a.corner_starts, a.corner_columns)
+        native.run("surface.face_geometry", "face_geometry_backward", *given, by_vertices)
+        return (by_vertices,)
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         return (formula(a.vertices, a.faces, a.quantity),)
 
 
-class _VertexNormals(Op[_Mesh]):
-    name = "vertex_normals"
-    Arguments = _Mesh
-    kernel = native.Kernel(name, triton="surface.face_geometry")
-    intermediates = ("sums",)  # The normals before they are scaled to unit length.
-    differentiable = batched = ("vertices",)
-
-    def describe(self, a: _Mesh) -> Sequence[Spec]:
-        _check_mesh(a)
-        return [(a.vertices.shape, a.vertices.dtype)] * 2
-
-    def kernel_inputs(self, a: _Mesh) -> Tensors:
-        return contiguous(*a)
-
-    def backward(self, a: _Mesh, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        by_sums, by_vertex = (self.new_gradient("vertices", a.vertices) for _ in range(2))
-        given = contiguous(*a, results[1], gradients[0])
-        native.run("surface.face_geometry", "vertex_normals_backward", *given, by_sums, by_vertex)
-        return (by_vertex,)
-
-    def formula(self, a: _Mesh, intermediates: Tensors) -> Tensors:
-        return (normals_at_vertices(a.vertices, a.faces),)
-
-
-_face_geometry, _vertex_normals = _FaceGeometry(), _VertexNormals()
-
-
-def _mesh(vertices: Tensor, topology: Topology, purpose: str) -> Tensors:
-    check_on_topology("vertices", vertices, topology, 3)
-    check_has_faces(purpose, topology)
-    corners = topology.vertex_corners
-    return at_least_float32(vertices), topology.triangles, corners.starts, corners.columns
+_face_geometry = _FaceGeometry()
 
 
 def face_quantity(vertices: Tensor, topology: Topology, quantity: str, purpose: str) -> Tensor:
-    return _face_geometry(*_mesh(vertices, topology, purpose), quantity)[0]
+    """One of QUANTITIES for each face: (..., F, 3), or (..., F, 1) for the area."""
+    (values,) = _face_geometry(*mesh_arguments(vertices, topology, purpose), quantity)
+    return values
 
 
 def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
-    """Unit normals (..., F, 3) of counter-clockwise faces; zero for a degenerate face."""
+    """The unit vector along (b - a) × (c - a) for each face (a, b, c), or zero for a degenerate face.
+
+    Args:
+        vertices: (..., V, 3).
+        topology: a `Topology` of V vertices and F faces.
+
+    Returns:
+        (..., F, 3), in at least float32.
+
+    Example:
+        >>> triangle = torch.tensor([[0.0, 0, 0], [3, 0, 0], [0, 4, 0]])
+        >>> geomops.face_normals(triangle, geomops.Topology([[0, 1, 2]]))
+        tensor([[0., 0., 1.]])
+    """
     return face_quantity(vertices, topology, "normal", "face_normals")
 
 
 def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
-    """The area of each face, (..., F)."""
+    """|(b - a) × (c - a)| / 2 for each face (a, b, c).
+
+    Args:
+        vertices: (..., V, 3).
+        topology: a `Topology` of V vertices and F faces.
+
+    Returns:
+        (..., F), in at least float32.
+
+    Example:
+        >>> triangle = torch.tensor([[0.0, 0, 0], [3, 0, 0], [0, 4, 0]])
+        >>> geomops.face_areas(triangle, geomops.Topology([[0, 1, 2]]))
+        tensor([6.])
+    """
     return face_quantity(vertices, topology, "area", "face_areas").squeeze(-1)
 
 
-def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
-    """Area-weighted unit normals (..., V, 3); zero at a vertex in no face, and where its faces cancel."""
-    return _vertex_normals(*_mesh(vertices, topology, "vertex_normals"))[0]
-
-
 def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
-    """A third of the area of the faces around each vertex, (..., V)."""
+    """A third of the area of the faces around each vertex.
+
+    Args:
+        vertices: (..., V, 3).
+        topology: a `Topology` of V vertices, built from faces.
+
+    Returns:
+        (..., V), in at least float32.
+
+    Example:
+        >>> triangle = torch.tensor([[0.0, 0, 0], [3, 0, 0], [0, 4, 0]])
+        >>> geomops.vertex_areas(triangle, geomops.Topology([[0, 1, 2]]))
+        tensor([2., 2., 2.])
+    """
     areas = face_quantity(vertices, topology, "area", "vertex_areas")
     return multiply(topology.vertex_faces, topology.face_vertices, areas).squeeze(-1) / 3
 

@@ -13,14 +13,15 @@ from geomops._runtime.dtypes import accumulation_dtype, as_dtype, at_least_float
 from geomops._runtime.indices import check_integer
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Op, Spec, Tensors
+from geomops.common.surface import Location
 from geomops.prepared.topology import Topology
-from geomops.reference.surface.interpolate_on_surface import Location, formula
+from geomops.reference.surface.interpolate_on_surface import formula
 
 
 class _Arguments(NamedTuple):
     values: Tensor
     faces: Tensor
-    face: Tensor  # It has the whole batch shape.
+    face: Tensor  # The values broadcast to its batch shape.
     barycentric: Tensor
 
 
@@ -47,22 +48,23 @@ class _InterpolateOnSurface(Op[_Arguments]):
         return (((*a.face.shape, a.values.shape[-1]), dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Sequence[Any]:
-        return contiguous(*a)
+        return contiguous(a.values, a.faces, a.face, a.barycentric)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        inputs, (by_values, by_weights) = contiguous(*a, gradients[0]), self.new_gradients(a, needs)
+        (upstream,), (by_values, by_weights) = contiguous(*gradients), self.new_gradients(a, needs)
+        inputs = *self.kernel_inputs(a), upstream
         if by_values is None or not (a.values.is_cuda and torch.are_deterministic_algorithms_enabled()):
             native.run_native("interpolate_on_surface_backward", *inputs, by_values, by_weights, None)
             return by_values, by_weights
-        # Atomic additions have no fixed order, so torch makes them. A last row takes those of the misses.
+        # Atomic additions have no fixed order, so torch adds the terms. Those of misses go to a spare row.
         rows = a.face.new_empty(a.barycentric.numel())
         native.run_native("interpolate_on_surface_backward", *inputs, None, by_weights, rows)
-        terms = (a.barycentric[..., None] * gradients[0][..., None, :]).flatten(0, -2)
+        terms = (a.barycentric[..., None] * upstream[..., None, :]).flatten(0, -2)
         sums = a.values.new_zeros((a.values.shape[:-1].numel() + 1, a.values.shape[-1]))
         return by_values.copy_(sums.index_add_(0, rows, terms)[:-1].view(a.values.shape)), by_weights
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
-        return (formula(*a),)
+        return (formula(a.values, a.faces, a.face, a.barycentric),)
 
 
 _op = _InterpolateOnSurface()
@@ -82,8 +84,10 @@ def interpolate_on_surface(values: Tensor, faces: Any, location: Location) -> Te
         (..., P, C) in the dtype of the values.
 
     Example:
-        >>> found = geomops.closest_points(points, vertices, faces)
-        >>> point_colors = geomops.interpolate_on_surface(vertex_colors, faces, found)
+        >>> vertices, faces = geomops.icosphere(2)
+        >>> found = geomops.closest_points(torch.randn(100, 3), vertices, faces)
+        >>> geomops.interpolate_on_surface(torch.rand(len(vertices), 4), faces, found).shape
+        torch.Size([100, 4])
     """
     if not (hasattr(location, "face") and hasattr(location, "barycentric")):
         raise TypeError(f"location must have .face and .barycentric, got {type(location).__name__}")
@@ -105,4 +109,5 @@ def interpolate_on_surface(values: Tensor, faces: Any, location: Location) -> Te
         # vmap puts its axis in front of both, which lines up only if they have equally many.
         wide = wide[(None,) * (weights.dim() - wide.dim())]
     indices = as_dtype(faces, torch.int64), as_dtype(face, torch.int64)
-    return as_dtype(_op(wide, *indices, as_dtype(weights, wide.dtype))[0], values.dtype)
+    (blended,) = _op(wide, *indices, as_dtype(weights, wide.dtype))
+    return as_dtype(blended, values.dtype)

@@ -11,10 +11,10 @@ from geomops._runtime.checks import check_exact, check_tensor
 from geomops._runtime.dtypes import accumulation_dtype, as_dtype
 from geomops._runtime.layout import contiguous, contiguous_rows, scalar_to
 from geomops._runtime.op import Op, Spec, Tensors
-from geomops.ops.sparse.laplacian_loss import batch_mean, widened
-from geomops.ops.sparse.sparse_product import PLAIN, check_pattern, run_product
+from geomops.common.numerics import batch_mean
+from geomops.ops.sparse.sparse_product import PRODUCT, check_pattern, product_inputs
 from geomops.prepared.differences import Differences
-from geomops.prepared.topology import Topology
+from geomops.prepared.topology import Topology, as_vertices
 from geomops.reference.surface.mesh_losses import formula
 
 from .face_geometry import face_quantity
@@ -29,19 +29,19 @@ class _Arguments(NamedTuple):
     transposed_starts: Tensor
     transposed_columns: Tensor
     transposed_signs: Tensor
-    shares: Tensor | None  # Each row's weight in the sum; equal by default.
+    row_weights: Tensor | None  # Each row's weight in the sum; equal by default.
     zero_costs: Tensor | None  # What each vector of x adds if it is zero.
     target: float
     constant: float
 
 
 class _DifferenceLoss(Op[_Arguments]):
-    """Σ share · (|a signed sum of the vectors x| - target)², over the rows of a sparse matrix."""
+    """Σ row_weight · (|a signed sum of the vectors x| - target)², over the rows of a sparse matrix."""
 
     name = "difference_loss"
     Arguments = _Arguments
     kernel = native.Kernel(name, triton="sparse.sparse_product")
-    intermediates = ("directions", "slopes")
+    intermediates = ("sum_gradients", "target_gradients")  # The derivatives of the loss by each.
     differentiable = batched = ("x", "targets")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
@@ -53,41 +53,56 @@ class _DifferenceLoss(Op[_Arguments]):
         check_exact("transposed_signs", a.transposed_signs, dtype, a.transposed_columns.shape[0])
         batch, rows = a.x.shape[:-2], a.starts.shape[0] - 1
         check_exact("targets", a.targets, dtype, *batch, rows)
-        check_exact("shares", a.shares, dtype, rows)
+        check_exact("row_weights", a.row_weights, dtype, rows)
         check_exact("zero_costs", a.zero_costs, dtype, a.x.shape[-2])
         return (batch, dtype), ((*batch, rows, 3), dtype), ((*batch, 0 if a.targets is None else rows), dtype)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        tensors = contiguous(a.x, a.starts, a.columns, a.signs, a.shares, a.zero_costs)
+        tensors = contiguous(a.x, a.starts, a.columns, a.signs, a.row_weights, a.zero_costs)
         return *tensors, contiguous_rows(a.targets), a.target, a.constant
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        by_x, gains = self.new_gradient("x", a.x) if needs[0] else None, gradients[0].contiguous()
-        if by_x is not None:
+        (_, by_sums, by_targets), (upstream,), (needs_x, needs_targets) = (
+            results,
+            contiguous(*gradients),
+            needs,
+        )
+        by_x = self.new_gradient("x", a.x) if needs_x else None
+        if needs_x:
             transposed = a.transposed_starts, a.transposed_columns, a.transposed_signs
-            run_product(results[1], *transposed, None, gains, PLAIN, by_x)
-        return by_x, results[2].contiguous() * gains.unsqueeze(-1) if needs[1] else None
+            PRODUCT(product_inputs(by_sums, *transposed, item_scale=upstream), (by_x,))
+        return by_x, by_targets.contiguous() * upstream.unsqueeze(-1) if needs_targets else None
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         target = a.target if a.targets is None else a.targets
-        return (formula(a.x, a.starts, a.columns, a.signs, a.shares, a.zero_costs, target) + a.constant,)
+        return (formula(a.x, a.starts, a.columns, a.signs, a.row_weights, a.zero_costs, target) + a.constant,)
 
 
 _difference_loss = _DifferenceLoss()
 
 
 def _loss(x: Tensor, differences: Differences, targets: Tensor | None, target: float) -> Tensor:
-    return batch_mean(
-        _difference_loss(x, targets, *differences.arguments(x), target, differences.constant)[0]
-    )
+    losses, _, _ = _difference_loss(x, targets, *differences.arguments(x), target, differences.constant)
+    return batch_mean(losses)
 
 
 def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: float | Tensor = 0.0) -> Tensor:
     """The mean of (|vᵢ - vⱼ| - target_length)² over edges, then over meshes.
 
-    A tensor of lengths broadcasts to (..., E), in the order of `topology.edges`.
+    Args:
+        vertices: (..., V, 3).
+        topology: a `Topology` of V vertices and E edges.
+        target_length: a number, or a tensor that broadcasts to (..., E) in the order of `topology.edges`.
+
+    Returns:
+        A scalar, in at least float32.
+
+    Example:
+        >>> triangle = torch.tensor([[0.0, 0, 0], [3, 0, 0], [0, 4, 0]])
+        >>> geomops.edge_length_loss(triangle, geomops.Topology([[0, 1, 2]]), target_length=4)
+        tensor(0.6667)
     """
-    vertices = widened("vertices", vertices, topology)
+    vertices = as_vertices("vertices", vertices, topology)
     if not isinstance(target_length, Tensor):
         return _loss(vertices, topology.edge_vectors, None, float(target_length))
     check_tensor("target_length", target_length)
@@ -104,7 +119,19 @@ def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: flo
 def normal_consistency_loss(vertices: Tensor, topology: Topology) -> Tensor:
     """The mean of 1 - cos(angle between normals) over the pairs of faces that share an edge, then over meshes.
 
-    It does not depend on how the faces are wound.
+    It does not depend on how the faces are wound. A degenerate face is at a right angle to its neighbours.
+
+    Args:
+        vertices: (..., V, 3).
+        topology: a `Topology` of V vertices, built from faces.
+
+    Returns:
+        A scalar, in at least float32.
+
+    Example:
+        >>> corner = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]])
+        >>> geomops.normal_consistency_loss(corner, geomops.Topology([[0, 1, 2], [1, 0, 3]]))
+        tensor(1.)
     """
     normals = face_quantity(vertices, topology, "normal", "normal_consistency_loss")
     return _loss(normals, topology.hinges, None, 0.0)

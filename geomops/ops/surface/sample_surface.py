@@ -12,29 +12,23 @@ from geomops._runtime.dtypes import accumulation_dtype
 from geomops._runtime.indices import as_count
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Op, Spec, Tensors
-from geomops.ops.sparse.laplacian_loss import widened
-from geomops.prepared.topology import Topology
+from geomops.common.surface import SurfaceSamples
+from geomops.prepared.topology import Topology, as_vertices
 from geomops.reference.surface.sample_surface import choose, formula
 
 from .face_geometry import face_areas
 
 
-class SurfaceSamples(NamedTuple):
-    points: Tensor  # (..., N, 3)
-    face: Tensor  # (..., N) int64
-    barycentric: Tensor  # (..., N, 3)
-
-
 class _Arguments(NamedTuple):
     vertices: Tensor
     areas: Tensor
-    shares: Tensor  # Uniform numbers that choose the faces. In float32 they would skip small ones.
+    quantiles: Tensor  # Uniform numbers that choose the faces. In float32 they would skip small ones.
     offsets: Tensor  # Two more per sample, for the place in its face.
     faces: Tensor
-    face_starts: Tensor  # Of each packed mesh.
+    face_starts: Tensor  # The first face of each packed mesh, and then the total.
 
 
-def _share_dtype(like: Tensor) -> torch.dtype:
+def _quantile_dtype(like: Tensor) -> torch.dtype:
     return torch.float32 if like.is_mps else torch.float64  # MPS has no float64.
 
 
@@ -44,7 +38,7 @@ class _SampleSurface(Op[_Arguments]):
     kernel = native.Kernel(name, triton="surface.sample_surface")
     intermediates = ("face", "barycentric")
     differentiable = ("vertices",)
-    batched = ("vertices", "areas", "shares", "offsets")
+    batched = ("vertices", "areas", "quantiles", "offsets")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
         dtype, batch = accumulation_dtype(a.vertices.dtype), a.vertices.shape[:-2]
@@ -52,30 +46,36 @@ class _SampleSurface(Op[_Arguments]):
         check_exact("faces", a.faces, torch.int32, "F", 3)
         check_exact("face_starts", a.face_starts, torch.int32, "meshes + 1")
         check_exact("areas", a.areas, dtype, *batch, a.faces.shape[0])
-        check_exact("shares", a.shares, _share_dtype(a.vertices), *batch, "N")
-        check_exact("offsets", a.offsets, dtype, *a.shares.shape, 2)
+        check_exact("quantiles", a.quantiles, _quantile_dtype(a.vertices), *batch, "N")
+        check_exact("offsets", a.offsets, dtype, *a.quantiles.shape, 2)
         if a.faces.shape[0] == 0 or a.vertices.shape[-2] == 0:
             raise ValueError("vertices must give every mesh a finite, positive area to sample")
-        if a.face_starts.shape[0] < 2 or a.shares.shape[-1] % (a.face_starts.shape[0] - 1):
+        if a.face_starts.shape[0] < 2 or a.quantiles.shape[-1] % (a.face_starts.shape[0] - 1):
             raise ValueError(
-                f"face_starts must split the {a.shares.shape[-1]} shares evenly among its meshes"
+                f"face_starts must split the {a.quantiles.shape[-1]} quantiles evenly among its meshes"
             )
-        return ((*a.shares.shape, 3), dtype), (a.shares.shape, torch.int64), ((*a.shares.shape, 3), dtype)
+        return (
+            ((*a.quantiles.shape, 3), dtype),
+            (a.quantiles.shape, torch.int64),
+            ((*a.quantiles.shape, 3), dtype),
+        )
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return contiguous(*a)
+        return contiguous(a.vertices, a.areas, a.quantiles, a.offsets, a.faces, a.face_starts)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        (_, face, barycentric), (upstream,) = results, gradients
         found = self.new_gradient("vertices", a.vertices)
-        given = contiguous(gradients[0], a.faces, a.face_starts, *results[1:])
+        given = contiguous(upstream, a.faces, a.face_starts, face, barycentric)
         native.run("surface.sample_surface", "sample_surface_backward", *given, found)
         return (found,)
 
     def reference_intermediates(self, a: _Arguments) -> Tensors:
-        return choose(a.areas, a.shares, a.offsets, a.face_starts)
+        return choose(a.areas, a.quantiles, a.offsets, a.face_starts)
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
-        return (formula(a.vertices, a.faces, *intermediates),)
+        face, barycentric = intermediates
+        return (formula(a.vertices, a.faces, face, barycentric),)
 
 
 sample_op = _SampleSurface()
@@ -88,17 +88,28 @@ def sample_surface(
 
     A packed topology adds an axis of meshes: the points are (..., meshes, N, 3). A mesh without a finite,
     positive area raises on CPU. On a GPU its points are NaN, and other meshes are not affected.
+
+    Args:
+        vertices: (..., V, 3).
+        topology: a `Topology` of V vertices, built from faces.
+        count: N, the number of points on each mesh.
+        generator: the source of random numbers, on the device of the vertices. The default is torch's own.
+
+    Example:
+        >>> vertices, faces = geomops.icosphere(2)
+        >>> geomops.sample_surface(vertices, geomops.Topology(faces), 1000).points.shape
+        torch.Size([1000, 3])
     """
-    vertices, count = widened("vertices", vertices, topology), as_count("count", count)
+    vertices, count = as_vertices("vertices", vertices, topology), as_count("count", count)
     meshes, batch, device = len(topology.sizes), vertices.shape[:-2], vertices.device
     areas = face_areas(vertices.detach(), topology)
     if generator is not None and generator.device.type != device.type:
         raise ValueError(f"generator is on {generator.device}, but vertices is on {device}")
-    shares = torch.rand(
-        (*batch, meshes * count), generator=generator, dtype=_share_dtype(vertices), device=device
+    quantiles = torch.rand(
+        (*batch, meshes * count), generator=generator, dtype=_quantile_dtype(vertices), device=device
     )
-    offsets = torch.rand((*shares.shape, 2), generator=generator, dtype=vertices.dtype, device=device)
-    parts = sample_op(vertices, areas, shares, offsets, topology.triangles, topology.face_starts)
+    offsets = torch.rand((*quantiles.shape, 2), generator=generator, dtype=vertices.dtype, device=device)
+    parts = sample_op(vertices, areas, quantiles, offsets, topology.triangles, topology.face_starts)
     return SurfaceSamples(
         *(parts if meshes == 1 else (x.unflatten(len(batch), (meshes, count)) for x in parts))
     )

@@ -1,7 +1,7 @@
 """Merges the vertices of a mesh that coincide."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,16 +9,9 @@ from torch import Tensor
 from geomops._runtime.checks import as_tensor, check_finite_vertices, check_floating, check_shape
 from geomops._runtime.indices import as_count
 from geomops._runtime.native import run_cpu
+from geomops.common.surface import Welded
 from geomops.prepared.base import builder
 from geomops.prepared.topology import as_faces
-
-
-class Welded(NamedTuple):
-    """A mesh after `weld`: `vertices` (W, 3), `faces` (F, 3), and `index` (V,), each old vertex's new number."""
-
-    vertices: Tensor
-    faces: Tensor
-    index: Tensor  # type: ignore[assignment]  # It hides tuple.index.
 
 
 @builder
@@ -39,7 +32,11 @@ def weld(vertices: Any, faces: Any, *, tolerance: float = 0) -> Welded:
     corners merge. Results are on the vertices' device, and gradients reach the kept vertices. The search runs
     on the CPU, so it synchronises a GPU.
 
-    >>> vertices, faces, index = geomops.weld(soup_vertices, soup_faces, tolerance=1e-6)
+    Example:
+        >>> soup = torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 1, 0], [1, 0, 0], [1, 1, 0]])
+        >>> geomops.weld(soup, [[0, 1, 2], [3, 4, 5]]).faces
+        tensor([[0, 1, 2],
+                [2, 1, 3]])
     """
     vertices = as_tensor(vertices)
     check_floating("vertices", vertices)
@@ -47,6 +44,6 @@ def weld(vertices: Any, faces: Any, *, tolerance: float = 0) -> Welded:
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be finite and not negative, got {tolerance}")
     count = as_count("the vertex count", len(vertices))
-    faces = as_faces(faces, count)[0]
+    faces, _ = as_faces(faces, count)
     index, kept = _merge(vertices, float(tolerance))
     return Welded(vertices=vertices[kept], faces=index[faces.to(index.device)], index=index)

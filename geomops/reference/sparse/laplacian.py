@@ -5,7 +5,9 @@ from torch import Tensor
 
 from geomops._runtime.dtypes import accumulation_dtype
 from geomops.common.numerics import safe_inverse, safe_norm
-from geomops.prepared.topology import Topology
+from geomops.common.sparse import needs_vertices, required_vertices
+from geomops.common.surface import inverse_areas
+from geomops.prepared.topology import Topology, check_has_faces
 from geomops.reference.surface import face_geometry
 
 
@@ -26,20 +28,20 @@ def residual_sizes(residuals: Tensor, squared: bool) -> Tensor:
 def _apply(
     x: Tensor, topology: Topology, weights: str, normalize: str | None, vertices: Tensor | None
 ) -> Tensor:
+    mesh = required_vertices(vertices, weights, normalize) if needs_vertices(weights, normalize) else x
     if weights == "uniform":
         pairs = topology.edges
         values = torch.ones(pairs.shape[0], dtype=accumulation_dtype(x.dtype), device=x.device)
     else:
-        assert vertices is not None
+        check_has_faces("weights='cotangent'", topology)
         pairs = torch.stack([topology.faces.roll(1, 1), topology.faces.roll(-1, 1)], dim=-1).flatten(0, 1)
-        values = face_geometry.formula(vertices, topology.faces, "half_cotangents").flatten(-2)
+        values = face_geometry.formula(mesh, topology.faces, "half_cotangents").flatten(-2)
     rows, columns = torch.cat([pairs, pairs.flip(1)]).unbind(1)
     values = torch.cat([values, values], dim=-1)
     if normalize is None:
         return formula(x, rows, columns, values, None)
     if normalize == "area":
-        assert vertices is not None
-        scale = face_geometry.inverse_areas(vertices, lambda v: face_geometry.vertex_areas(v, topology))
+        scale = inverse_areas(mesh, lambda v: face_geometry.vertex_areas(v, topology))
     else:
         degrees = values.new_zeros((*values.shape[:-1], topology.num_vertices)).index_add(-1, rows, values)
         scale = safe_inverse(degrees)

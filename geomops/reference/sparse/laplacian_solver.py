@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from geomops._runtime.dtypes import at_least_float32
+from geomops.common.sparse import as_strength
 from geomops.prepared.factorization import Level
 from geomops.prepared.sparse_matrix import entry_rows
 from geomops.prepared.topology import Topology
@@ -23,7 +24,7 @@ def substitute(
     slot_tasks: Tensor,
     levels: Sequence[Level],
 ) -> Tensor:
-    """Up and down the tree of a `Factorization`, one level at a time."""
+    """A⁻¹ b, by a sweep up the tree of a `Factorization` and one down it, a level at a time."""
     x, couplings = b.index_select(-2, order), []
     for level, tasks in zip(levels, slot_tasks.long().split([level.slots for level in levels]), strict=False):
         fronts, slots = tasks.unbind(1)
@@ -51,7 +52,7 @@ def laplacian_solve(
     fixed: Tensor | None = None,
 ) -> Tensor:
     """`geomops.LaplacianSolver(topology, strength, ...)(b)` by a dense solve."""
-    b = at_least_float32(b)
+    b, strength = at_least_float32(b), as_strength(strength)
     identity = torch.eye(topology.num_vertices, dtype=b.dtype, device=b.device)
     mass = identity
     if weights == "cotangent" and vertices is not None:

@@ -6,13 +6,11 @@ import torch
 from torch import Tensor
 
 from geomops.common.numerics import unit_vectors
-
-# Until they are alike, a step multiplies the two smaller singular values by 2.7 against the largest.
-STEPS = 24
+from geomops.common.sparse import ROTATION_STEPS
 
 
 def formula(matrices: Tensor) -> Tensor:
-    """Of (..., 3, 3) matrices of rank 2 or 3.
+    """The rotation nearest to each of (..., 3, 3) matrices of rank 2 or 3.
 
     Adding its cofactors keeps a matrix's singular vectors, and drives its signed singular values together. An SVD
     would wait for the GPU, and has no derivative where two of them are equal, as at a flat, regular vertex.
@@ -22,6 +20,6 @@ def formula(matrices: Tensor) -> Tensor:
         return math.sqrt(3) * unit_vectors(x.flatten(-2)).unflatten(-1, (3, 3))
 
     x = with_norm_of_a_rotation(matrices)
-    for _ in range(STEPS):
+    for _ in range(ROTATION_STEPS):
         x = with_norm_of_a_rotation(x + torch.linalg.cross(x.roll(-1, -2), x.roll(1, -2)))
     return x

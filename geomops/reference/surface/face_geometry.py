@@ -1,18 +1,15 @@
 """The specification of per-face and per-vertex normals and areas."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
 from geomops.common.numerics import safe_inverse, safe_norm, unit_vectors
-from geomops.prepared.topology import Topology
+from geomops.prepared.topology import Topology, check_has_faces
 
 
 def formula(vertices: Tensor, faces: Tensor, quantity: str) -> Tensor:
-    """(..., F, 3), or (..., F, 1) for "area"."""
+    """The "half_cotangents", "normal" or "area_vector" of each face, (..., F, 3), or its "area", (..., F, 1)."""
     corners = vertices.to(accumulation_dtype(vertices.dtype))[..., faces, :]
     sides = corners.roll(1, -2) - corners.roll(-1, -2)
     if quantity == "area_vector":
@@ -36,7 +33,7 @@ def _sum_around_vertices(per_face: Tensor, faces: Tensor, count: int) -> Tensor:
 
 
 def normals_at_vertices(vertices: Tensor, faces: Tensor) -> Tensor:
-    """Zero where the faces cancel, and leave a sum no larger than its rounding error."""
+    """A normal is zero where the faces cancel, which leaves a sum no larger than its rounding error."""
     vertices, count = at_least_float32(vertices), vertices.shape[-2]
     sums = _sum_around_vertices(2 * formula(vertices, faces, "area_vector"), faces, count)
     corners = vertices.detach()[..., faces, :]
@@ -48,36 +45,24 @@ def normals_at_vertices(vertices: Tensor, faces: Tensor) -> Tensor:
 
 def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
     """`geomops.face_normals` in plain PyTorch."""
+    check_has_faces("face_normals", topology)
     return formula(vertices, topology.faces, "normal")
 
 
 def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
     """`geomops.face_areas` in plain PyTorch."""
+    check_has_faces("face_areas", topology)
     return formula(vertices, topology.faces, "area")[..., 0]
 
 
 def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
     """`geomops.vertex_normals` in plain PyTorch."""
+    check_has_faces("vertex_normals", topology)
     return normals_at_vertices(vertices, topology.faces)
 
 
 def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
     """`geomops.vertex_areas` in plain PyTorch."""
-    return (
-        _sum_around_vertices(
-            formula(vertices, topology.faces, "area"), topology.faces, topology.num_vertices
-        )[..., 0]
-        / 3
-    )
-
-
-def inverse_areas(vertices: Tensor, areas_of: Callable[[Tensor], Tensor]) -> Tensor:
-    """1 / areas_of(vertices), or zero, with derivatives that stay in range at any scale.
-
-    A second derivative by a tiny area overflows long before that by the vertices does. So the areas are those
-    of a copy that an exact power of two has scaled to a size of about a thousand.
-    """
-    vertices = at_least_float32(vertices)
-    size = pad(vertices.detach().flatten(-2).nan_to_num(0, 0, 0).abs(), (0, 1), value=2.0**-40).amax(-1, True)
-    factor = (10 - size.log2().round()).exp2()
-    return safe_inverse(areas_of(vertices * factor.unsqueeze(-1))) * factor.square()
+    check_has_faces("vertex_areas", topology)
+    areas = formula(vertices, topology.faces, "area")
+    return _sum_around_vertices(areas, topology.faces, topology.num_vertices)[..., 0] / 3

@@ -1,23 +1,14 @@
-"""Values at the vertices, carried to points on the faces."""
+"""The specification of how values at the vertices are carried to points on the faces."""
 
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from geomops._runtime.checks import as_tensor
+from geomops.common.surface import Location
 from geomops.prepared.topology import Topology
-
-
-class Location(Protocol):
-    """Points on a mesh, such as the result of `closest_points` or `sample_surface`."""
-
-    @property
-    def face(self) -> Tensor: ...
-
-    @property
-    def barycentric(self) -> Tensor: ...
 
 
 def formula(values: Tensor, faces: Tensor, face: Tensor, barycentric: Tensor) -> Tensor:
@@ -32,5 +23,6 @@ def formula(values: Tensor, faces: Tensor, face: Tensor, barycentric: Tensor) ->
 
 
 def interpolate_on_surface(values: Tensor, faces: Any, location: Location) -> Tensor:
+    """`geomops.interpolate_on_surface` in plain PyTorch."""
     faces = faces.faces if isinstance(faces, Topology) else as_tensor(faces)
     return formula(values, faces.to(values.device), location.face, location.barycentric).to(values.dtype)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from geomops._runtime.dtypes import at_least_float32
 from geomops.common.numerics import safe_inverse, safe_norm
-from geomops.prepared.topology import Topology
+from geomops.prepared.topology import Topology, check_has_faces
 from geomops.reference.sparse import sparse_product
 
 from .face_geometry import face_normals
@@ -16,7 +16,7 @@ def formula(
     starts: Tensor,
     columns: Tensor,
     signs: Tensor,
-    shares: Tensor | None,
+    row_weights: Tensor | None,
     zero_costs: Tensor | None,
     target: float | Tensor,
 ) -> Tensor:
@@ -25,16 +25,16 @@ def formula(
     errors = (
         (safe_norm(sums) - target).square() if isinstance(target, Tensor) or target else sums.square().sum(-1)
     )
-    total = (errors / max(errors.shape[-1], 1) if shares is None else errors * shares).sum(-1)
+    total = (errors / max(errors.shape[-1], 1) if row_weights is None else errors * row_weights).sum(-1)
     return total if zero_costs is None else total + ((x == 0).all(-1) * zero_costs).sum(-1)
 
 
 def _mean_per_mesh(values: Tensor, vertices: Tensor, topology: Topology) -> Tensor:
-    """Each of `values` belongs to the mesh of one of `vertices`."""
+    """The mean within each mesh, and then over meshes. Value i belongs to the mesh of `vertices[i]`."""
     meshes = len(topology.sizes)
     mesh = torch.zeros_like(vertices) if topology.vertex_meshes is None else topology.vertex_meshes[vertices]
-    shares = safe_inverse(mesh.bincount(minlength=meshes).to(values.dtype))[mesh]
-    return (values * shares).sum() / max(values.shape[:-1].numel() * meshes, 1)
+    row_weights = safe_inverse(mesh.bincount(minlength=meshes).to(values.dtype))[mesh]
+    return (values * row_weights).sum() / max(values.shape[:-1].numel() * meshes, 1)
 
 
 def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: float | Tensor = 0.0) -> Tensor:
@@ -46,6 +46,7 @@ def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: flo
 
 def normal_consistency_loss(vertices: Tensor, topology: Topology) -> Tensor:
     """`geomops.normal_consistency_loss` in plain PyTorch. It compares every side of a face with every other."""
+    check_has_faces("normal_consistency_loss", topology)
     start, end = topology.faces.flatten(), topology.faces.roll(-1, 1).flatten()
     edge = start.minimum(end) * topology.num_vertices + start.maximum(end)
     first, second = ((edge[:, None] == edge) & (start != end)).triu(1).nonzero().unbind(1)
