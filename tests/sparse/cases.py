@@ -76,7 +76,7 @@ CASES = [
     cotangent(3, "degree"),
     cotangent(1, None),
     cotangent(19, "area", shared=True),
-    loss("smooth", 1, main=True),
+    loss("smooth", 1, small, SMALL, main=True),
     loss("target", 2, small, SMALL, weights="cotangent"),
     loss("packed", 2, packed, torch.cat([VERTICES, cube(torch.float64)[0]]), squared=True, normalize=None),
     Case(

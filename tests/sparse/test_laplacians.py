@@ -205,6 +205,21 @@ def test_a_prepared_matrix_and_its_export(weights, normalize):
     )
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+def test_an_exported_matrix_has_the_dtype_of_its_cotangents_or_else_the_default():
+    topology, vertices = Topology([[0, 1, 2]]), torch.eye(3, dtype=torch.float64)
+    assert LaplacianMatrix(topology).to_sparse_csr().dtype == torch.float32
+    assert (
+        LaplacianMatrix(topology, weights="cotangent", vertices=vertices).to_sparse_csr().dtype
+        == torch.float64
+    )
+
+
+def test_a_mesh_packed_with_a_graph_keeps_its_edges():
+    packed = Topology.pack([Topology([[0, 1, 2]], 4), Topology.from_edges([[1, 0]])])
+    assert (packed.edges.tolist(), packed.sizes) == ([[0, 1], [0, 2], [1, 2], [4, 5]], [4, 2])
+
+
 def test_a_topology_from_edges():
     topology = Topology.from_edges([[0, 1], [1, 0], [2, 1], [2, 2]], 4)
     assert topology.edges.tolist() == [[0, 1], [1, 2]]

@@ -58,7 +58,7 @@ class LaplacianMatrix(Prepared):
         return loss_of_factors(vertices, self.topology, (self.weights, self.scale), offset, squared)
 
     def to_sparse_csr(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The (..., V, V) matrix, with its diagonal. The default dtype is that of `vertices`, or torch's."""
+        """The (..., V, V) matrix, with its diagonal. The default dtype is that of the cotangents, or torch's."""
         count, neighbors = self.topology.num_vertices, self.topology.neighbors
         dtype = dtype or (torch.get_default_dtype() if self.weights is None else self.weights.dtype)
         rows = entry_rows(neighbors.starts, len(neighbors.columns)).long()

@@ -86,9 +86,9 @@ def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
         (..., F, 3), in at least float32.
 
     Example:
-        >>> triangle = torch.tensor([[0.0, 0, 0], [3, 0, 0], [0, 4, 0]])
+        >>> triangle = torch.tensor([[1.0, 0, 0], [0, 1, 0], [0, 0, 1]])
         >>> geomops.face_normals(triangle, geomops.Topology([[0, 1, 2]]))
-        tensor([[0., 0., 1.]])
+        tensor([[0.5774, 0.5774, 0.5774]])
     """
     return face_quantity(vertices, topology, "normal", "face_normals")
 
