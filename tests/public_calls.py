@@ -141,7 +141,7 @@ EXPORTS = {
 }
 
 # These take no tensor and no device.
-HOST_ONLY = {"load_mesh", "load_points", "load_sdf"}
+HOST_ONLY = {"standalone", "load_mesh", "load_points", "load_sdf"}
 
 
 def copies(value):

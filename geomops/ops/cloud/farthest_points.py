@@ -30,6 +30,7 @@ class _Arguments(NamedTuple):
 class _FarthestPoints(Op[_Arguments]):
     name = "farthest_points"
     Arguments = _Arguments
+    exportable = False
     outputs = ("index",)
     batched = ("cloud", "lengths", "tree", "starts")
 

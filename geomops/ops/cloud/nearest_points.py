@@ -30,6 +30,7 @@ class _Arguments(NamedTuple):
 class _NearestPoints(Op[_Arguments]):
     name = "nearest_points"
     Arguments = _Arguments
+    exportable = False
     outputs = ("distance",)
     intermediates = ("index",)
     differentiable = ("points", "cloud")
