@@ -141,7 +141,7 @@ EXPORTS = {
 }
 
 # These take no tensor and no device.
-HOST_ONLY = {"load_mesh", "load_points", "load_sdf"}
+HOST_ONLY = {"standalone", "load_mesh", "load_points", "load_sdf"}
 
 
 def copies(value):
@@ -164,7 +164,6 @@ def scores(scene):
 
 
 def hierarchy(scene):
-    pytest.importorskip("fast_simplification")
     levels = geomops.mesh_hierarchy(scene.rest, scene.faces, factors=(2,))
     return levels.vertices, levels.faces, levels.up[0].to_dense(), levels.spirals(4, order="nearest")
 

@@ -15,13 +15,6 @@ from .torch_private import current_stream
 
 _NARROW = (torch.float16, torch.bfloat16)
 HOST = -1  # The device index of host memory.
-plan_caches: list[dict[Any, Any]] = []
-
-
-def forget_plans() -> None:
-    """A plan holds on to the kernel that it runs, so a change of back end must drop them all."""
-    for cache in plan_caches:
-        cache.clear()
 
 
 def is_built(name: str) -> bool:
@@ -38,9 +31,22 @@ def _load(name: str, fix: str) -> ModuleType:
 _REINSTALL = "Run `pip install .` in the geomops source folder, or `make build` to use that folder in place."
 
 
+# What each CPU module needs of the processor, slowest first. setup.py has the matching compiler flags.
+_AVX2 = "avx2", "fma3", "f16c", "bmi", "bmi2", "popcnt"
+_FEATURES = {
+    "baseline": (),
+    "avx2": _AVX2,
+    "avx512": (*_AVX2, "avx512_f", "avx512_dq", "avx512_bw", "avx512_vl"),
+}
+
+
 def instruction_sets() -> list[str]:
     """The CPU modules that are built and that this processor runs, slowest first."""
-    return [name for name in _load("baseline", _REINSTALL).instruction_sets() if is_built(name)]
+    has = torch.cpu.get_capabilities().get
+    usable = [name for name, features in _FEATURES.items() if all(map(has, features)) and is_built(name)]
+    if not usable:
+        raise ImportError(f"geomops has no native module for this processor. {_REINSTALL}")
+    return usable
 
 
 @functools.cache
@@ -48,7 +54,7 @@ def cpu_module() -> ModuleType:
     usable = instruction_sets()
     name = os.environ.get("GEOMOPS_CPU") or usable[-1]
     if name not in usable:
-        raise ValueError(f"GEOMOPS_CPU is {name!r}; this machine runs {', '.join(usable)}")
+        raise ValueError(f"GEOMOPS_CPU is {name!r}; the usable modules here are {', '.join(usable)}")
     # OpenMP's threads do not survive a fork, and a child that waited for them would hang.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     return _load(name, _REINSTALL)
@@ -141,20 +147,16 @@ class Kernel(NamedTuple):
     widened: bool = False  # The CPU kernel does not read or write the 16-bit types itself.
     narrow: str | None = None  # A CPU kernel to try first for those. It returns whether it ran.
 
-    def takes_directly(self, first: Tensor) -> bool:
-        """Whether the call goes to the CPU kernel with no conversion."""
-        return not (first.is_cuda or (self.widened and first.dtype in _NARROW))
-
     def __call__(self, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
-        if self.takes_directly(inputs[0]):
-            run_cpu(self.name, *inputs, *outputs)
-        elif not inputs[0].is_cuda:
-            if not (self.narrow and run_cpu(self.narrow, *inputs, *outputs)):
-                self._run_in_float32(inputs, outputs)
-        elif self.triton is None:
-            run_cuda(self.name, *inputs, *outputs)
-        else:
+        first = inputs[0]
+        if first.is_cuda and self.triton:
             run(self.triton, self.name, *inputs, *outputs)
+        elif first.is_cuda:
+            run_cuda(self.name, *inputs, *outputs)
+        elif not (self.widened and first.dtype in _NARROW):
+            run_cpu(self.name, *inputs, *outputs)
+        elif not (self.narrow and run_cpu(self.narrow, *inputs, *outputs)):
+            self._run_in_float32(inputs, outputs)
 
     def _run_in_float32(self, inputs: Sequence[Any], outputs: Sequence[Tensor | None]) -> None:
         wide = [
