@@ -24,4 +24,5 @@ if __name__ == "__main__":
     parser.add_argument("--cpu", choices=INSTRUCTION_SETS)
     options, others = parser.parse_known_args()
     os.environ.update(INSTRUCTION_SETS.get(options.cpu, {}))
-    sys.exit(pytest.main([str(Path(__file__).parent), "-q", "--tb=short", *others]))
+    # With pytest's log capture on, torch.compile would write out every graph.
+    sys.exit(pytest.main([str(Path(__file__).parent), "-q", "--tb=short", "-p", "no:logging", *others]))

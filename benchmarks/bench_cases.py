@@ -18,11 +18,14 @@ def test_speed(options, run):
         run = replace(run, size=run.case.tiny)
     with measure.on_threads(run.variant.threads):
         try:
-            trial = Trial(run, options.device, options.meshes, options.all, options.without)
+            without = "others" if options.warm else options.without
+            trial = Trial(run, options.device, options.meshes, options.all, without)
+            if options.warm and not trial.compiles():
+                pytest.skip("nothing in it compiles")
             trial.check()
         except ImportError as missing:
             pytest.skip(str(missing))
-        if options.check:
+        if options.check or options.warm:
             return
         # Tiny calls are many and steady, so they get less time.
         seconds = 0 if options.tiny else options.seconds / (5 if run.role == "tiny" else 1)

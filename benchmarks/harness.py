@@ -4,7 +4,9 @@ import functools
 import importlib.metadata
 import math
 import statistics
+import sys
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -29,7 +31,7 @@ class Side:
     inputs: list | None = None
     peer: Peer | None = None
     error: float = math.nan
-    seconds: float = 0.0  # Of the first call.
+    seconds: float = 0.0  # Of the first call, if that can count as a timing.
     peak_bytes: float = math.nan
 
 
@@ -39,18 +41,19 @@ def transposed(x):
     return x.permute(axes).contiguous().permute(axes)
 
 
-def step_of(function, passes, parameters):
+def step_of(function, passes, parameters, upstreams):
+    """`upstreams` holds the gradients that enter a backward. Ours runs first, so no peer pays for drawing one."""
     if passes != BOTH:
         return lambda inputs: [function(*inputs)]
-    upstream = []
 
     def step(inputs):
         result = function(*inputs)
-        if not upstream:
+        kind = result.shape, result.dtype
+        if kind not in upstreams:
             drawn = torch.randn(result.shape, generator=torch.Generator().manual_seed(1))
-            upstream.append(drawn.bfloat16().to(result))
+            upstreams[kind] = drawn.bfloat16().to(result)
         leaves = [x for x in (*inputs, *parameters) if x.requires_grad]
-        return [result.detach(), *torch.autograd.grad(result, leaves, upstream[0])]
+        return [result.detach(), *torch.autograd.grad(result, leaves, upstreams[kind])]
 
     return step
 
@@ -62,7 +65,7 @@ def tensors_in(result):
 
 
 class Trial:
-    """A run with its problem built. `without` names a kind of peer to leave out, such as "compiled"."""
+    """A run with its problem built. `without` leaves out a peer by name, all "compiled" ones, or the "others"."""
 
     def __init__(self, run, device="cpu", folder=None, everything=False, without=None):
         self.run, self.everything, self.without = run, everything, without
@@ -70,7 +73,7 @@ class Trial:
         self.problem = self.build(self.setting)
         self.inputs = list(map(self.as_input, self.problem.inputs))
         self.is_rounded = run.variant.dtype == torch.bfloat16
-        self.sides = []
+        self.sides, self.upstreams = [], {}
 
     def build(self, setting):
         torch.manual_seed(0)
@@ -94,36 +97,49 @@ class Trial:
             )
             if cannot or (peer.compiled and self.run.role == "tiny"):
                 continue
-            if self.without in (*name.split(", "), *["compiled"] * peer.compiled):
+            if self.without in (*name.split(", "), "compiled" if peer.compiled else "others"):
                 peer = replace(peer, absent="left out")
             elif peer.costly and self.setting.device == "cpu" and not self.everything:
                 peer = replace(peer, absent="only with --all")
             yield name, peer
+
+    def compiles(self):
+        return self.run.variant.compiled or any(
+            p.compiled and not p.absent for _, p in self.peers(self.problem)
+        )
 
     def first_call(self, name, peer, problem, inputs):
         """The side, and its result and gradients."""
         if peer.absent:
             return Side(name, peer.absent), None
         try:
-            side = Side(name, "", step_of(peer.prepare(), self.run.passes, problem.parameters), inputs, peer)
+            step = step_of(peer.prepare(), self.run.passes, problem.parameters, self.upstreams)
         except ImportError:
             if name == OURS:
                 raise
             return Side(name, "not installed"), None
-        side.inputs, found = [x.cpu() for x in inputs] if peer.host else inputs, []
+        side, found = Side(name, "", step, [x.cpu() for x in inputs] if peer.host else inputs, peer), []
 
         def call():
-            start = time.perf_counter()
+            modules, start = len(sys.modules), time.perf_counter()
             found.extend(side.step(side.inputs))
-            side.seconds = time.perf_counter() - start
+            # A call that compiles, imports or only queues work on a card is no timing.
+            if not peer.compiled and len(sys.modules) == modules and self.setting.device == "cpu":
+                side.seconds = time.perf_counter() - start
 
-        side.peak_bytes = measure.peak_extra_bytes(call, self.setting.device)
+        try:
+            side.peak_bytes = measure.peak_extra_bytes(call, self.setting.device)
+        except Exception as error:
+            if not (peer.compiled and isinstance(error, torch._dynamo.exc.TorchDynamoException)):
+                raise
+            warnings.warn(f"{name} does not compile: {error}", stacklevel=1)
+            return Side(name, "does not compile"), None
         return side, found
 
     def results(self):
         """Calls each side once. Yields ours, and then each (side, result) that ours must agree with."""
         problem, ours = self.problem, self.problem.ours
-        if self.run.variant.compiled or any(p.compiled and not p.absent for _, p in self.peers(problem)):
+        if self.compiles():
             torch.compiler.reset()
         if self.run.variant.compiled:
             ours = torch.compile(lambda *x: problem.ours(*x), fullgraph=True, dynamic=False)
@@ -189,17 +205,12 @@ class Trial:
         for side in self.sides:
             if side.step is None or (launch == "graph" and side.peer.host):
                 continue
-            if (
-                device == "cpu"
-                and side.name != OURS
-                and not side.peer.compiled
-                and side.seconds > SLOW_SECONDS
-            ):
+            if side.name != OURS and side.seconds > SLOW_SECONDS:
                 times[side.name] = [side.seconds]
                 continue
             feed = measure.rotated(side.inputs, "cpu" if side.peer.host else device)
             call = functools.partial(lambda step, feed: step(next(feed)) and None, side.step, feed)
-            if launch == "eager":
+            if launch == "eager" and side.seconds <= budget:  # A short first call also allocates caches.
                 side.peak_bytes = measure.peak_extra_bytes(call, device)
             calls[side.name] = measure.as_cuda_graph(call) if launch == "graph" else call
         return times | measure.take_turns(calls, device, budget)

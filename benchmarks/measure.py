@@ -12,7 +12,7 @@ from pathlib import Path
 import threadpoolctl
 import torch
 
-from .case import nbytes
+from .case import OURS, nbytes
 
 MOST_ROUNDS = 15
 
@@ -37,16 +37,17 @@ def seconds(function, device, calls=1):
 def take_turns(functions, device, budget):
     """A name -> the seconds per call in each round, for functions that have been called before.
 
-    Each gets about `budget` seconds, and at least three rounds unless one call takes longer than that.
+    Each gets about `budget` seconds and at least three rounds, or one if it is a peer that takes longer than that.
     They take turns, so that a slow spell of the machine hits all of them.
     """
     times, plans = {}, {}
     for name, function in functions.items():
         once = seconds(function, device)
-        times[name] = [once] if once > budget else []
+        is_slow = once > budget and name != OURS
+        times[name] = [once] if is_slow else []
         for _ in range(min(int(budget / 16 / once), 50)):
             once = min(once, seconds(function, device))
-        rounds = 0 if once > budget else min(max(int(budget / once), 3), MOST_ROUNDS)
+        rounds = 0 if is_slow else min(max(int(budget / once), 3), MOST_ROUNDS)
         plans[name] = rounds, max(int(budget / MOST_ROUNDS / once), 1)
     for turn in range(MOST_ROUNDS):
         for name, (rounds, calls) in plans.items():

@@ -125,7 +125,7 @@ def missing_peers(found):
 
 def slower(found):
     """Each case's worst loss, and one sentence for all losses at tiny sizes."""
-    losses = [each for each in found if each.peer and each.ratio < 0.995]
+    losses = [each for each in found if each.peer and each.ratio < 1 / 1.05]
     groups = grouped((each for each in losses if each.ours["role"] != "tiny"), "case").values()
     rows = [[*cells(min(group, key=lambda each: each.ratio)), str(len(group))] for group in groups]
     parts = [
@@ -226,11 +226,15 @@ def charted(path, names):
 
 
 def headlines(path):
+    cases = by_case(outcomes(path))
     claims = [
-        f"`{each.ours['case'].split(',')[0]}` {times(each.ratio)} as fast as {peer_name(each)}"
+        f"`{each.ours['case'].split(',')[0]}` {span(cases[each.ours['case']][1])}"
         for each in charted(path, HEADLINES)
     ]
-    return wrapped(f"Against the fastest peer, on {machine_of(outcomes(path))}: {', '.join(claims)}.")
+    return wrapped(
+        f"The chart shows one size of each case. Over all sizes, on {machine_of(outcomes(path))}, the speed-ups over "
+        f"the fastest peer are: {', '.join(claims)}."
+    )
 
 
 def draw_chart(path, target):

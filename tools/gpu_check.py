@@ -149,7 +149,7 @@ class Check:
 
     def warm(self) -> int:
         """Checks the benchmarks' results, and compiles their peers on all cores before anything is timed."""
-        return self.benchmarks("warm", "--warm", *self.parallel, OMP_NUM_THREADS="2")
+        return self.benchmarks("warm", "--check", *self.parallel, OMP_NUM_THREADS="2")
 
     def bench(self) -> int:
         from benchmarks.machine import results_name
