@@ -30,7 +30,8 @@ from .ops.heatmap.heatmap_moments import heatmap_moments
 from .ops.heatmap.soft_argmax import soft_argmax
 from .ops.mesh_query.mesh_sdf import closest_points, mesh_sdf
 from .ops.mesh_query.winding_number import winding_number
-from .ops.skinning.kinematics import axis_angle_to_matrix, kinematic_chain
+from .ops.skinning.convert_joints import axis_angle_to_matrix
+from .ops.skinning.kinematic_chain import kinematic_chain
 from .ops.skinning.skin import skin
 from .ops.sparse.laplacian import laplacian
 from .ops.sparse.laplacian_editor import LaplacianEditor

@@ -74,6 +74,9 @@ STEPS = {
     "kinematic_chain-list": lambda s: geomops.kinematic_chain(s.rotations, s.joints, PARENTS),
     "skin": lambda s: geomops.skin(s.vertices, s.transforms, s.skin_weights),
     "BodyModel": lambda s: s.body(s.shape, s.pose.flatten(1), s.translation),
+    "BodyModel-rotations": lambda s: s.body(s.shape, rotations=s.rotations, offsets=s.poses),
+    "BodyModel-joints": lambda s: s.body.joints(s.shape, s.pose),
+    "BodyKeypoints": lambda s: s.keypoints(s.shape, rotations=s.rotations, offsets=s.poses),
     "PCA": lambda s: s.pca.decode(s.pca.encode(s.sequence, whiten=True), whiten=True),
     "BilinearModel": lambda s: s.bilinear(s.sequence),
 }
@@ -120,6 +123,7 @@ BUILDS = {
     "Skeleton": lambda s: geomops.kinematic_chain(
         s.rotations, s.joints, geomops.Skeleton(torch.tensor(PARENTS, device=s.device))
     ),
+    "BodyModel-keypoints": lambda s: s.body.keypoints(s.dense_matrix)(s.shape, s.pose),
     "BodyModel-copies": lambda s: [x(s.shape, s.pose.flatten(1)) for x in copies(s.body)],
     "PCA-fit": lambda s: geomops.PCA.fit(s.samples, 3, standardize=True).state_dict(),
     "PCA-fit_batches": lambda s: geomops.PCA.fit_batches(s.samples.split(7), 3)(s.sequence),

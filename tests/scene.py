@@ -104,6 +104,7 @@ CONSTANTS = {
     "pca": lambda: geomops.PCA.fit(samples(), 3),
     "bilinear": lambda: geomops.BilinearModel.fit([samples()], 8, 3, 2),
     "body": body_model,
+    "keypoints": lambda: body_model().keypoints(torch.randn(3, NUM_VERTICES).relu()),
     "autoencoder": autoencoder,
     "pool": lambda: geomops.nn.MeshPool(torch.randn(9, NUM_VERTICES).relu().to_sparse()),
     "conv": lambda: geomops.nn.SpiralConv(3, 5, spiral_lists(), activation="elu"),

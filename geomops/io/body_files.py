@@ -14,6 +14,9 @@ from .writing import PathLike
 
 REQUIRED = ("v_template", "shapedirs", "posedirs", "J_regressor", "kintree_table", "weights", "f")
 HANDS = tuple(f"hands_{name}{side}" for name in ("components", "mean") for side in ("", "l", "r"))
+# SMPL-X and FLAME files do not say where expressions start, so their number of directions has to.
+_EXPRESSION_STARTS = {(400,): 300, (20,): 10}
+_JOINTS_WITHOUT_A_FACE = 16, 24, 52  # These are MANO's, SMPL's and SMPL-H's.
 
 
 class _Record:
@@ -73,9 +76,8 @@ def _dense(matrix: _Record) -> Any:
         places = tuple(map(_array, state["coords"] if "coords" in state else (state["row"], state["col"])))
     else:
         counts = np.diff(_array(state["indptr"]))
-        places = (np.repeat(np.arange(len(counts)), counts), _array(state["indices"]))[
-            :: 1 if matrix.kind.startswith("csr") else -1
-        ]
+        major, minor = np.repeat(np.arange(len(counts)), counts), _array(state["indices"])
+        places = (major, minor) if matrix.kind.startswith("csr") else (minor, major)
     np.add.at(dense, places, _array(state["data"]))
     return dense
 
@@ -85,7 +87,7 @@ def _array(value: Any) -> Any:
         return np.asarray(value)
     if value.kind == "_reconstruct":
         shape, dtype, is_fortran, data = value.state[-4:]
-        if isinstance(data, list):  # An array of objects, as np.asarray makes of a sparse matrix.
+        if isinstance(data, list):  # np.asarray turns a sparse matrix into an array of objects.
             arrays = [_array(item) for item in data]
             return arrays[0] if len(arrays) == 1 else np.reshape(arrays, (*shape, *arrays[0].shape))
         return _from_bytes(data, dtype, shape, "F" if is_fortran else "C")
@@ -102,7 +104,7 @@ def _array(value: Any) -> Any:
     return _dense(value)
 
 
-def _wanted(contents: Mapping[str, Any]) -> dict[str, Any]:
+def _model_arrays(contents: Mapping[str, Any]) -> dict[str, Any]:
     missing = [key for key in REQUIRED if key not in contents]
     if missing:
         raise ValueError(f"it has no {', '.join(missing)}")
@@ -118,7 +120,7 @@ def _unpickle(file: IO[bytes]) -> Any:
 
 
 def _read_npy(archive: zipfile.ZipFile, name: str) -> Any:
-    """NumPy pickles an array of objects, and would run code to load it."""
+    """One array of an archive. NumPy would run code to load an array of objects, so `_Unpickler` reads those."""
     with archive.open(name) as file:
         is_first_version = npy.read_magic(file) == (1, 0)
         dtype = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)[2]
@@ -138,6 +140,38 @@ def read_body_file(path: PathLike) -> dict[str, Any]:
     """NumPy arrays under the file's own keys: those of REQUIRED, and those of HANDS that it has."""
     with Path(path).open("rb") as file:
         try:
-            return _wanted(_read_npz(file) if Path(path).suffix.lower() == ".npz" else _unpickle(file))
+            return _model_arrays(_read_npz(file) if Path(path).suffix.lower() == ".npz" else _unpickle(file))
         except Exception as error:  # A damaged pickle can raise anything.
             raise ValueError(f"cannot read {path} as a body model: {error}") from error
+
+
+def _hands(file: Mapping[str, Any]) -> dict[str, Any]:
+    """The hand pose basis and mean, with the left hand's stacked on the right's where there are two."""
+    hands = {}
+    for name in "hands_components", "hands_mean":
+        if f"{name}l" in file and f"{name}r" in file:
+            hands[name] = np.stack([file[f"{name}l"], file[f"{name}r"]])
+        elif name in file:
+            hands[name] = file[name]
+    return hands
+
+
+def body_arguments(path: PathLike, flat_hand_mean: bool | None) -> dict[str, Any]:
+    """The arguments of `nn.BodyModel` for a model file."""
+    file = read_body_file(path)
+    parents, hands = file["kintree_table"].reshape(len(file["kintree_table"]), -1)[0], _hands(file)
+    if "hands_mean" in hands and flat_hand_mean is None:
+        raise ValueError(
+            f"{path} has a mean hand pose: give flat_hand_mean=True to ignore it, or False to add it"
+        )
+    if "hands_mean" in hands and not flat_hand_mean:
+        fingers = hands["hands_mean"].ravel()  # They are the last joints, left before right.
+        hands["pose_mean"] = np.pad(fingers, (3 * len(parents) - len(fingers), 0))
+    has_face = len(parents) not in _JOINTS_WITHOUT_A_FACE
+    return {
+        **{name: file[name] for name in ("v_template", "shapedirs", "posedirs", "J_regressor", "weights")},
+        **hands,
+        "parents": parents,
+        "faces": file["f"],
+        "expression_start": _EXPRESSION_STARTS.get(file["shapedirs"].shape[2:]) if has_face else None,
+    }

@@ -2,32 +2,38 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from geomops._runtime.broadcasting import broadcast_batches
-from geomops._runtime.checks import as_tensor, check_floating, check_option, check_shape
-from geomops._runtime.dtypes import accumulation_dtype, as_dtype
-from geomops.io.body_files import read_body_file
+from geomops._runtime.checks import as_tensor, check_floating, check_shape
+from geomops._runtime.dtypes import accumulation_dtype
+from geomops._runtime.indices import as_count
+from geomops.common.skinning import check_method
+from geomops.io.body_files import body_arguments
 from geomops.io.writing import PathLike
-from geomops.models.devices import check_device
-from geomops.ops.skinning.basis_product import combine
-from geomops.ops.skinning.body_skeleton import body_skeleton
-from geomops.ops.skinning.skin import skin_checked
-from geomops.prepared.base import Prepared, builder
+from geomops.models.body import checked_inputs, pose_body, pose_skeleton
+from geomops.prepared.base import builder
+from geomops.prepared.body_arrays import BodyArrays, stacked_basis  # Released pickles name BodyArrays here.
 from geomops.prepared.skeleton import Skeleton
 from geomops.prepared.sparse_matrix import SparseMatrix
 from geomops.prepared.topology import as_faces
-from geomops.reference.skinning.skin import METHODS
 
 from .base import PreparedModule
+from .body_keypoints import BodyKeypoints
 
 
 class Body(NamedTuple):
-    vertices: Tensor  # (..., V, 3)
-    joints: Tensor  # (..., J, 3)
-    transforms: Tensor  # (..., J, 4, 4), from rest to posed
+    """A posed body. The translation is in all three fields.
+
+    Attributes:
+        vertices: (..., V, 3).
+        joints: (..., J, 3).
+        transforms: (..., J, 4, 4), each of which takes a point at rest along with its joint, as `skin` expects.
+    """
+
+    vertices: Tensor
+    joints: Tensor
+    transforms: Tensor
 
 
 def _constant(name: str, value: Any, *shape: Any) -> Tensor:
@@ -36,60 +42,64 @@ def _constant(name: str, value: Any, *shape: Any) -> Tensor:
     check_shape(name, tensor, *shape)
     if tensor.requires_grad:
         raise ValueError(
-            f"{name} requires a gradient, but a BodyModel's arrays are constant; detach it, or use skin"
+            f"{name} requires a gradient, but a BodyModel's arrays are constant; detach it, learn a change of "
+            "the template as offsets=, or use skin"
         )
     if not tensor.isfinite().all():
         raise ValueError(f"{name} must be finite")
     return tensor
 
 
-_OF_VERTICES = "template", "basis", "joint_template", "joint_basis"
-_DERIVED = "weight_sums", "weight_error"
-
-
-class BodyArrays(Prepared):
-    """A model's arrays, laid out so that one product applies all blend shapes."""
-
-    template: Tensor  # (V, 3)
-    basis: Tensor  # (9(J - 1) + K, V, 3): the pose directions, then the shape directions
-    joint_template: Tensor  # (J, 3)
-    joint_basis: Tensor  # (K, J, 3)
-    weights: SparseMatrix
-    skeleton: Skeleton
-    weight_sums: Tensor  # (V, 1)
-    weight_error: float  # The largest distance of one of those from 1
-    faces: Tensor | None
-    pose_mean: Tensor | None
-    hands_components: Tensor | None
-    hands_mean: Tensor | None
-
-    def _sources(self) -> dict[str, Any]:
-        """A pickle holds the arrays of vertices with their last two axes flattened."""
-        return {
-            name: x.flatten(-2) if name in _OF_VERTICES else x
-            for name, x in self.__dict__.items()
-            if name not in _DERIVED
-        }
-
-    def _rebuild(self, identity: Tensor | None = None, **sources: Any) -> None:
-        """Older pickles hold an `identity`, which nothing reads."""
-        for name in _OF_VERTICES:
-            sources[name] = sources[name].unflatten(-1, (sources[name].shape[-1] // 3, 3))
-        self._fill(**sources)
-
-    def _fill(self, **fields: Any) -> None:
-        self._set(**fields)
-        sums = self.weights.to("cpu").to_sparse_coo().to_dense().sum(1, keepdim=True)
-        error = float((sums - 1).abs().max()) if len(sums) else 0.0
-        self._set(weight_sums=sums.to(self.template), weight_error=error)
+def _rest_joints(
+    template: Tensor, shapes: Tensor, joints: int, regressor: Any, joint_template: Any, joint_dirs: Any
+) -> tuple[Tensor, Tensor]:
+    """The joints' template (J, 3) and their directions (K, J, 3)."""
+    if (regressor is None) == (joint_template is None) or (regressor is not None and joint_dirs is not None):
+        raise TypeError("give either J_regressor, or joint_template with any joint_dirs")
+    if regressor is not None:
+        matrix = _constant("J_regressor", regressor, joints, len(template)).to(template.device, torch.float64)
+        return matrix @ template.double(), torch.einsum("jv,vck->kjc", matrix, shapes.double())
+    joint_template = _constant("joint_template", joint_template, joints, 3)
+    if joint_dirs is None:
+        return joint_template, shapes.new_zeros((shapes.shape[-1], joints, 3))
+    return joint_template, _constant("joint_dirs", joint_dirs, joints, 3, shapes.shape[-1]).movedim(-1, 0)
 
 
 class BodyModel(PreparedModule):
-    """The model of the SMPL paper: shape blend shapes, regressed joints, pose blend shapes, and skinning.
+    """The model of the SMPL paper, for bodies, hands, heads and any other rig with blend shapes.
 
-    The arrays have the shapes of the model files: v_template (V, 3), shapedirs (V, 3, K), posedirs
-    (V, 3, 9(J - 1)), J_regressor (J, V), weights (V, J), and parents (J,), whose first joint is the root.
-    They are constants, and are kept in the precision of v_template. `pose_mean` (3J,) is added to each pose.
+    With β the betas and the expression, and R the rotations of the joints:
+
+        rest joints = joint_template + joint_dirs β
+        rest vertices = v_template + shapedirs β + posedirs (R - I) + offsets
+        vertices = skin(rest vertices, the transforms of kinematic_chain(R, rest joints), weights) + translation
+
+    The arrays are tensors, or NumPy or SciPy arrays. They are constants outside the state dict, and are kept in
+    the precision of `v_template`.
+
+    Args:
+        v_template: (V, 3), the mean shape at rest.
+        shapedirs: (V, 3, K), the shape directions, and after them any expression directions.
+        posedirs: (V, 3, 9(J - 1)), the directions of the row-major R - I of each joint but the root, or None.
+        J_regressor: (J, V), whose products with v_template and shapedirs are joint_template and joint_dirs.
+        parents: (J,), as for a Skeleton. With posedirs, joint 0 must be the root.
+        weights: (V, J) skinning weights.
+        joint_template: (J, 3), in place of J_regressor.
+        joint_dirs: (J, 3, K), beside joint_template. Without them, the shape does not move the joints.
+        expression_start: the column of shapedirs at which `expression` starts, if the model has expressions.
+        faces: (F, 3), kept for the caller.
+        pose_mean: (3J,), added to each axis-angle pose.
+        hands_components: the basis of hand poses, kept for the caller.
+        hands_mean: the relaxed hand pose, kept for the caller.
+        method: "linear" or "dual_quaternion", as for `skin`.
+
+    >>> vertices, joints = torch.tensor([[1.0, 0, 0], [3, 0, 0]]), torch.tensor([[0.0, 0, 0], [2, 0, 0]])
+    >>> arm = geomops.nn.BodyModel(
+    ...     vertices, torch.zeros(2, 3, 0), parents=[-1, 0], weights=torch.eye(2), joint_template=joints
+    ... )
+    >>> bent = arm(torch.zeros(0), torch.tensor([[0, 0, 0], [0, 0, torch.pi / 2]]))
+    >>> bent.vertices.round().int().tolist()
+    [[1, 0, 0], [2, 1, 0]]
     """
 
     @builder
@@ -97,11 +107,14 @@ class BodyModel(PreparedModule):
         self,
         v_template: Any,
         shapedirs: Any,
-        posedirs: Any,
-        J_regressor: Any,
-        parents: Any,
-        weights: Any,
+        posedirs: Any = None,
+        J_regressor: Any = None,
+        parents: Any = None,
+        weights: Any = None,
         *,
+        joint_template: Any = None,
+        joint_dirs: Any = None,
+        expression_start: int | None = None,
         faces: Any = None,
         pose_mean: Any = None,
         hands_components: Any = None,
@@ -109,35 +122,46 @@ class BodyModel(PreparedModule):
         method: str = "linear",
     ) -> None:
         super().__init__()
-        check_option("method", method, METHODS)
+        check_method(method)
+        if parents is None or weights is None:
+            raise TypeError("a BodyModel needs parents and weights")
         template, skeleton = _constant("v_template", v_template, "V", 3), Skeleton(parents)
-        count, joints, dtype = len(template), len(skeleton.links), accumulation_dtype(template.dtype)
-        if skeleton.parents[0] >= 0:
-            raise ValueError("parents must have its root at joint 0, which has no pose blend shapes")
-        shapes = _constant("shapedirs", shapedirs, count, 3, "K").to(template.device, dtype)
-        poses = _constant("posedirs", posedirs, count, 3, 9 * (joints - 1)).to(shapes)
-        regressor = _constant("J_regressor", J_regressor, joints, count).to(template.device, torch.float64)
-        optional = {
-            "pose_mean": (pose_mean, 3 * joints),
-            "hands_components": (hands_components, ...),
-            "hands_mean": (hands_mean, ...),
-        }
-        arrays = BodyArrays()
-        arrays._fill(
-            template=template.to(dtype, memory_format=torch.contiguous_format, copy=True),
-            basis=torch.cat([poses, shapes], dim=-1).movedim(-1, 0).contiguous(),
-            joint_template=(regressor @ template.double()).to(dtype),
-            joint_basis=torch.einsum("jv,vck->kjc", regressor, shapes.double()).to(dtype).contiguous(),
+        count, joints = len(template), len(skeleton.links)
+        device, dtype = template.device, accumulation_dtype(template.dtype)
+        shapes = _constant("shapedirs", shapedirs, count, 3, "K").to(device, dtype)
+        if posedirs is not None:
+            if skeleton.parents[0] >= 0:
+                raise ValueError("parents must have its root at joint 0, which has no pose blend shapes")
+            posedirs = _constant("posedirs", posedirs, count, 3, 9 * (joints - 1)).to(shapes)
+        directions = shapes.shape[-1]
+        start = directions if expression_start is None else as_count("expression_start", expression_start)
+        if start > directions:
+            raise ValueError(f"expression_start is {start}, but shapedirs has {directions} directions")
+        joint_template, joint_basis = _rest_joints(
+            template, shapes, joints, J_regressor, joint_template, joint_dirs
+        )
+
+        def own_copy(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype, memory_format=torch.contiguous_format, copy=True)
+
+        def optional(name: str, value: Any, size: Any) -> Tensor | None:
+            return None if value is None else own_copy(_constant(name, value, size))
+
+        self.arrays = BodyArrays(
+            template=own_copy(template),
+            basis=stacked_basis(shapes, posedirs, directions - start),
+            joint_template=own_copy(joint_template),
+            joint_basis=own_copy(joint_basis),
+            num_expressions=directions - start,
             weights=SparseMatrix(_constant("weights", weights, count, joints)),
             skeleton=skeleton,
             faces=None if faces is None else as_faces(faces, count)[0].long(),
-            **{
-                name: None if x is None else _constant(name, x, size).to(dtype)
-                for name, (x, size) in optional.items()
-            },
-        )
-        self.arrays, self.method = arrays.to(template.device), method
-        self.num_vertices, self.num_joints, self.num_betas = count, joints, shapes.shape[-1]
+            pose_mean=optional("pose_mean", pose_mean, 3 * joints),
+            hands_components=optional("hands_components", hands_components, ...),
+            hands_mean=optional("hands_mean", hands_mean, ...),
+        ).to(device)
+        self.num_vertices, self.num_joints, self.num_betas = count, joints, directions
+        self.method = method
 
     @classmethod
     def from_file(
@@ -145,40 +169,41 @@ class BodyModel(PreparedModule):
         path: PathLike,
         *,
         flat_hand_mean: bool | None = None,
+        expression_start: int | None = None,
         dtype: torch.dtype = torch.float32,
         method: str = "linear",
     ) -> "BodyModel":
-        """From a SMPL, SMPL-H, SMPL-X, MANO or FLAME file, .npz or .pkl. No code in the file is run.
+        """The model in a SMPL, SMPL-H, SMPL-X, MANO or FLAME file. No code in the file is run.
 
-        A file with hand poses needs `flat_hand_mean`: True makes a zero pose the flat hand, and False the
-        file's relaxed mean hand.
+        Args:
+            path: an .npz or .pkl file.
+            flat_hand_mean: needed for a file with hand poses. True makes a zero pose the flat hand, and False the
+                file's relaxed mean hand.
+            expression_start: the column at which expressions start. By default it is 300 in a SMPL-X or FLAME file
+                of 400 directions, and 10 in one of 20. Other files then have no expressions.
+            dtype: the precision that the arrays are kept in.
+            method: "linear" or "dual_quaternion", as for `skin`.
         """
-        file = read_body_file(path)
-        parents, hands = file["kintree_table"].reshape(len(file["kintree_table"]), -1)[0], {}
-        for name in "hands_components", "hands_mean":
-            if f"{name}l" in file and f"{name}r" in file:
-                hands[name] = np.stack([file[f"{name}l"], file[f"{name}r"]])
-            elif name in file:
-                hands[name] = file[name]
-        if "hands_mean" in hands and flat_hand_mean is None:
-            raise ValueError(
-                f"{path} has a mean hand pose: give flat_hand_mean=True to ignore it, or False to add it"
-            )
-        if "hands_mean" in hands and not flat_hand_mean:
-            # The fingers are the last joints, left before right.
-            hands["pose_mean"] = np.pad(
-                hands["hands_mean"].ravel(), (3 * len(parents) - hands["hands_mean"].size, 0)
-            )
-        arrays = file["shapedirs"], file["posedirs"], file["J_regressor"], parents, file["weights"]
-        return cls(as_tensor(file["v_template"]).to(dtype), *arrays, faces=file["f"], method=method, **hands)
+        arguments = body_arguments(path, flat_hand_mean)
+        arguments["v_template"] = as_tensor(arguments["v_template"]).to(dtype)
+        if expression_start is not None:
+            arguments["expression_start"] = expression_start
+        return cls(**arguments, method=method)
 
     @property
     def faces(self) -> Tensor | None:
+        """(F, 3) int64, if the model was given them."""
         return self.arrays.faces
 
     @property
     def parents(self) -> Tensor:
+        """(J,) int64, with -1 at the root."""
         return self.arrays.skeleton.parents
+
+    @property
+    def num_expressions(self) -> int:
+        """How many of the `num_betas` directions, at their end, `expression` drives."""
+        return self.arrays.num_expressions
 
     @property
     def hands_components(self) -> Tensor | None:
@@ -187,53 +212,64 @@ class BodyModel(PreparedModule):
 
     @property
     def hands_mean(self) -> Tensor | None:
+        """The relaxed hand pose: (45,), or (2, 45) for the left and right hands."""
         return self.arrays.hands_mean
 
-    def forward(self, betas: Tensor, pose: Tensor, translation: Tensor | None = None) -> Body:
-        """Betas (..., K or fewer), an axis-angle pose (..., 3J) and a translation (..., 3). Batches broadcast."""
-        arrays, skeleton = self.arrays, self.arrays.skeleton
-        betas, pose, translation = self._checked(betas, pose, translation)
-        dtype = pose.dtype
-        features, joints, transforms = body_skeleton(
-            pose,
-            betas,
-            translation,
-            None if arrays.pose_mean is None else as_dtype(arrays.pose_mean, dtype),
-            as_dtype(arrays.joint_template, dtype),
-            as_dtype(arrays.joint_basis, dtype),
-            skeleton.links,
-            skeleton.levels,
+    def forward(
+        self,
+        betas: Tensor,
+        pose: Tensor | None = None,
+        translation: Tensor | None = None,
+        *,
+        rotations: Tensor | None = None,
+        expression: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> Body:
+        """The posed body. The batch shapes of all arguments broadcast.
+
+        The result is float64 if the betas, the pose or the rotations are, and else float32.
+
+        Args:
+            betas: (..., K or fewer), which drive the first directions of shapedirs.
+            pose: (..., 3J) or (..., J, 3) axis-angle vectors, each relative to the parent. `pose_mean` is added.
+                It is zero where neither it nor rotations are given.
+            translation: (..., 3).
+            rotations: (..., J, 3, 3), in place of a pose. They are used as given, without `pose_mean`.
+            expression: (..., `num_expressions` or fewer), which drives the directions from `expression_start` on.
+            offsets: (..., V, 3), added to the rest shape before skinning. They do not move the joints.
+        """
+        arrays = self.arrays
+        inputs = checked_inputs(
+            arrays, self.num_vertices, betas, pose, translation, rotations, expression, offsets
         )
-        basis = arrays.basis if betas.shape[-1] == self.num_betas else arrays.basis[: features.shape[-1]]
-        shaped = combine(features, as_dtype(basis, dtype), as_dtype(arrays.template, dtype))
-        vertices = skin_checked(shaped, transforms, arrays.weights, self.method)
-        if translation is not None and arrays.weight_error > 4 * torch.finfo(dtype).eps:
-            vertices = torch.addcmul(vertices, self._unweighted_share(dtype), translation.unsqueeze(-2))
-        return Body(vertices, joints, transforms)
+        return Body(*pose_body(arrays, inputs, self.method))
 
-    def _checked(self, betas: Tensor, pose: Tensor, translation: Tensor | None) -> list[Any]:
-        """The arguments with one batch shape and one dtype."""
-        given = [("betas", betas, "K"), ("pose", pose, 3 * self.num_joints)]
-        if translation is not None:
-            given.append(("translation", translation, 3))
-        device = self.arrays.template.device
-        for name, tensor, size in given:
-            check_floating(name, tensor)
-            check_shape(name, tensor, ..., size)
-            check_device(name, tensor, "the model", device)
-        dtype = torch.float64 if torch.float64 in (betas.dtype, pose.dtype) else torch.float32
-        tensors: list[Any] = [as_dtype(tensor, dtype) for _, tensor, _ in given]
-        if any(tensor.shape[:-1] != pose.shape[:-1] for tensor in tensors):
-            batch = broadcast_batches(**{name: tensor.shape[:-1] for name, tensor, _ in given})
-            tensors = [tensor.expand(*batch, -1) for tensor in tensors]
-        return [*tensors, None][:3]
+    def joints(
+        self,
+        betas: Tensor,
+        pose: Tensor | None = None,
+        translation: Tensor | None = None,
+        *,
+        rotations: Tensor | None = None,
+        expression: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> Tensor:
+        """The posed joints (..., J, 3), from the arguments of `forward`. No vertex is posed."""
+        arrays = self.arrays
+        inputs = checked_inputs(
+            arrays, self.num_vertices, betas, pose, translation, rotations, expression, offsets
+        )
+        _, joints, _ = pose_skeleton(arrays, inputs, pose_features=False)
+        return joints
 
-    def _unweighted_share(self, dtype: torch.dtype) -> Tensor:
-        """The share (V, 1) of a translation that each vertex does not get through its joints."""
-        if self.method == "linear":
-            return 1 - as_dtype(self.arrays.weight_sums, dtype)
-        # A blend of dual quaternions is normalised, so any weight at all carries the whole translation.
-        return (self.arrays.weights.rows.starts.diff() == 0).unsqueeze(1).to(dtype)
+    def keypoints(self, indices_or_regressor: Any) -> BodyKeypoints:
+        """A module that gives (..., K, 3) from the arguments of `forward`, posing only the vertices it needs.
+
+        Args:
+            indices_or_regressor: (K,) vertex indices, or a constant (K, V) matrix whose rows combine vertices.
+        """
+        return BodyKeypoints(self, indices_or_regressor)
 
     def extra_repr(self) -> str:
-        return f"{self.num_vertices} vertices, {self.num_joints} joints, {self.num_betas} betas"
+        expressions = f" ({self.num_expressions} are expressions)" if self.num_expressions else ""
+        return f"{self.num_vertices} vertices, {self.num_joints} joints, {self.num_betas} betas{expressions}"

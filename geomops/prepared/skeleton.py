@@ -14,6 +14,7 @@ from .base import Prepared, builder
 
 
 def _parent_of_first(parents: list[int]) -> int:
+    """Joint 0's parent, or -1 if its entry is no joint or leads back to it."""
     joint = 0
     for _ in parents:
         joint = parents[joint]
@@ -23,10 +24,14 @@ def _parent_of_first(parents: list[int]) -> int:
 
 
 class Skeleton(Prepared):
-    """Each joint's parent, in any order. -1 marks a root.
+    """The tree of joints that `kinematic_chain` follows.
 
-    Model files mark joint 0 as the root in many ways, so it is one too if its entry is no joint, or leads
-    back to it.
+    Args:
+        parents: (J,) integers, each joint's parent, in any order. -1 marks a root. Model files mark joint 0 as
+            the root in many ways, so it is one too if its entry is no joint, or leads back to it.
+
+    >>> geomops.Skeleton([2**32 - 1, 0, 1, 1]).parents.tolist()
+    [-1, 0, 1, 1]
     """
 
     parents: Tensor  # (J,) int64, with -1 at each root
@@ -67,9 +72,9 @@ class Skeleton(Prepared):
         )
 
 
-# A copy to a GPU waits for it, so each is made once. None is freed, since a CUDA graph may point to it.
-_kept: dict[Hashable, Skeleton] = {}
-_MOST_KEPT = 1024
+# Copying a skeleton to a GPU synchronises, so each is cached. No entry is freed, since a CUDA graph may read it.
+_cache: dict[Hashable, Skeleton] = {}
+_MOST_CACHED = 1024
 
 
 def as_skeleton(skeleton: Any, device: torch.device) -> Skeleton:
@@ -83,8 +88,8 @@ def _from_parents(parents: Any, device: torch.device) -> Skeleton:
     check_integer("parents", given)
     check_shape("parents", given, "J")
     key = device, *given.tolist()
-    skeleton = _kept.get(key) or Skeleton(given).to(device)
+    skeleton = _cache.get(key) or Skeleton(given).to(device)
     # The tensors of a tracer or a transform have no signature, and must not outlive it.
-    if len(_kept) < _MOST_KEPT and signature((skeleton.links,)):
-        _kept[key] = skeleton
+    if len(_cache) < _MOST_CACHED and signature((skeleton.links,)):
+        _cache[key] = skeleton
     return skeleton

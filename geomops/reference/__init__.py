@@ -11,7 +11,8 @@ from .heatmap.soft_argmax import soft_argmax
 from .mesh_query.cast_rays import cast_rays
 from .mesh_query.mesh_sdf import closest_points, mesh_sdf
 from .mesh_query.winding_number import winding_number
-from .skinning.kinematics import axis_angle_to_matrix, kinematic_chain
+from .skinning.convert_joints import axis_angle_to_matrix
+from .skinning.kinematic_chain import kinematic_chain
 from .skinning.skin import skin
 from .sparse.laplacian import laplacian, laplacian_loss
 from .sparse.laplacian_solver import laplacian_solve

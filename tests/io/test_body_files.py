@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from geomops.io.body_files import read_body_file
-from tests.skinning.test_body_models import model_arrays
+from tests.skinning.bodies import model_arrays
 
 sparse = pytest.importorskip("scipy.sparse")
 pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")

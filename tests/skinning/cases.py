@@ -3,8 +3,8 @@ import torch
 import geomops
 from geomops.ops.skinning.basis_product import combine, project
 from geomops.ops.skinning.body_skeleton import body_skeleton
-from geomops.reference.skinning import kinematics
 from geomops.reference.skinning.basis_product import basis_product
+from geomops.reference.skinning.body_skeleton import body_skeleton as reference_skeleton
 from tests.case import Case, normal, uniform
 
 VERTICES, JOINTS = 19, 5
@@ -70,27 +70,41 @@ def body_arrays():
     return geomops.nn.BodyModel(*arrays, [-1, 3, 0, 0, 3], weights, pose_mean=normal(3 * JOINTS)).arrays
 
 
-def posed_skeleton(api, arrays, pose, betas, translation):
-    dtype = torch.promote_types(pose.dtype, torch.float32)
-    pose, betas, translation, mean, template, basis = (
-        x.to(dtype)
-        for x in (pose, betas, translation, arrays.pose_mean, arrays.joint_template, arrays.joint_basis)
-    )
-    links, levels = arrays.skeleton.links, arrays.skeleton.levels
+def posed_skeleton(api, arrays, turns, betas, translation, expression=None):
+    """With an expression, `turns` are matrices, and else an axis-angle pose."""
+
+    def wide(x):
+        return None if x is None else x.to(torch.promote_types(turns.dtype, torch.float32))
+
+    pose, rotations = (turns, None) if expression is None else (None, turns)
+    given = [wide(x) for x in (betas, expression, pose, rotations, translation)]
+    given += [
+        wide(arrays.pose_mean),
+        wide(arrays.joint_template),
+        wide(arrays.joint_basis),
+        arrays.skeleton.links,
+    ]
     if api is geomops:
-        found = body_skeleton(pose, betas, translation, mean, template, basis, links, levels)
+        features, posed, transforms = body_skeleton(*given, arrays.skeleton.levels, 2, True)
     else:
-        found = kinematics.body_skeleton(pose + mean, betas, translation, template, basis, links)
-    features, posed, transforms = found
+        features, posed, transforms = reference_skeleton(*given, 2, True)
     # The suite expects each result to depend on every input, and the first one on the root.
-    return transforms, posed, features + translation[..., :1]
+    return transforms, posed, features + wide(translation)[..., :1]
 
 
 CASES = [
     Case(
         "body_skeleton",
-        "translated",
+        "axis-angle",
         lambda batch: [normal(*batch, 3 * JOINTS), normal(*batch, 3), normal(*batch, 3)],
+        posed_skeleton,
+        body_arrays,
+        cuda_module=True,
+    ),
+    Case(
+        "body_skeleton",
+        "matrices",
+        lambda batch: [normal(*batch, JOINTS, 3, 3), normal(*batch, 1), normal(*batch, 3), normal(*batch, 2)],
         posed_skeleton,
         body_arrays,
         cuda_module=True,

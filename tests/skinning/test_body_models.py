@@ -1,62 +1,18 @@
-import json
-import struct
+"""BodyModel and its keypoints, against the formula of the SMPL paper."""
+
+import copy
+import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 
 import geomops
-from geomops import SparseMatrix, axis_angle_to_matrix, reference, skin
 from geomops.nn import BodyModel
-from geomops.prepared.skeleton import as_skeleton
-from tests.support import assert_close, assert_matches_reference, with_gradients
+from tests.support import Calls, assert_close, assert_matches_reference, with_gradients
 
-from .cases import rigid
-
-
-def skew(vectors):
-    return torch.linalg.cross(
-        torch.eye(3).to(vectors).expand(*vectors.shape[:-1], 3, 3),
-        vectors.unsqueeze(-2).expand(*vectors.shape[:-1], 3, 3),
-    )
-
-
-def model_arrays(joints=6, count=40, betas=4):
-    parents = [2**32 - 1, *(int(torch.randint(joint, ())) for joint in range(1, joints))]
-    arrays = {
-        "v_template": torch.randn(count, 3),
-        "shapedirs": 0.1 * torch.randn(count, 3, betas),
-        "posedirs": 0.02 * torch.randn(count, 3, 9 * (joints - 1)),
-        "J_regressor": torch.nn.functional.normalize((torch.randn(joints, count) - 1).relu(), 1),
-        "weights": (4 * torch.randn(count, joints).double()).softmax(1),
-    }
-    table = np.array([parents, range(joints)], dtype=np.uint32)
-    return {name: x.double().numpy() for name, x in arrays.items()} | {
-        "kintree_table": table,
-        "f": np.array([[0, 1, 2]], np.uint32),
-    }
-
-
-def from_arrays(arrays):
-    names = "v_template", "shapedirs", "posedirs", "J_regressor"
-    return BodyModel(*(arrays[name] for name in names), arrays["kintree_table"][0], arrays["weights"])
-
-
-def by_the_paper(arrays, betas, pose, translation):
-    a = {name: torch.tensor(x) for name, x in arrays.items() if x.dtype == np.float64}
-    shaped = a["v_template"] + a["shapedirs"][..., : len(betas)] @ betas
-    joints, rotations = a["J_regressor"] @ shaped, torch.linalg.matrix_exp(skew(pose.view(-1, 3)))
-    shaped = shaped + a["posedirs"] @ (rotations[1:] - torch.eye(3)).flatten()
-    world = []
-    for joint, parent in enumerate(arrays["kintree_table"][0].tolist()):
-        turn, place = world[parent] if joint else (torch.eye(3).double(), translation)
-        world.append(
-            (turn @ rotations[joint], place + turn @ (joints[joint] - (joints[parent] if joint else 0)))
-        )
-    moved = torch.stack(
-        [(shaped - rest) @ turn.T + place for rest, (turn, place) in zip(joints, world, strict=True)], dim=1
-    )
-    return (a["weights"].unsqueeze(-1) * moved).sum(1), torch.stack([place for _, place in world])
+from .bodies import by_the_paper, from_arrays, model_arrays
 
 
 @pytest.mark.parametrize("size", [0, -1e-8, 0.49 / 3**0.5, 0.51 / 3**0.5, 3])
@@ -87,126 +43,6 @@ def test_batches_broadcast_and_the_transforms_give_the_joints():
     )
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-7), (torch.float64, 1e-13)], ids=str)
-@pytest.mark.parametrize("angle", [1e-3, 1, 3.14159, 3.99, 4.01, 20])
-def test_a_rotation_is_the_matrix_exponential_on_both_sides_of_the_series(backend, angle, dtype, tolerance):
-    vectors = backend.tensor(angle * torch.nn.functional.normalize(torch.randn(9, 3)), dtype)
-    assert_matches_reference(
-        axis_angle_to_matrix, lambda r: torch.linalg.matrix_exp(skew(r)), [vectors], tolerance
-    )
-
-
-@pytest.mark.parametrize("angle", [300, 1e5])
-def test_a_float32_rotation_keeps_its_digits_after_many_turns(backend, angle):
-    def by_sines(vectors):
-        size = vectors.norm(dim=-1)[:, None, None]
-        axis = skew(vectors) / size
-        return torch.eye(3) + size.sin() * axis + (1 - size.cos()) * axis @ axis
-
-    vectors = backend.tensor(angle * torch.randn(50, 3))
-    assert_matches_reference(axis_angle_to_matrix, by_sines, [vectors], 1e-7)
-
-
-def test_second_derivatives_of_a_rotation_at_zero():
-    zero = torch.zeros(3, dtype=torch.float64)
-    hessians = [
-        torch.func.hessian(f)(zero)
-        for f in (axis_angle_to_matrix, lambda r: torch.eye(3) + skew(r) + skew(r) @ skew(r) / 2)
-    ]
-    assert_close(*hessians, 1e-14)
-
-
-@pytest.mark.parametrize("method", ["linear", "dual_quaternion"])
-def test_a_rigid_motion_of_every_joint_moves_the_result_rigidly(backend, method):
-    vertices, weights, transforms, motion = (
-        torch.randn(50, 3),
-        torch.rand(50, 4).softmax(1),
-        rigid(20, 4),
-        rigid(20, 1),
-    )
-    before, after = (
-        skin(*(backend.tensor(x) for x in (vertices, t, weights)), method=method).cpu()
-        for t in (transforms, motion @ transforms)
-    )
-    assert_close(after, before.double() @ motion[:, 0, :3, :3].mT + motion[:, :, :3, 3])
-
-
-def test_dual_quaternions_keep_the_radius_of_a_twisted_limb(backend):
-    transforms = torch.eye(4).repeat(2, 1, 1)
-    transforms[:, :3, :3] = axis_angle_to_matrix(torch.tensor([[0, 0, 2.8], [0, 0, -2.8]]))
-    inputs = [backend.tensor(x) for x in ([[1, 0, 0]], transforms, [[0.5, 0.5]])]
-    assert_close(skin(*inputs, method="dual_quaternion"), [[-1, 0, 0]])
-
-
-@pytest.mark.parametrize("method", ["linear", "dual_quaternion"])
-def test_many_vertices_with_any_number_of_joints_each(backend, method, threads):
-    weights = (torch.randn(4500, 30) - torch.rand(4500, 1) * 3).relu().double()
-    weights[:, 7] += 0.1
-    inputs = [backend.tensor(x, torch.float64) for x in (torch.randn(4500, 3), rigid(3, 30), weights)]
-    assert_matches_reference(
-        *(lambda *x, api=api: api.skin(*x, method=method) for api in (geomops, reference)), inputs
-    )
-    rows = SparseMatrix(weights).to(backend.device)
-    assert_matches_reference(
-        lambda *x: skin(*x, rows, method=method),
-        lambda *x: reference.skin(*x, weights, method=method),
-        inputs[:2],
-    )
-
-
-@pytest.mark.parametrize("method", ["linear", "dual_quaternion"])
-@pytest.mark.parametrize(("dtype", "joints"), [(torch.float32, 63), (torch.float64, 31)], ids=str)
-@pytest.mark.parametrize(("more_joints", "blocks"), [(0, 7), (1, 1024), (70, 1)])
-def test_every_way_that_a_gpu_splits_the_sums(
-    device_backend, monkeypatch, method, dtype, joints, more_joints, blocks
-):
-    monkeypatch.setattr("geomops.ops.skinning.skin._BLOCKS", blocks)
-    joints += more_joints
-    weights = (torch.randn(400, joints) - 1.5).relu() + 3 * torch.eye(joints)[torch.arange(400) // 9 % joints]
-    inputs = [device_backend.tensor(x, dtype) for x in (torch.randn(11, 400, 3), rigid(11, joints), weights)]
-    assert_matches_reference(
-        *(lambda *x, api=api: api.skin(*x, method=method) for api in (geomops, reference)), inputs
-    )
-    rows = SparseMatrix(weights).to(device_backend.device)
-    assert_matches_reference(
-        lambda *x: skin(*x, rows, method=method),
-        lambda *x: reference.skin(*x, weights, method=method),
-        inputs[:2],
-    )
-
-
-def test_transforms_at_an_odd_address(device_backend):
-    inputs = [device_backend.tensor(x) for x in (torch.randn(5, 9, 3), rigid(5, 4), torch.rand(9, 4))]
-    inputs[1] = torch.nn.functional.pad(inputs[1].flatten(), (1, 0))[1:].view(5, 4, 4, 4)
-    assert_matches_reference(skin, reference.skin, inputs)
-
-
-@pytest.mark.parametrize("joints", [1, 128, 129, 300])
-@pytest.mark.parametrize("shape", ["rope", "star", "random"])
-def test_skeletons_of_every_shape_and_size(device_backend, joints, shape):
-    parents = [
-        {"rope": joint - 1, "star": 0, "random": int(torch.randint(-1, joint, ()))}[shape]
-        for joint in range(joints)
-    ]
-
-    def one_joint_at_a_time(rotations, rest):
-        turns, places = [rotations[:, 0]], [rest[:, 0, :, None]]
-        for joint, parent in list(enumerate(parents))[1:]:
-            bone = (rest[:, joint] - (rest[:, parent] if parent >= 0 else 0)).unsqueeze(-1)
-            turns.append(turns[parent] @ rotations[:, joint] if parent >= 0 else rotations[:, joint])
-            places.append(places[parent] + turns[parent] @ bone if parent >= 0 else bone)
-        return torch.stack(places, 1)[..., 0], torch.stack(turns, 1)
-
-    def ours(rotations, rest):
-        posed, transforms = geomops.kinematic_chain(rotations, rest, parents)
-        return posed, transforms[..., :3, :3]
-
-    inputs = rigid(3, joints)[..., :3, :3], torch.randn(3, joints, 3)
-    assert_matches_reference(
-        ours, one_joint_at_a_time, [device_backend.tensor(x, torch.float64) for x in inputs]
-    )
-
-
 @pytest.mark.parametrize("joints", [1, 33, 129])
 def test_models_of_few_and_many_joints(device_backend, joints):
     arrays = model_arrays(joints, betas=37)
@@ -231,129 +67,280 @@ def test_a_translation_moves_every_vertex_whatever_its_weights_sum_to(device_bac
     )
 
 
-@pytest.mark.parametrize("name", ["betas", "pose", "translation"])
-def test_an_argument_on_another_device_is_named(name):
-    given = {"betas": torch.ones(4), "pose": torch.ones(18), "translation": torch.ones(3)}
-    with pytest.raises(ValueError, match=f"{name} is on meta, but the model is on cpu"):
-        from_arrays(model_arrays())(**given | {name: given[name].to("meta")})
+def inputs_of_every_kind(*batch, betas=2, expressions=3):
+    """For a model of `model_arrays`. The matrices are no rotations, since they must be used as given."""
+    shapes = {
+        "betas": (betas,),
+        "rotations": (6, 3, 3),
+        "translation": (3,),
+        "expression": (expressions,),
+        "offsets": (40, 3),
+    }
+    return {name: torch.randn(*batch, *shape, dtype=torch.float64) for name, shape in shapes.items()}
+
+
+def by_name(call, names):
+    return lambda *values: call(**dict(zip(names, values, strict=True)))
+
+
+def expressive_paper(arrays, start):
+    def call(betas, expression, **others):
+        padded = torch.cat([betas, betas.new_zeros(start - len(betas)), expression])
+        return by_the_paper(arrays, padded, **others)
+
+    return call
+
+
+@pytest.mark.parametrize(("betas", "expressions"), [(2, 3), (4, 5), (0, 1), (1, 0)])
+def test_matrices_expressions_and_offsets_follow_the_paper(backend, betas, expressions):
+    arrays, inputs = model_arrays(betas=9), inputs_of_every_kind(betas=betas, expressions=expressions)
+    # A mean pose is for axis-angle vectors only.
+    model = from_arrays(arrays, expression_start=4, pose_mean=torch.ones(18)).to(backend.device)
+    ours, paper = by_name(lambda **x: model(**x)[:2], inputs), by_name(expressive_paper(arrays, 4), inputs)
+    assert_matches_reference(ours, paper, [backend.tensor(x) for x in inputs.values()])
+
+
+@pytest.mark.parametrize("count", [3, 4, 5, 9])
+def test_betas_alone_drive_all_directions_in_order(count):
+    arrays, inputs = model_arrays(betas=9), [torch.randn(count), torch.randn(18)]
+    model = from_arrays(arrays, expression_start=4)
+    assert (model.num_betas, model.num_expressions) == (9, 5)
+    assert_matches_reference(lambda *x: model(*x)[:2], lambda *x: by_the_paper(arrays, *x), inputs)
+
+
+def test_a_pose_may_be_flat_by_joint_or_absent():
+    arrays, betas, pose, mean = model_arrays(), *(torch.randn(n).double() for n in (4, (6, 6, 3), 18))
+    model = from_arrays(arrays, pose_mean=mean)
+    assert_close(
+        model(betas, pose).vertices[4], by_the_paper(arrays, betas, pose[4].flatten() + mean)[0], 1e-12
+    )
+    assert_close(model(betas)[:2], by_the_paper(arrays, betas, mean), 1e-12)
 
 
 @pytest.mark.parametrize(
-    ("given", "parents"),
+    ("joints", "betas", "pose", "batch"),
     [
-        ([1, -1], [1, -1]),
-        ([2, -1, 1, 0], [2, -1, 1, 0]),
-        ([0, 0], [-1, 0]),
-        ([1, 0], [-1, 0]),
-        ([2**32 - 1, 0], [-1, 0]),
+        (1, (), (3,), ()),
+        (1, (), (5, 3), (5,)),
+        (1, (1,), (1, 3), (1,)),
+        (1, (), (1, 3), None),
+        (1, (5,), (5, 1, 3), None),
+        (3, (), (3, 3), ()),
+        (3, (), (3, 9), (3,)),
+        (3, (), (2, 3, 3), (2,)),
+        (3, (), (3, 3, 3), None),
+        (3, (), (2, 3, 3, 3), None),
     ],
 )
-def test_joint_0_has_a_parent_if_its_entry_can_be_one(given, parents):
-    assert geomops.Skeleton(given).parents.tolist() == parents
+def test_a_pose_that_could_mean_two_things_is_refused(joints, betas, pose, batch):
+    model, inputs = from_arrays(model_arrays(joints)), (torch.ones(*betas, 4), torch.ones(pose))
+    if batch is None:
+        with pytest.raises(ValueError, match="could be"):
+            model(*inputs)
+    else:
+        assert model(*inputs).vertices.shape == (*batch, 40, 3)
 
 
-def test_a_root_that_is_not_the_first_joint_carries_that_one(backend):
-    rotations = axis_angle_to_matrix(backend.tensor([[0, 0, 0], [0, 0, torch.pi / 2]]))
-    posed, _ = geomops.kinematic_chain(rotations, backend.tensor([[1, 0, 0], [0, 0, 0]]), [1, -1])
-    assert_close(posed, [[0, 1, 0], [0, 0, 0]])
+@pytest.mark.parametrize("name", inputs_of_every_kind())
+def test_any_one_argument_may_carry_the_batch(name):
+    model, inputs = from_arrays(model_arrays(betas=9), expression_start=4), inputs_of_every_kind()
+    values = inputs_of_every_kind(3)[name]
+    for call in model, model.joints, model.keypoints([3, 1]):
+        each = [call(**inputs | {name: value}) for value in values]
+        expected = map(torch.stack, zip(*each, strict=True)) if call is model else torch.stack(each)
+        assert_close(call(**inputs | {name: values}), list(expected) if call is model else expected, 1e-12)
 
 
-def test_parents_are_prepared_once_for_each_device():
-    first, again = (
-        as_skeleton(parents, torch.device("cpu")) for parents in ([-1, 0, 1], np.array([-1, 0, 1]))
+def test_joints_alone_pose_no_vertex(device_backend):
+    arrays, inputs = model_arrays(betas=9), inputs_of_every_kind()
+    model, paper = (
+        from_arrays(arrays, expression_start=4).to(device_backend.device),
+        expressive_paper(arrays, 4),
     )
-    assert first is again
-    assert as_skeleton([-1, 0, 0], torch.device("cpu")).parents.tolist() == [-1, 0, 0]
-    assert as_skeleton([-1, 0, 1], torch.device("meta")).links.is_meta
-
-
-def test_a_nan_joint_spoils_only_its_vertices(backend):
-    transforms = torch.eye(4).repeat(2, 1, 1)
-    transforms[1] = torch.nan
-    assert skin(*map(backend.tensor, (torch.ones(2, 3), transforms, torch.eye(2)))).isnan().any(
-        1
-    ).tolist() == [False, True]
-
-
-def test_a_real_rig_moves_as_gltf_says(data_file):
-    content = data_file("CesiumMan.glb").read_bytes()
-    (size,) = struct.unpack_from("<I", content, 12)
-    scene, binary = json.loads(content[20 : 20 + size]), content[28 + size :]
-
-    def read(index):
-        accessor = scene["accessors"][index]
-        view, dtype = (
-            scene["bufferViews"][accessor["bufferView"]],
-            np.dtype({5123: "<u2", 5126: "<f4"}[accessor["componentType"]]),
-        )
-        width, offset = (
-            {"VEC3": 3, "VEC4": 4, "MAT4": 16}[accessor["type"]],
-            view.get("byteOffset", 0) + accessor.get("byteOffset", 0),
-        )
-        strides = view.get("byteStride", width * dtype.itemsize), dtype.itemsize
-        return torch.tensor(
-            np.ndarray((accessor["count"], width), dtype, binary, offset, strides).astype(np.float64)
-        )
-
-    attributes, rig, animation = (
-        scene["meshes"][0]["primitives"][0]["attributes"],
-        scene["skins"][0],
-        scene["animations"][0],
+    values = [device_backend.tensor(x) for x in inputs.values()]
+    assert_matches_reference(
+        by_name(model.joints, inputs), by_name(lambda **x: paper(**x)[1], inputs), values
     )
-    vertices, joints, shares = (read(attributes[name]) for name in ("POSITION", "JOINTS_0", "WEIGHTS_0"))
-    keys = {
-        (c["target"]["node"], c["target"]["path"]): read(animation["samplers"][c["sampler"]]["output"])
-        for c in animation["channels"]
+    assert device_backend.ran - {"signature"} == {"body_skeleton", "body_skeleton_backward"}
+
+
+def regressor():
+    """Its rows have negative entries and do not sum to one, and the last is empty."""
+    matrix = torch.zeros(4, 40, dtype=torch.float64)
+    matrix[[0, 0, 1, 1, 1, 2], [31, 2, 2, 17, 39, 8]] = torch.randn(6).double()
+    return matrix
+
+
+SELECTIONS = {
+    "list": lambda matrix: [39, 0, 7, 7],
+    "array": lambda matrix: np.array([39, 0, 7, 7], np.int32),
+    "dense": lambda matrix: matrix,
+    "numpy": lambda matrix: matrix.numpy(),
+    "sparse": lambda matrix: matrix.to_sparse(),
+    "scipy": lambda matrix: scipy.sparse.csc_matrix(matrix.numpy()),
+    "prepared": geomops.SparseMatrix,
+}
+
+
+@pytest.mark.parametrize("form", SELECTIONS)
+def test_keypoints_follow_the_paper(device_backend, form):
+    arrays, inputs, matrix = model_arrays(betas=9), inputs_of_every_kind(), regressor()
+    model, paper = (
+        from_arrays(arrays, expression_start=4).to(device_backend.device),
+        expressive_paper(arrays, 4),
+    )
+    keypoints = model.keypoints(SELECTIONS[form](matrix))
+    rows = torch.eye(40).double()[[39, 0, 7, 7]] if form in ("list", "array") else matrix
+    values = [device_backend.tensor(x, torch.float64) for x in inputs.values()]
+    assert_matches_reference(
+        by_name(keypoints, inputs), by_name(lambda **x: rows @ paper(**x)[0], inputs), values
+    )
+
+
+def test_keypoints_pose_only_their_vertices_by_the_models_method():
+    arrays, inputs, matrix = model_arrays(), (torch.randn(4), torch.randn(2, 18), torch.randn(3)), regressor()
+    arrays["weights"][2] = 0
+    model = from_arrays(arrays, method="dual_quaternion")
+    keypoints = model.keypoints(matrix)
+    with Calls() as calls:
+        found = keypoints(*inputs)
+    assert calls.seen[torch.ops.geomops.skin.default][0].shape == (2, 5, 3)
+    assert_close(found, matrix @ model(*inputs).vertices.double())
+    assert model.keypoints(torch.zeros(0, dtype=torch.long))(*inputs).shape == (2, 0, 3)
+
+
+def test_keypoints_stand_alone_in_a_parent_module(device_backend):
+    model, inputs = from_arrays(model_arrays(betas=9), expression_start=4), inputs_of_every_kind(2)
+    parent = torch.nn.ModuleDict({"body": model, "keypoints": model.keypoints(regressor())})
+    expected = parent["body"](**inputs), parent["keypoints"](**inputs)
+    assert not parent.state_dict()
+    assert len(pickle.dumps(parent["keypoints"])) < len(pickle.dumps(model)) / 2
+    inputs = {name: x.to(device_backend.device) for name, x in inputs.items()}
+    for copied in copy.deepcopy(parent), pickle.loads(pickle.dumps(parent)):
+        copied.half().to(device_backend.device)
+        assert_close([module(**inputs) for module in copied.values()], expected, 1e-12)
+
+
+@pytest.mark.parametrize("has_joint_dirs", [True, False])
+@pytest.mark.parametrize("betas_batch", [(), (2,)], ids=["shared", "batched"])
+def test_a_rig_without_a_regressor_or_pose_blend_shapes(device_backend, has_joint_dirs, betas_batch):
+    arrays = model_arrays()
+    arrays["posedirs"] *= 0
+    joint_dirs = np.einsum("jv,vck->jck", arrays["J_regressor"], arrays["shapedirs"])
+    model = from_arrays(
+        arrays,
+        posedirs=None,
+        J_regressor=None,
+        joint_template=arrays["J_regressor"] @ arrays["v_template"],
+        joint_dirs=joint_dirs if has_joint_dirs else None,
+    ).to(device_backend.device)
+
+    def paper(betas, poses):
+        bodies = []
+        for own, pose in zip(betas.expand(2, 4), poses, strict=True):
+            fixed_joints = by_the_paper(
+                arrays, 0 * own, pose, offsets=torch.tensor(arrays["shapedirs"]) @ own
+            )
+            bodies.append(by_the_paper(arrays, own, pose) if has_joint_dirs else fixed_joints)
+        return [torch.stack(parts) for parts in zip(*bodies, strict=True)]
+
+    inputs = [device_backend.tensor(x) for x in (torch.randn(*betas_batch, 4), torch.randn(2, 18))]
+    assert_matches_reference(lambda *x: model(*x)[:2], paper, inputs)
+
+
+def test_expressions_of_a_rig_without_pose_blend_shapes():
+    arrays, inputs = model_arrays(betas=9), inputs_of_every_kind()
+    model = from_arrays(arrays, posedirs=None, expression_start=4)
+    arrays["posedirs"] *= 0
+    assert_close(model(**inputs)[:2], expressive_paper(arrays, 4)(**inputs), 1e-12)
+
+
+def test_without_pose_blend_shapes_any_joint_may_be_the_root():
+    joints = torch.tensor([[1.0, 0, 0], [0, 0, 0]])
+    rig = BodyModel(
+        2 * joints, torch.zeros(2, 3, 0), parents=[1, -1], weights=torch.eye(2), joint_template=joints
+    )
+    posed = rig(torch.zeros(0), torch.tensor([[0, 0, 0], [0, 0, torch.pi / 2]]))
+    assert_close(posed.vertices, [[0, 2, 0], [0, 0, 0]])
+
+
+class EveryCall(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = from_arrays(model_arrays(betas=9), expression_start=4)
+        self.chosen, self.regressed = self.body.keypoints([5, 1]), self.body.keypoints(regressor())
+
+    def forward(self, betas, rotations, translation, expression, offsets):
+        given = {"translation": translation, "expression": expression, "offsets": offsets}
+        return (
+            self.body(betas, rotations=rotations, **given).vertices,
+            self.body.joints(betas[0], rotations[..., 0], **given),
+            self.chosen(torch.cat([betas, expression], -1), rotations=rotations),
+            self.regressed(betas, **given),
+        )
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+def test_every_call_traces_with_a_dynamic_batch(tracer):
+    module, example = EveryCall(), tuple(inputs_of_every_kind(7).values())
+    if tracer == "export":
+        batch = torch.export.Dim("batch")
+        traced = torch.export.export(module, example, dynamic_shapes=[{0: batch}] * len(example)).module()
+    else:
+        torch.compiler.reset()
+        traced = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+        with_gradients(traced, example)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for size in 3, 6:
+            inputs = inputs_of_every_kind(size).values()
+            assert_close(with_gradients(traced, inputs), with_gradients(module, inputs), 1e-12)
+
+
+@pytest.mark.parametrize("name", inputs_of_every_kind())
+def test_a_wrong_argument_is_named(name):
+    model, inputs = from_arrays(model_arrays(betas=9), expression_start=4), inputs_of_every_kind(2)
+    wrong = {
+        f"{name} is on meta, but the model is on cpu": inputs[name].to("meta"),
+        f"{name} must be float32": inputs[name].long(),
+        f"{name} must have shape": inputs[name].sum(),
+        rf"{name} \(5,\).* do not broadcast": inputs_of_every_kind(5)[name],
     }
-    parents = {child: node for node in rig["joints"] for child in scene["nodes"][node].get("children", ())}
+    for message, value in wrong.items():
+        for call in model, model.joints, model.keypoints([1]):
+            with pytest.raises((TypeError, ValueError), match=message):
+                call(**inputs | {name: value})
 
-    def world(node):
-        local, xyzw = torch.eye(4).double().repeat(48, 1, 1), keys[node, "rotation"]
-        half_angle = torch.atan2(xyzw[:, :3].norm(dim=1, keepdim=True), xyzw[:, 3:])
-        local[:, :3, :3] = axis_angle_to_matrix(2 * half_angle * torch.nn.functional.normalize(xyzw[:, :3]))
-        local[:, :3, 3] = keys[node, "translation"]
-        return world(parents[node]) @ local if node in parents else local
 
-    transforms = (
-        torch.stack([world(node) for node in rig["joints"]], dim=1)
-        @ read(rig["inverseBindMatrices"]).view(-1, 4, 4).mT
-    )
-    weights = SparseMatrix(torch.zeros(len(vertices), 19).double().scatter_add(1, joints.long(), shares))
-    blended = (shares[..., None, None] * transforms[:, joints.long(), :3]).sum(2)
-    expected = (blended[..., :3] @ vertices.unsqueeze(-1))[..., 0] + blended[..., 3]
-    assert_close(skin(vertices.float(), transforms.float(), weights), expected)
-    assert_close(
-        skin(vertices.float(), transforms.float(), weights, method="dual_quaternion"), expected, 0.01
-    )
-    assert (expected[10] - expected[30]).norm(dim=1).max() > 0.1
+def small(**options):
+    return from_arrays(model_arrays(), **options)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: geomops.Skeleton([0, 2, 3, 1]), "cycle"),
-        (lambda: geomops.Skeleton([0, 1]), "cycle"),
-        (lambda: geomops.Skeleton([0, 5]), "parent 5, but there are 2"),
-        (
-            lambda: from_arrays(model_arrays() | {"posedirs": np.zeros((45, 120))}),
-            r"posedirs must have shape \(40, 3, 45\)",
-        ),
-        (
-            lambda: from_arrays(model_arrays())(torch.ones(5), torch.ones(18)),
-            "5 coefficients, but the model has 4",
-        ),
-        (
-            lambda: from_arrays(model_arrays())(torch.ones(4), torch.ones(15)),
-            r"pose must have shape \(\.\.\., 18\)",
-        ),
-        (lambda: skin(torch.ones(5, 3), torch.ones(2, 4, 4), torch.ones(2, 5)), r"\(5, 2\), got \(2, 5\)"),
-        (lambda: skin(torch.ones(5, 3), torch.ones(2, 3, 4), torch.ones(5, 2)), "transforms must have shape"),
-        (lambda: skin(torch.ones(5, 3), torch.ones(2, 4, 4), torch.ones(5, 2), method="dq"), "method"),
-        (
-            lambda: reference.skin(torch.ones(5, 3), torch.ones(2, 4, 4), torch.ones(5, 2), method="lienar"),
-            "method",
-        ),
-        (lambda: from_arrays(model_arrays(2) | {"kintree_table": np.array([[1, -1]])}), "root at joint 0"),
+        (lambda: small(posedirs=np.zeros((45, 120))), r"posedirs must have shape \(40, 3, 45\)"),
+        (lambda: small(parents=[1, -1, 0, 0, 0, 0]), "root at joint 0"),
+        (lambda: small(weights=None), "needs parents and weights"),
+        (lambda: small(method="lienar"), "method must be one of"),
+        (lambda: small(J_regressor=None), "either J_regressor, or joint_template"),
+        (lambda: small(joint_template=np.zeros((6, 3))), "either J_regressor, or joint_template"),
+        (lambda: small(joint_dirs=np.zeros((6, 3, 4))), "either J_regressor, or joint_template"),
+        (lambda: small(expression_start=5), "expression_start is 5, but shapedirs has 4"),
+        (lambda: small(v_template=torch.ones(40, 3, requires_grad=True)), "v_template requires a gradient"),
+        (lambda: small()(torch.ones(5)), "betas has 5 coefficients, but the model has 4"),
+        (lambda: small(expression_start=2)(torch.ones(5)), "betas has 5 coefficients, but the model has 4"),
+        (lambda: small()(torch.ones(4), torch.ones(15)), r"pose must have shape \(\.\.\., 18\) or"),
+        (lambda: small()(torch.ones(4), torch.ones(6, 3, 3)), "give matrices as rotations="),
+        (lambda: small()(torch.ones(4), torch.ones(18), rotations=torch.ones(6, 3, 3)), "not both"),
+        (lambda: small()(torch.ones(2), expression=torch.ones(1)), "build it with expression_start"),
+        (lambda: small(expression_start=2)(torch.ones(3), expression=torch.ones(1)), "start at 2"),
+        (lambda: small(expression_start=2)(torch.ones(2), expression=torch.ones(3)), "expression has 3"),
+        (lambda: small().keypoints([40]), "index 40, but there are 40"),
+        (lambda: small().keypoints([-1]), "negative index"),
+        (lambda: small().keypoints(torch.ones(40)), "indices must hold integers"),
+        (lambda: small().keypoints(torch.ones(2, 40, dtype=torch.long)), "regressor must be float32"),
+        (lambda: small().keypoints(torch.ones(40, 2)), r"regressor must have shape \(K, 40\)"),
+        (lambda: small().keypoints(torch.ones(2, 40, requires_grad=True)), "regressor requires a gradient"),
     ],
 )
 def test_bad_input(call, message):

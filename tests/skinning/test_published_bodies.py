@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 
+from geomops import skin
 from geomops.nn import BodyModel
 from tests.support import assert_close
 
-from .test_body_models import from_arrays, model_arrays
+from .bodies import by_the_paper, from_arrays, model_arrays
 
 
 class Python2Pickler(pickle._Pickler):
@@ -100,6 +101,37 @@ def test_hand_files_need_a_choice_of_mean(tmp_path, sides):
     mean = torch.cat([torch.zeros(3), flat.hands_mean.flatten()])
     assert flat.hands_components.shape == (*[2] * (len(sides) - 1), 45, 45)
     assert_close(relaxed(torch.ones(2), 0 * mean), flat(torch.ones(2), mean))
+
+
+@pytest.mark.parametrize(
+    ("joints", "directions", "given", "start"),
+    [(55, 400, None, 300), (5, 400, None, 300), (55, 20, None, 10), (5, 20, None, 10), (5, 150, 100, 100)],
+)
+def test_an_expression_drives_the_files_expression_directions(tmp_path, joints, directions, given, start):
+    arrays = model_arrays(joints, betas=directions)
+    np.savez(tmp_path / "model.npz", **arrays)
+    model = BodyModel.from_file(tmp_path / "model.npz", expression_start=given, dtype=torch.float64)
+    betas, expression, pose = (torch.randn(size).double() for size in (7, 6, 3 * joints))
+    coefficients = torch.cat([betas, torch.zeros(start - 7), expression])
+    assert_close(
+        model(betas, pose, expression=expression)[:2], by_the_paper(arrays, coefficients, pose), 1e-12
+    )
+
+
+@pytest.mark.parametrize(("joints", "directions"), [(24, 300), (24, 20), (52, 16), (5, 300)])
+def test_other_files_have_no_expressions(tmp_path, joints, directions):
+    np.savez(tmp_path / "model.npz", **model_arrays(joints, betas=directions))
+    with pytest.raises(ValueError, match="expression_start"):
+        BodyModel.from_file(tmp_path / "model.npz")(torch.ones(1), expression=torch.ones(1))
+
+
+def test_a_file_is_skinned_by_the_method_asked_for(tmp_path):
+    arrays, inputs = model_arrays(), (torch.randn(4), torch.randn(18))
+    np.savez(tmp_path / "model.npz", **arrays | {"posedirs": 0 * arrays["posedirs"]})
+    body = BodyModel.from_file(tmp_path / "model.npz", method="dual_quaternion")(*inputs)
+    rest = torch.tensor(arrays["v_template"] + arrays["shapedirs"] @ inputs[0].numpy()).float()
+    weights = torch.tensor(arrays["weights"]).float()
+    assert_close(body.vertices, skin(rest, body.transforms, weights, method="dual_quaternion"))
 
 
 def test_a_missing_key_is_named(tmp_path):

@@ -40,7 +40,7 @@ struct Motion {
     return result;
   }
 
-  // The matrix of this motion followed by a shift.
+  // Writes the 4 x 4 matrix of this motion followed by a shift.
   GEOMOPS_INLINE void write(T* m, Vec3<T> shift) const {
     for (int i = 0; i < 4; ++i) {
       const Row<T> row = i < 3 ? rows[i] + Row<T>{0, 0, 0, shift[i]} : Row<T>{0, 0, 0, 1};
@@ -53,26 +53,28 @@ struct Motion {
   GEOMOPS_INLINE Vec3<T> offset() const { return column(3); }
 
   // The product of a row vector with the three rows.
-  GEOMOPS_INLINE Row<T> mixed(Vec3<T> v) const { return rows[0] * v.x + rows[1] * v.y + rows[2] * v.z; }
+  GEOMOPS_INLINE Row<T> left_product(Vec3<T> v) const {
+    return rows[0] * v.x + rows[1] * v.y + rows[2] * v.z;
+  }
 
-  GEOMOPS_INLINE Vec3<T> turn(Vec3<T> v) const {
+  GEOMOPS_INLINE Vec3<T> rotate(Vec3<T> v) const {
     return {dot(direction(0), v), dot(direction(1), v), dot(direction(2), v)};
   }
-  GEOMOPS_INLINE Vec3<T> turn_back(Vec3<T> v) const {
-    const Row<T> row = mixed(v);
+  GEOMOPS_INLINE Vec3<T> rotate_back(Vec3<T> v) const {
+    const Row<T> row = left_product(v);
     return {row[0], row[1], row[2]};
   }
 };
 
-// What a team keeps of each joint. ops/kinematics.py knows its size.
+// What a team keeps of each joint. geomops/ops/skinning/kinematic_chain.py allocates scratch of this size.
 template <class T>
 struct Joint {
-  Motion<T> motion;     // From rest to posed.
-  Motion<T> by_motion;  // The gradient by it, through all descendants too.
+  Motion<T> motion;     // This takes a point from rest to posed.
+  Motion<T> by_motion;  // The gradient by the motion, which `pull_back` extends to all descendants.
   T rotation[9], rest[3];
   Vec3<T> by_posed;
 
-  // The turn about the joint.
+  // The joint's rotation about its rest position, without the motion of its ancestors.
   GEOMOPS_INLINE Motion<T> own() const {
     Motion<T> result;
     for (int i = 0; i < 3; ++i) {
@@ -86,7 +88,8 @@ struct Joint {
 template <class T>
 struct Chain {
   static constexpr int kThreads = 128;
-  const int32_t *links, *levels;  // As in prepared/skeleton.py. Corrupt ones stay within the joints.
+  // These are a Skeleton's (geomops/prepared/skeleton.py). Each read is clamped, since they may be corrupt.
+  const int32_t *links, *levels;
   int joints, depth;
   Joint<T>* spilled;  // The joints of all items, where those of one do not fit in a team's scratch.
 
@@ -99,7 +102,7 @@ struct Chain {
     if (scratch && scratch.size(-1) * sizeof(T) != sizeof(Joint<T>)) fail("scratch has the wrong size");
   }
 
-  // body(team, item) for each item, at about `cycles` for each joint.
+  // Runs body(team, item) for each item, at about `cycles` for each joint.
   template <class Body>
   void launch(int64_t items, double cycles, const Body& body) const {
     launch_teams<kThreads>(items, spilled ? 0 : joints * sizeof(Joint<T>), cycles * joints + 1, body);
@@ -123,10 +126,10 @@ struct Chain {
         Joint<T>& joint = all[index];
         if constexpr (!kIsCudaModule) read(index, joint);
         const Motion<T> own = joint.own(), above = motion_above(first + i, all);
-        const Vec3<T> position = above.turn(read3<T>(joint.rest)) + above.offset();
+        const Vec3<T> position = above.rotate(read3<T>(joint.rest)) + above.offset();
         Motion<T> motion;
         for (int row = 0; row < 3; ++row)
-          motion.rows[row] = own.mixed(above.direction(row)) + Row<T>{0, 0, 0, above.rows[row][3]};
+          motion.rows[row] = own.left_product(above.direction(row)) + Row<T>{0, 0, 0, above.rows[row][3]};
         joint.motion = motion;
         if (!posed) return;
         write3(posed + 3 * index, position + shift);
@@ -157,7 +160,7 @@ struct Chain {
           for (int row = 0; row < 3; ++row) {
             const T by_offset = by.rows[row][3], by_position = child.by_posed[row];
             const Vec3<T> by_direction =
-                own.turn(by.direction(row)) + own.offset() * by_offset + read3<T>(child.rest) * by_position;
+                own.rotate(by.direction(row)) + own.offset() * by_offset + read3<T>(child.rest) * by_position;
             sum.rows[row] = sum.rows[row] +
                             Row<T>{by_direction.x, by_direction.y, by_direction.z, by_offset + by_position};
           }
@@ -168,11 +171,11 @@ struct Chain {
     team.each(joints, [&](int link) {
       Joint<T>& joint = all[joint_at(link)];
       const Motion<T> own = joint.own(), above = motion_above(link, all), by = joint.by_motion;
-      const Vec3<T> by_own_offset = above.turn_back(by.offset()), rest = read3<T>(joint.rest);
+      const Vec3<T> by_own_offset = above.rotate_back(by.offset()), rest = read3<T>(joint.rest);
       for (int i = 0; i < 3; ++i) {
-        write3(joint.rotation + 3 * i, by.turn_back(above.column(i)) - rest * by_own_offset[i]);
+        write3(joint.rotation + 3 * i, by.rotate_back(above.column(i)) - rest * by_own_offset[i]);
       }
-      write3(joint.rest, by_own_offset - own.turn_back(by_own_offset) + above.turn_back(joint.by_posed));
+      write3(joint.rest, by_own_offset - own.rotate_back(by_own_offset) + above.rotate_back(joint.by_posed));
     });
   }
 

@@ -18,7 +18,7 @@ struct Dual {
   Real value, slopes[Count ? Count : 1] = {};
   GEOMOPS_INLINE Dual(Real value = 0) : value(value) {}
 
-  // The result of a function of this, from its value and its derivative.
+  // Applies a function by the chain rule, given its result and its slope at this value.
   GEOMOPS_INLINE Dual mapped(Real result, Real slope) const {
     return made(result, [&](int k) { return slope * slopes[k]; });
   }
@@ -60,7 +60,8 @@ GEOMOPS_INLINE Dual<Real, 1> alternating_series(Real square) {
   return sum;
 }
 
-// An axis-angle vector to its row-major rotation matrix. The digits of a large angle need more than T holds.
+// Converts an axis-angle vector to a row-major rotation matrix. Real is wider than float, because a large
+// angle would otherwise lose its digits when whole turns are taken off.
 template <class T>
 struct AxisAngleToMatrix {
   using Real = std::conditional_t<kIsCudaModule && sizeof(T) == 4, FloatPair, double>;
@@ -107,7 +108,7 @@ struct AxisAngleToMatrix {
   }
 };
 
-// A rigid row-major 4 x 4 matrix to a unit dual quaternion.
+// Converts a rigid row-major 4 x 4 matrix to a unit dual quaternion.
 template <class T>
 struct RigidToDualQuaternion {
   using Real = T;
@@ -115,7 +116,7 @@ struct RigidToDualQuaternion {
 
   template <class Number>
   static GEOMOPS_INLINE void convert(const Number (&m)[kInputs], Number (&out)[kOutputs]) {
-    // Row i of this matrix is the quaternion times 4 q_i. The largest row loses no digits.
+    // Row i of this matrix is the quaternion times 4 q_i. The largest row keeps the most digits.
     const Number wx = m[9] - m[6], wy = m[2] - m[8], wz = m[4] - m[1], xy = m[1] + m[4], xz = m[2] + m[8],
                  yz = m[6] + m[9], one(1), half(0.5f);
     const Number rows[4][4] = {{one + m[0] + m[5] + m[10], wx, wy, wz},
@@ -145,26 +146,26 @@ GEOMOPS_INLINE void convert(const T* source, T* target) {
   for (int k = 0; k < Conversion::kOutputs; ++k) target[k] = T(out[k].value);
 }
 
-// A gradient is found in this many independent shares.
+// A gradient is found in this many independent passes, each of which takes kSlopes of the inputs.
 template <class Conversion>
-constexpr int kShares = Conversion::kInputs / Conversion::kSlopes;
+constexpr int kPasses = Conversion::kInputs / Conversion::kSlopes;
 
-// Fills one share of `by_source`.
+// Fills one pass's entries of `by_source`.
 template <class Conversion, class T>
-GEOMOPS_INLINE void pull_back(const T* source, const T* upstream, int share, T* by_source) {
+GEOMOPS_INLINE void pull_back(const T* source, const T* upstream, int pass, T* by_source) {
   using Real = typename Conversion::Real;
   constexpr int kSlopes = Conversion::kSlopes;
   Dual<Real, kSlopes> in[Conversion::kInputs], out[Conversion::kOutputs];
   GEOMOPS_UNROLL
   for (int k = 0; k < Conversion::kInputs; ++k) {
     in[k].value = source[k];
-    for (int s = 0; s < kSlopes; ++s) in[k].slopes[s] = T(k == share * kSlopes + s);
+    for (int s = 0; s < kSlopes; ++s) in[k].slopes[s] = T(k == pass * kSlopes + s);
   }
   Conversion::convert(in, out);
   for (int s = 0; s < kSlopes; ++s) {
     Real sum = 0;
     for (int k = 0; k < Conversion::kOutputs; ++k) sum = sum + Real(upstream[k]) * out[k].slopes[s];
-    by_source[share * kSlopes + s] = T(sum);
+    by_source[pass * kSlopes + s] = T(sum);
   }
 }
 

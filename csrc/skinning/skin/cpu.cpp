@@ -80,7 +80,7 @@ struct Group {
   const T* poses;
   V pivot[4] = {}, blend[Blend::kUsed] = {};
 
-  // Unless `finite`, a pose is kept away from the lanes that give it no weight.
+  // Zero times NaN is NaN, so unless all poses are `finite`, lanes with a zero weight are masked.
   GEOMOPS_INLINE Group(const PackedWeights<T>& packed, int group, const T* poses, bool finite)
       : begin(packed.columns.data() + packed.starts[group]),
         end(packed.columns.data() + packed.starts[group + 1]),
@@ -92,12 +92,12 @@ struct Group {
       });
     }
     for (const Column* column = begin; column < end; ++column) {
-      const V share = signed_as(column, load<V>(column->weight));
+      const V weight = signed_as(column, load<V>(column->weight));
       if (finite) {
-        unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA { blend[k] += share * pose(column)[k]; });
+        unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA { blend[k] += weight * pose(column)[k]; });
       } else {
-        unroll<Blend::kUsed>([&](auto k)
-                                 GEOMOPS_LAMBDA { blend[k] += share == 0 ? V{} : share * pose(column)[k]; });
+        unroll<Blend::kUsed>(
+            [&](auto k) GEOMOPS_LAMBDA { blend[k] += weight == 0 ? V{} : weight * pose(column)[k]; });
       }
     }
   }
@@ -154,7 +154,8 @@ struct Skinning {
   }
 
   void backward(const T* upstream, T* grad_vertices, T* grad_poses, T* grad_weights) const {
-    constexpr int kRunsAtOnce = 8;  // Enough to repay summing the lanes, and few enough to stay in cache.
+    // So many runs repay the summing of the lanes, and still stay in cache.
+    constexpr int kRunsAtOnce = 8;
     constexpr int kSums = Blend::kUsed * kLanes<V>;
     const bool finite = poses_are_finite();
     const int64_t size = rig.items * rig.joints * Blend::kStored;
@@ -175,29 +176,29 @@ struct Skinning {
         if (grad_weights) std::fill_n(by_weight.data(), (stop - start) * kRun * rig.joints, 0);
         for (int64_t item = 0; item < rig.items; ++item) {
           for (int64_t run = start; run < stop; ++run) {
-            for_groups(packed[run - start], run, item, finite,
-                       [&](const auto& group, Vec3<V> vertex, int64_t first, int count) GEOMOPS_LAMBDA {
-                         const int64_t place = 3 * (item * rig.count + first);
-                         V by_blend[Blend::kUsed];
-                         const Vec3<V> by_vertex = Blend::pull_back(
-                             group.blend, vertex, load_triples<V>(upstream + place, count), by_blend);
-                         if (grad_vertices) store_triples(grad_vertices + place, by_vertex, count);
-                         for (auto* column = group.begin; grad_poses && column < group.end; ++column) {
-                           const V share = group.signed_as(column, load<V>(column->weight));
-                           T* sums = &lanes[column->joint * kSums];
-                           unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA {
-                             store(sums + k * kLanes<V>, load<V>(sums + k * kLanes<V>) + share * by_blend[k]);
-                           });
-                         }
-                         for (auto* column = group.begin; grad_weights && column < group.end; ++column) {
-                           V sum{};
-                           unroll<Blend::kUsed>(
-                               [&](auto k) GEOMOPS_LAMBDA { sum += by_blend[k] * group.pose(column)[k]; });
-                           T* target =
-                               &by_weight[(first - start * kRun) * rig.joints + column->joint * kLanes<V>];
-                           store(target, load<V>(target) + group.signed_as(column, sum));
-                         }
-                       });
+            for_groups(
+                packed[run - start], run, item, finite,
+                [&](const auto& group, Vec3<V> vertex, int64_t first, int count) GEOMOPS_LAMBDA {
+                  const int64_t place = 3 * (item * rig.count + first);
+                  V by_blend[Blend::kUsed];
+                  const Vec3<V> by_vertex = Blend::pull_back(
+                      group.blend, vertex, load_triples<V>(upstream + place, count), by_blend);
+                  if (grad_vertices) store_triples(grad_vertices + place, by_vertex, count);
+                  for (auto* column = group.begin; grad_poses && column < group.end; ++column) {
+                    const V weight = group.signed_as(column, load<V>(column->weight));
+                    T* sums = &lanes[column->joint * kSums];
+                    unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA {
+                      store(sums + k * kLanes<V>, load<V>(sums + k * kLanes<V>) + weight * by_blend[k]);
+                    });
+                  }
+                  for (auto* column = group.begin; grad_weights && column < group.end; ++column) {
+                    V sum{};
+                    unroll<Blend::kUsed>([&](auto k)
+                                             GEOMOPS_LAMBDA { sum += by_blend[k] * group.pose(column)[k]; });
+                    T* target = &by_weight[(first - start * kRun) * rig.joints + column->joint * kLanes<V>];
+                    store(target, load<V>(target) + group.signed_as(column, sum));
+                  }
+                });
           }
           for (int64_t joint = 0; grad_poses && joint < rig.joints; ++joint) {
             for (int k = 0; k < Blend::kUsed && is_used[joint]; ++k) {

@@ -3,7 +3,7 @@
 
 namespace geomops {
 
-// The teams on a multiprocessor that leave each thread the registers it needs.
+// With at most this many teams on a multiprocessor, each thread has the registers it needs.
 template <class T>
 constexpr int kTeams = 16 / sizeof(T);
 
@@ -35,7 +35,8 @@ struct SkinForward {
   }
 };
 
-// A team takes one part of the tiles in one part of the items. It alone adds to the sums that it starts.
+// A team takes one part of the tiles in one part of the items. No other team adds to its partial sums, which
+// keeps their order fixed.
 template <class Blend, class T, int Items>
 struct SkinBackward {
   using Own = Tile<Blend, T, Items>;
@@ -132,8 +133,9 @@ struct SkinBackward {
         const Row row = shared.rows[item][vertex];
         const T pivot[4] = {row.values[8], row.values[9], row.values[10], row.values[11]};
         for (int n = 0; n < kJointsPerTask; ++n) {
-          const T share = aligned<Blend>(tile.staged[vertex * pitch + joints[n]], poses[n].values, pivot);
-          for (int k = 0; k < Blend::kUsed; ++k) sums[n * Blend::kUsed + k] += share * row.values[k];
+          const T signed_weight =
+              aligned<Blend>(tile.staged[vertex * pitch + joints[n]], poses[n].values, pivot);
+          for (int k = 0; k < Blend::kUsed; ++k) sums[n * Blend::kUsed + k] += signed_weight * row.values[k];
         }
       }
     };

@@ -6,10 +6,10 @@
 
 namespace geomops {
 
-// A pose is a row-major 4 x 4 matrix, of which three rows count.
+// A pose is a row-major 4 x 4 matrix, whose last row is not read.
 struct LinearBlend {
   static constexpr int kStored = 16, kUsed = 12;
-  static constexpr bool kAligns = false;
+  static constexpr bool kAligns = false;  // Whether a pose and its negative are the same motion.
 
   template <class V>
   static GEOMOPS_INLINE Vec3<V> apply(const V (&m)[kUsed], Vec3<V> v) {
@@ -85,7 +85,7 @@ void with_blend(const Tensor& poses, Body body) {
   poses.size(-2) == 4 ? body(LinearBlend{}) : body(DualQuaternionBlend{});
 }
 
-// The joint of the first of the largest weights.
+// Finds the joint with the largest weight. A tie goes to the first one offered.
 template <class T>
 struct Heaviest {
   int joint = 0;
@@ -96,7 +96,7 @@ struct Heaviest {
   }
 };
 
-// Weights as compressed rows, or dense when there are no `starts`.
+// The inputs of skinning. The weights are compressed rows, or dense where `starts` is null.
 template <class T>
 struct Rig {
   const T *vertices, *poses, *weights;

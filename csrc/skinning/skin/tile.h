@@ -17,7 +17,7 @@ struct alignas(16) Packet {
   T values[Count];
 };
 
-// Sums that several threads add to. The GPU does not wait for the old value.
+// Adds to a sum that several threads add to. The old value is not returned, so the GPU need not wait for it.
 template <class T>
 GEOMOPS_INLINE void add_to(T* sum, T term) {
 #ifdef __CUDA_ARCH__
@@ -64,7 +64,7 @@ struct Tile {
   const Rig<T>& rig;
   int64_t first_vertex, first_item;
   int vertices, items;
-  T* staged;  // Dense weights, as (vertex, joint).
+  T* staged;  // The tile's weights in shared memory, as a dense (vertex, joint) array.
 
   GEOMOPS_INLINE Tile(const Rig<T>& rig, int64_t tile, int64_t group, T* staged)
       : rig(rig),
@@ -160,8 +160,8 @@ struct Tile {
       if (weight == 0) return;
       for_items([&](int item) {
         const Pose own = pose(item, joint);
-        const T share = aligned<Blend>(weight, own.values, result.pivot[item]);
-        for (int k = 0; k < Blend::kUsed; ++k) result.blend[item][k] += share * own.values[k];
+        const T signed_weight = aligned<Blend>(weight, own.values, result.pivot[item]);
+        for (int k = 0; k < Blend::kUsed; ++k) result.blend[item][k] += signed_weight * own.values[k];
       });
     });
     return result;

@@ -8,25 +8,26 @@ from torch import Tensor
 
 from geomops._runtime import native
 from geomops._runtime.broadcasting import broadcast_batches
-from geomops._runtime.checks import check_exact, check_floating, check_option, check_shape
+from geomops._runtime.checks import check_exact, check_floating, check_shape
 from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
 from geomops._runtime.layout import as_contiguous, contiguous
 from geomops._runtime.op import Op, Spec, Tensors
 from geomops.common.point_queries import same_precision
+from geomops.common.skinning import check_method, dense_weights
 from geomops.ops.sparse.sparse_product import check_pattern
 from geomops.prepared.sparse_matrix import SparseMatrix
-from geomops.reference.skinning.skin import METHODS, dense_weights, formula
+from geomops.reference.skinning.skin import formula
 
-from .kinematics import convert_joints
+from .convert_joints import convert_joints
 
-_TILE_VERTICES, _TILE_ITEMS = 128, 2  # What a CUDA block takes at once; see csrc/skinning/skin/tile.h.
-_BLOCKS = 1024  # Enough to fill a GPU.
+_TILE_VERTICES, _TILE_ITEMS = 128, 2  # A CUDA block takes so many at once; see csrc/skinning/skin/tile.h.
+_BLOCKS = 1024  # So many blocks fill a GPU.
 
 
 class _Arguments(NamedTuple):
     vertices: Tensor
-    poses: Tensor  # (..., J, 4, 4) matrices or (..., J, 2, 4) dual quaternions.
-    weights: Tensor | None  # Dense; or else the three arrays of sparse rows.
+    poses: Tensor  # (..., J, 4, 4) matrices or (..., J, 2, 4) dual quaternions
+    weights: Tensor | None  # (V, J), or None where the next three hold the weights as compressed rows
     starts: Tensor | None
     columns: Tensor | None
     values: Tensor | None
@@ -47,7 +48,7 @@ class _Skin(Op[_Arguments]):
         if not 0 < a.poses.shape[-3] < 2**24:
             raise ValueError(f"there must be 1 to 2²⁴ joints, got poses of shape {tuple(a.poses.shape)}")
         check_exact("weights", a.weights, dtype, count, a.poses.shape[-3])
-        if any((part is None) == (a.weights is None) for part in a[3:]):
+        if any((part is None) == (a.weights is None) for part in (a.starts, a.columns, a.values)):
             raise TypeError("skin takes either weights, or starts, columns and values")
         if a.starts is not None and a.columns is not None:
             check_pattern("", a.starts, a.columns, count)
@@ -64,19 +65,23 @@ class _Skin(Op[_Arguments]):
         return vertices, *contiguous(a.poses, weights, a.starts, a.columns)
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        inputs, found = self.kernel_inputs(a), self.new_gradients(a, needs)
-        scratch = _partial_sums(inputs[0], found[1], found[2]) if a.vertices.is_cuda else (None, None)
-        native.run_native("skin_backward", *inputs, gradients[0].contiguous(), *found, *scratch)
+        by_vertices, by_poses, by_weights = self.new_gradients(a, needs)
+        scratch = _partial_sums(a.vertices, by_poses, by_weights) if a.vertices.is_cuda else (None, None)
+        found = by_vertices, by_poses, by_weights
+        native.run_native("skin_backward", *self.kernel_inputs(a), *contiguous(*gradients), *found, *scratch)
         return found
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
-        weights = dense_weights(*a[3:], a.poses.shape[-3]) if a.weights is None else a.weights  # type: ignore[arg-type]
-        return (formula(a.vertices, a.poses.flatten(-2), weights),)
+        weights = a.weights
+        if weights is None:
+            assert a.starts is not None and a.columns is not None and a.values is not None
+            weights = dense_weights(a.starts, a.columns, a.values, a.poses.shape[-3])
+        return (formula(a.vertices, a.poses, weights),)
 
 
 def _partial_sums(vertices: Tensor, by_poses: Tensor | None, by_weights: Tensor | None) -> Tensors:
     """Room for partial sums on a GPU: the poses' over parts of the vertices, and the weights' over the batch."""
-    items, count, _ = vertices.shape
+    items, count = math.prod(vertices.shape[:-2]), vertices.shape[-2]
     tiles, groups = -(-count // _TILE_VERTICES) or 1, -(-items // _TILE_ITEMS) or 1
     vertex_parts = min(tiles, -(-_BLOCKS // groups) if by_weights is None else _BLOCKS)
     item_parts = min(groups, -(-_BLOCKS // tiles))
@@ -92,19 +97,25 @@ _skin = _Skin()
 def skin(
     vertices: Tensor, transforms: Tensor, weights: Tensor | SparseMatrix, *, method: str = "linear"
 ) -> Tensor:
-    """Move each vertex by the weighted blend of its joints' transforms.
+    """Move each vertex by the weighted blend of its joints' transforms, without storing the blends.
 
     Args:
         vertices: (..., V, 3), at rest.
         transforms: (..., J, 4, 4), from rest to posed. The last row is not read. The batch shapes broadcast.
         weights: (V, J), dense or a constant SparseMatrix. Rows are used as they are, and should sum to one.
-        method: "linear", or "dual_quaternion", which keeps volume at twisted joints. That one needs rigid
-            transforms, and aligns their signs with each vertex's heaviest joint.
+        method: "linear" is Σⱼ wⱼ Tⱼ v. "dual_quaternion" moves v by the normalised Σⱼ wⱼ qⱼ, which keeps volume
+            at twisted joints. It needs rigid transforms, and aligns the signs of their dual quaternions qⱼ with
+            each vertex's heaviest joint.
 
     Returns:
         (..., V, 3), in at least float32.
+
+    >>> transforms = torch.eye(4).repeat(2, 1, 1)
+    >>> transforms[1, 0, 3] = 4  # The second joint moves along x.
+    >>> geomops.skin(torch.ones(1, 3), transforms, torch.tensor([[0.75, 0.25]]))
+    tensor([[2., 1., 1.]])
     """
-    check_option("method", method, METHODS)
+    check_method(method)
     check_floating("vertices", vertices)
     check_shape("vertices", vertices, ..., "V", 3)
     transforms = same_precision("transforms", transforms, "vertices", vertices)
@@ -119,10 +130,12 @@ def skin(
 
 def skin_checked(vertices: Tensor, transforms: Tensor, weights: Tensor | SparseMatrix, method: str) -> Tensor:
     """`skin` of arguments that have the right shapes, and one dtype of at least float32."""
-    poses = transforms if method == "linear" else convert_joints(transforms)[0]
+    (poses,) = (transforms,) if method == "linear" else convert_joints(transforms)
     if vertices.shape[:-2] != poses.shape[:-3]:
         batch = broadcast_batches(vertices=vertices.shape[:-2], transforms=poses.shape[:-3])
         vertices, poses = vertices.expand(*batch, -1, 3), poses.expand(*batch, -1, -1, 4)
     if isinstance(weights, SparseMatrix):
-        return _skin(vertices, poses, None, *weights.rows.arguments(vertices))[0]
-    return _skin(vertices, poses, weights, None, None, None)[0]
+        (posed,) = _skin(vertices, poses, None, *weights.rows.arguments(vertices))
+    else:
+        (posed,) = _skin(vertices, poses, weights, None, None, None)
+    return posed
