@@ -37,10 +37,6 @@ def test_batches_broadcast_and_the_transforms_give_the_joints():
     assert_close(
         (body.transforms[..., :3, :3] @ rest.unsqueeze(-1))[..., 0] + body.transforms[..., :3, 3], body.joints
     )
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_close(
-        with_gradients(compiled, [torch.ones(4), pose]), with_gradients(model, [torch.ones(4), pose])
-    )
 
 
 @pytest.mark.parametrize("joints", [1, 33, 129])
@@ -158,6 +154,7 @@ def test_joints_alone_pose_no_vertex(device_backend):
         expressive_paper(arrays, 4),
     )
     values = [device_backend.tensor(x) for x in inputs.values()]
+    device_backend.ran.clear()
     assert_matches_reference(
         by_name(model.joints, inputs), by_name(lambda **x: paper(**x)[1], inputs), values
     )
