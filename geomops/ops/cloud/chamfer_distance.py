@@ -31,6 +31,7 @@ class _Arguments(NamedTuple):
 class _ChamferDistance(Op[_Arguments]):
     name = "chamfer_distance"
     Arguments = _Arguments
+    exportable = False
     intermediates = ("a_index", "b_index")
     differentiable = ("a", "b")
     forward_only = ("a_tree", "b_tree")

@@ -33,6 +33,7 @@ class _Arguments(IndexedMeshes, _Rays):
 class _CastRays(Op[_Arguments]):
     name = "cast_rays"
     Arguments = _Arguments
+    exportable = False
     outputs = ("distance", "barycentric")
     intermediates = ("face",)
     differentiable = ("origins", "directions", "vertices")
