@@ -222,7 +222,8 @@ class MeshAutoencoder(PreparedModule):
             check_shape("x", x, ..., *statistics.mean.single.shape)
             # A model in 16 bits gets the small differences from the mean, before any rounding.
             x = as_dtype(
-                (x - statistics.mean.like(x)) * statistics.inverse_deviation.like(x), linear.bias.dtype
+                (x - statistics.mean.like(x)) * statistics.inverse_deviation.like(x),
+                next(linear.parameters()).dtype,
             )
         for block in blocks:
             x = block(x)

@@ -1,10 +1,12 @@
+import functools
+
 import torch
 from torch.nn import functional
 
 import geomops
 from benchmarks.case import Peer, Problem, case, compiled, nbytes
 
-from .skin import SMPL, blend, chain, parents_of, rig, rodrigues
+from .skin import SMPL, chain, matmul_blend, parents_of, rig, rodrigues
 
 LEFT_OUT = {"only a container": "Body"}
 
@@ -23,6 +25,9 @@ MODELS = {
     "68,900 vertices": (68_900, SMPL, 10),
 }
 BATCHES = [(32, "SMPL"), (1, "SMPL"), (256, "SMPL")]
+PUBLISHED = [*BATCHES, (32, "SMPL-X"), (32, "MANO")]
+OTHER_BATCHES = [(batch, name) for name in ("SMPL-X", "MANO") for batch in (1, 256)]
+SMALL = {"tiny": (1, "12 vertices"), "odd": (7, "2,345 vertices")}
 
 
 class Parents:
@@ -36,50 +41,129 @@ class Parents:
         return self.tensor[index] if isinstance(index, slice) else self.parents[index]
 
 
-@case(
-    "BodyModel",
-    "{} × {}",
-    tiny=(1, "12 vertices"),
-    sizes=BATCHES,
-    odd=(7, "2,345 vertices"),
-    more=[(32, "68,900 vertices")],
-    gpu=[*BATCHES, (32, "SMPL-X"), (32, "MANO")],
-)
-def body(setting, batch, name):
-    count, parents, betas = MODELS[name]
-    template, weights, regressor = rig(setting, count, len(parents))
-    shapes = 0.01 * torch.randn(len(template), 3, betas).to(template)
-    poses = 0.003 * torch.randn(len(template), 3, 9 * len(parents) - 9).to(template)
-    floor = nbytes(poses, shapes) + batch * nbytes(template), 2 * batch * (poses.numel() + shapes.numel())
-    arrays = template, shapes, poses, regressor
-    model = geomops.nn.BodyModel(*(x.to(setting.wide) for x in arrays), parents, weights)
-    template, shapes, poses, regressor, weights = map(setting.put, (*arrays, weights))
+class Body:
+    """One model's arrays as a BodyModel, as smplx takes them, and for a formula in plain PyTorch."""
 
-    def smplx():
+    def __init__(self, setting, template, weights, regressor, parents, betas):
+        shapes = 0.01 * torch.randn(len(template), 3, betas).to(template)
+        poses = 0.003 * torch.randn(len(template), 3, 9 * len(parents) - 9).to(template)
+        arrays = template, shapes, poses, regressor
+        self.model = geomops.nn.BodyModel(*(x.to(setting.wide) for x in arrays), parents, weights)
+        self.template, self.shapes, self.poses, self.regressor = map(setting.put, arrays)
+        self.weights, self.parents = setting.put(weights), parents
+        self.joint_template = self.regressor @ self.template
+        self.joint_dirs = torch.einsum("jv,vck->jck", self.regressor, self.shapes).flatten(0, 1)
+
+    @classmethod
+    def named(cls, setting, name):
+        count, parents, betas = MODELS[name]
+        return cls(setting, *rig(setting, count, len(parents)), parents, betas)
+
+    def inputs(self, batch, matrices):
+        pose = 0.4 * torch.randn(batch, len(self.parents), 3)
+        turns = rodrigues(pose) if matrices else pose.flatten(1)
+        return [torch.randn(batch, self.shapes.shape[-1]), turns, torch.randn(batch, 3)]
+
+    def floor(self, batch):
+        directions = self.poses, self.shapes
+        one_pass = (
+            nbytes(*directions) + batch * nbytes(self.template),
+            2 * batch * sum(map(torch.numel, directions)),
+        )
+        return one_pass, one_pass
+
+    def smplx(self, pick, matrices):
+        """`pick` takes what the case wants from smplx's vertices and joints."""
         from smplx.lbs import lbs
 
-        given = (
-            template,
-            shapes,
-            poses.flatten(0, 1).T.contiguous(),
-            regressor,
-            Parents(parents, template.device),
+        poses, parents = self.poses.flatten(0, 1).T.contiguous(), Parents(self.parents, self.template.device)
+        arrays = self.template, self.shapes, poses, self.regressor, parents, self.weights
+        return lambda betas, turns, shift: (
+            pick(*lbs(betas, turns, *arrays, pose2rot=not matrices)) + shift[:, None]
         )
-        return lambda betas, pose, shift: lbs(betas, pose, *given, weights)[0] + shift.unsqueeze(1)
+
+    def peers(self, formula, pick, matrices, compiles=False):
+        peers, smplx = {"eager": formula}, functools.partial(self.smplx, pick, matrices)
+        if self.template.dtype == torch.float32:
+            peers["smplx"] = Peer(smplx)
+        if compiles:  # Compiling smplx takes most of a minute for each size.
+            peers["smplx, compiled"] = Peer(lambda: compiled(smplx()).prepare(), compiled=True, costly=True)
+        return peers
+
+    def skeleton(self, betas, rotations):
+        rest = self.joint_template + functional.linear(betas, self.joint_dirs).unflatten(1, (-1, 3))
+        return rest, chain(rotations, rest, self.parents)
+
+    def joints(self, betas, rotations, shift):
+        rest, transforms = self.skeleton(betas, rotations)
+        return (transforms[..., :3] @ rest[..., None])[..., 0] + transforms[..., 3] + shift[:, None]
+
+    def vertices(self, chosen=slice(None)):
+        """A function that poses only the chosen vertices, with all blend shapes in one product."""
+        template, weights = self.template[chosen].flatten(), self.weights[chosen]
+        directions = torch.cat([self.shapes[chosen], self.poses[chosen]], -1).flatten(0, 1)
+        identity = torch.eye(3).to(template)
+
+        def posed(betas, rotations, shift):
+            features = torch.cat([betas, (rotations[:, 1:] - identity).flatten(1)], 1)
+            rest = functional.linear(features, directions, template).unflatten(1, (-1, 3))
+            return matmul_blend(rest, self.skeleton(betas, rotations)[1], weights) + shift[:, None]
+
+        return posed
+
+
+@case("BodyModel", "{} × {}", **SMALL, sizes=BATCHES, more=[(32, "68,900 vertices")], gpu=PUBLISHED)
+def from_axis_angles(setting, batch, name):
+    body = Body.named(setting, name)
+    posed = body.vertices()
 
     def formula(betas, pose, shift):
-        shaped = template + functional.linear(betas, shapes.flatten(0, 1)).view(batch, -1, 3)
-        rotations = rodrigues(pose.unflatten(1, (-1, 3)))
-        features = (rotations[:, 1:] - torch.eye(3, dtype=pose.dtype, device=pose.device)).flatten(1)
-        corrected = shaped + functional.linear(features, poses.flatten(0, 1)).view(batch, -1, 3)
-        return blend(corrected, chain(rotations, regressor @ shaped, parents), weights) + shift.unsqueeze(1)
+        return posed(betas, rodrigues(pose.unflatten(1, (-1, 3))), shift)
 
-    peers = {"eager": formula}
-    if setting.dtype == torch.float32:
-        peers["smplx"] = Peer(smplx)
-    if name == "SMPL":  # Compiling smplx takes most of a minute for each size.
-        peers["smplx, compiled"] = Peer(lambda: compiled(smplx()).prepare(), compiled=True, costly=True)
-    inputs = [torch.randn(batch, betas), 0.4 * torch.randn(batch, 3 * len(parents)), torch.randn(batch, 3)]
     return Problem(
-        inputs, lambda *x: model(*x).vertices, peers, tolerance=1e-5, floor=(floor, floor), graph=True
+        body.inputs(batch, matrices=False),
+        lambda *x: body.model(*x).vertices,
+        body.peers(formula, lambda vertices, _: vertices, matrices=False, compiles=name == "SMPL"),
+        tolerance=1e-5,
+        floor=body.floor(batch),
+        graph=True,
     )
+
+
+def from_matrices(name):
+    return case(name, "{} × {}", **SMALL, sizes=PUBLISHED, more=OTHER_BATCHES, gpu=PUBLISHED[:1])
+
+
+def problem_from_matrices(body, batch, ours, formula, pick, **options):
+    return Problem(
+        body.inputs(batch, matrices=True),
+        lambda betas, rotations, shift: ours(betas, rotations=rotations, translation=shift),
+        body.peers(formula, pick, matrices=True),
+        tolerance=1e-5,
+        graph=True,
+        **options,
+    )
+
+
+@from_matrices("BodyModel, from matrices")
+def all_vertices(setting, batch, name):
+    body = Body.named(setting, name)
+
+    def ours(*given, **named):
+        return body.model(*given, **named).vertices
+
+    return problem_from_matrices(body, batch, ours, body.vertices(), lambda v, _: v, floor=body.floor(batch))
+
+
+@from_matrices("BodyModel.joints")
+def joints_only(setting, batch, name):
+    body = Body.named(setting, name)
+    return problem_from_matrices(body, batch, body.model.joints, body.joints, lambda _, joints: joints)
+
+
+@from_matrices("BodyKeypoints, 25 vertices")
+def keypoints(setting, batch, name):
+    body = Body.named(setting, name)
+    chosen = torch.randint(len(body.template), (25,)).to(setting.device)
+    ours = body.model.keypoints(chosen)
+    return problem_from_matrices(body, batch, ours, body.vertices(chosen), lambda v, _: v[:, chosen])
