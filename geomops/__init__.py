@@ -1,9 +1,13 @@
 """Fast, differentiable geometry ops for PyTorch."""
 
-from . import nn, reference
+import sys
+
+from . import _pickles, nn, reference
 from .common.cloud import Neighbors
 from .common.heatmap import HeatmapMoments
 from .common.mesh_query import Closest, RayHits
+from .common.surface import SurfaceSamples, Welded
+from .deploy import standalone
 from .fields.mesh_sdf import MeshSDF
 from .fields.sampling import sample_grid
 from .fields.surface import extract_surface
@@ -28,7 +32,8 @@ from .ops.heatmap.heatmap_moments import heatmap_moments
 from .ops.heatmap.soft_argmax import soft_argmax
 from .ops.mesh_query.mesh_sdf import closest_points, mesh_sdf
 from .ops.mesh_query.winding_number import winding_number
-from .ops.skinning.kinematics import axis_angle_to_matrix, kinematic_chain
+from .ops.skinning.convert_joints import axis_angle_to_matrix
+from .ops.skinning.kinematic_chain import kinematic_chain
 from .ops.skinning.skin import skin
 from .ops.sparse.laplacian import laplacian
 from .ops.sparse.laplacian_editor import LaplacianEditor
@@ -38,11 +43,12 @@ from .ops.sparse.laplacian_solver import LaplacianSolver
 from .ops.sparse.smoothing import laplacian_smooth, taubin_smooth
 from .ops.sparse.sparse_product import sparse_product
 from .ops.spiral.spiral_conv import spiral_conv, spiral_depthwise_conv
-from .ops.surface.face_geometry import face_areas, face_normals, vertex_areas, vertex_normals
+from .ops.surface.face_geometry import face_areas, face_normals, vertex_areas
 from .ops.surface.interpolate_on_surface import interpolate_on_surface
 from .ops.surface.mesh_losses import edge_length_loss, normal_consistency_loss
-from .ops.surface.sample_surface import SurfaceSamples, sample_surface
-from .ops.surface.weld import Welded, weld
+from .ops.surface.sample_surface import sample_surface
+from .ops.surface.vertex_normals import vertex_normals
+from .ops.surface.weld import weld
 from .plot import plot_field, plot_mesh
 from .prepared.grid import Grid
 from .prepared.point_tree import PointTree
@@ -118,6 +124,7 @@ __all__ = [
     "spiral_conv",
     "spiral_depthwise_conv",
     "spiral_indices",
+    "standalone",
     "surface_metrics",
     "taubin_smooth",
     "trajectory_basis",
@@ -127,3 +134,5 @@ __all__ = [
     "weld",
     "winding_number",
 ]
+
+_pickles.keep_names(sys.modules[__name__])

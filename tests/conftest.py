@@ -24,9 +24,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import geomops
 from geomops._runtime import native
 
+from .emulated import client as emulated
 from .rehearsal import device as rehearsal
 
 MESHES = Path(os.environ.get("GEOMOPS_MESHES", Path(__file__).parents[2] / "shared" / "data"))
+
+INSTRUCTION_SETS = ["emulated"] if emulated.COMMAND else native.instruction_sets()
 
 
 @dataclass
@@ -60,13 +63,15 @@ class _Spy:
 
 @contextlib.contextmanager
 def _activate(name, monkeypatch):
-    native.forget_plans()
     if name != "gpu":
         backend = Backend(name)
-        module = importlib.import_module(f"geomops._runtime._{name}")
+        module = (
+            emulated.EmulatedModule()
+            if emulated.COMMAND
+            else importlib.import_module(f"geomops._runtime._{name}")
+        )
         monkeypatch.setattr(native, "cpu_module", lambda: _Spy(module, backend.ran))
         yield backend
-        native.forget_plans()
         return
     if not (IS_REHEARSAL or torch.cuda.is_available()):
         pytest.skip(f"there is no GPU, and no rehearsal device: {library.obstacle()}")
@@ -90,24 +95,23 @@ def _spy_on_gpu(backend):
         patch.setattr(native, "_triton_kernels", spy_on_triton)
         patch.setattr(native, "cuda_module", spy_on_cuda)
         yield backend
-    native.forget_plans()
 
 
-@pytest.fixture(params=[*native.instruction_sets(), "gpu"])
+@pytest.fixture(params=[*INSTRUCTION_SETS, "gpu"])
 def backend(request, monkeypatch):
     """Every back end."""
     with _activate(request.param, monkeypatch) as active:
         yield active
 
 
-@pytest.fixture(params=[native.instruction_sets()[-1], "gpu"])
+@pytest.fixture(params=[INSTRUCTION_SETS[-1], "gpu"])
 def device_backend(request, monkeypatch):
     """One back end per device, for behaviour that the instruction set cannot change."""
     with _activate(request.param, monkeypatch) as active:
         yield active
 
 
-@pytest.fixture(params=[*native.instruction_sets(), *(["gpu"] if torch.cuda.is_available() else [])])
+@pytest.fixture(params=[*INSTRUCTION_SETS, *(["gpu"] if torch.cuda.is_available() else [])])
 def fast_backend(request, monkeypatch):
     """Back ends for inputs too large for Triton's interpreter."""
     with _activate(request.param, monkeypatch) as active:

@@ -74,6 +74,9 @@ STEPS = {
     "kinematic_chain-list": lambda s: geomops.kinematic_chain(s.rotations, s.joints, PARENTS),
     "skin": lambda s: geomops.skin(s.vertices, s.transforms, s.skin_weights),
     "BodyModel": lambda s: s.body(s.shape, s.pose.flatten(1), s.translation),
+    "BodyModel-rotations": lambda s: s.body(s.shape, rotations=s.rotations, offsets=s.poses),
+    "BodyModel-joints": lambda s: s.body.joints(s.shape, s.pose),
+    "BodyKeypoints": lambda s: s.keypoints(s.shape, rotations=s.rotations, offsets=s.poses),
     "PCA": lambda s: s.pca.decode(s.pca.encode(s.sequence, whiten=True), whiten=True),
     "BilinearModel": lambda s: s.bilinear(s.sequence),
 }
@@ -120,6 +123,7 @@ BUILDS = {
     "Skeleton": lambda s: geomops.kinematic_chain(
         s.rotations, s.joints, geomops.Skeleton(torch.tensor(PARENTS, device=s.device))
     ),
+    "BodyModel-keypoints": lambda s: s.body.keypoints(s.dense_matrix)(s.shape, s.pose),
     "BodyModel-copies": lambda s: [x(s.shape, s.pose.flatten(1)) for x in copies(s.body)],
     "PCA-fit": lambda s: geomops.PCA.fit(s.samples, 3, standardize=True).state_dict(),
     "PCA-fit_batches": lambda s: geomops.PCA.fit_batches(s.samples.split(7), 3)(s.sequence),
@@ -141,7 +145,7 @@ EXPORTS = {
 }
 
 # These take no tensor and no device.
-HOST_ONLY = {"load_mesh", "load_points", "load_sdf"}
+HOST_ONLY = {"standalone", "load_mesh", "load_points", "load_sdf"}
 
 
 def copies(value):
@@ -164,7 +168,6 @@ def scores(scene):
 
 
 def hierarchy(scene):
-    pytest.importorskip("fast_simplification")
     levels = geomops.mesh_hierarchy(scene.rest, scene.faces, factors=(2,))
     return levels.vertices, levels.faces, levels.up[0].to_dense(), levels.spirals(4, order="nearest")
 

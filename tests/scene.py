@@ -31,7 +31,6 @@ def spiral_lists():
 
 
 def autoencoder():
-    pytest.importorskip("fast_simplification")
     levels = geomops.mesh_hierarchy(VERTICES, FACES, factors=(2,))
     return geomops.nn.MeshAutoencoder(3, [4], 2, levels.spirals(4, order="nearest"), levels.down, levels.up)
 
@@ -105,6 +104,7 @@ CONSTANTS = {
     "pca": lambda: geomops.PCA.fit(samples(), 3),
     "bilinear": lambda: geomops.BilinearModel.fit([samples()], 8, 3, 2),
     "body": body_model,
+    "keypoints": lambda: body_model().keypoints(torch.randn(3, NUM_VERTICES).relu()),
     "autoencoder": autoencoder,
     "pool": lambda: geomops.nn.MeshPool(torch.randn(9, NUM_VERTICES).relu().to_sparse()),
     "conv": lambda: geomops.nn.SpiralConv(3, 5, spiral_lists(), activation="elu"),
