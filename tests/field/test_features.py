@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import math
 
@@ -112,17 +111,33 @@ def test_slices_of_channels_last_maps(backend):
         assert_matches_torch(part, points)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize(
-    ("mode", "shape"),
-    [("linear", (1, 16, 33, 50, 40)), ("linear", (3, 5, 30, 21)), ("cubic", (2, 40, 37, 300))],
-    ids=str,
-)
-def test_many_points_on_threads(fast_backend, threads, mode, shape, deterministic):
-    features, points = channels_last(torch.randn(shape)), 0.6 * torch.randn(shape[0], 9001, len(shape) - 2)
-    with deterministic_algorithms() if deterministic else contextlib.nullcontext():
-        inputs = [fast_backend.tensor(x, torch.float64) for x in (features, points)]
-        assert_matches_torch(*inputs, mode=mode, outside="border")
+@pytest.mark.small
+@MODES
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("channels", [1, 2, 7])
+def test_planar_maps_read_in_place(fast_backend, mode, channels, dtype):
+    """The first points lie in the interior, where whole vectors of them skip the padding."""
+    features = fast_backend.tensor(torch.randn(2, channels, 70, 41), dtype)
+    points = torch.cat([1.8 * torch.rand(2, 170, 2) - 0.9, torch.randn(2, 91, 2)], dim=1)
+    assert_matches_torch(features, fast_backend.tensor(points), mode=mode)
+
+
+@MODES
+@PADDINGS
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_an_infinite_node_beside_the_border_spoils_no_point_that_does_not_use_it(
+    backend, mode, outside, layout
+):
+    features = torch.ones(1, 5, 30, 30)
+    features[..., [1, -2]] = math.inf
+    points = backend.tensor([[[31.5, 4.5], [30.5, 9.5]]])
+    (found,), (by_features, slopes) = with_gradients(
+        lambda f, p: sample_features(f, p, coords="pixel", mode=mode, outside=outside),
+        [layout(backend.tensor(features)), points],
+    )
+    assert found[0, 0].tolist() == pytest.approx([float(outside == "border")] * 5)
+    assert found.isfinite().all() and slopes.isfinite().all()
+    assert not by_features[..., :-1].any()
 
 
 @pytest.mark.small

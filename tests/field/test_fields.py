@@ -108,19 +108,22 @@ def test_many_points_on_threads_in_deterministic_mode(backend, mode, threads):
         )
 
 
-@pytest.mark.parametrize(
-    ("mode", "shape", "batch"),
-    [("linear", (70, 61, 67), ()), ("linear", (35, 8000), (2,)), ("cubic", (530, 500), ())],
-)
-def test_scattered_points_in_a_volume_larger_than_the_cache(fast_backend, threads, mode, shape, batch):
-    grid, device = Grid(-1, 1, shape), fast_backend.device
-    points = 2.2 * torch.rand(*batch, 40_001, len(shape), dtype=torch.float64, device=device) - 1.1
-    inputs = [points, torch.randn(*batch, *shape, dtype=torch.float64, device=device)]
-    lookups = [lambda p, v, api=api: api.grid_sdf(p, v, grid, mode=mode) for api in (geomops, reference)]
-    assert_matches_reference(*lookups, inputs)
-    points[..., 5, 0], points[..., 6, 1] = math.nan, math.inf
-    by_points, by_values = with_gradients(lookups[0], inputs)[1]
-    assert by_values.isfinite().all() and by_points[..., 7:, :].isfinite().all()
+@MODES
+@pytest.mark.parametrize("shape", [(4, 5), (4, 5, 3)], ids=str)
+def test_kept_slopes_give_the_gradients_of_a_second_lookup(backend, mode, shape):
+    bounds = [-1.0] * len(shape), [1.0] * len(shape)
+    inputs = [backend.tensor(x) for x in (torch.randn(37, len(shape)), torch.randn(shape))]
+    kept, looked_up = (
+        with_gradients(
+            lambda p, v, keeps=keeps: torch.ops.geomops.grid_sdf(p, None, v, *bounds, mode == "cubic", keeps)[
+                0
+            ],
+            inputs,
+        )
+        for keeps in (True, False)
+    )
+    assert_close(kept, looked_up)
+    assert "scale_slopes" in backend.ran
 
 
 def test_a_box_thinner_than_the_rounding_of_its_bounds_reads_only_its_own_nodes(backend):

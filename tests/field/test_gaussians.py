@@ -20,6 +20,17 @@ def test_a_tiny_gaussian_one_scale_from_its_mean(backend):
         assert gaussian_field(points, means, **shape).item() == pytest.approx(math.exp(-0.5))
 
 
+def test_each_value_is_accurate_down_to_underflow_and_then_zero(backend):
+    distances = torch.cat([torch.arange(2048) / 128, torch.tensor([1e4, 1e30])])
+    points = backend.tensor(torch.stack([distances, 0 * distances], dim=-1))
+    one = backend.tensor([[1, 1]])
+    found = gaussian_field(points, 0 * one, scales=one, weights=backend.tensor([-3])).cpu()
+    exponents = distances.double().square() / 2
+    errors = (found / (-3 * torch.exp(-exponents)) - 1).abs()
+    assert (errors < 3e-7 * (1 + exponents))[distances < 13].all()
+    assert not found[distances > 15].any()
+
+
 def test_rotations_turn_the_long_axis_counter_clockwise():
     point, scales = torch.tensor([[3 * math.cos(0.4), 3 * math.sin(0.4), 0]]), torch.tensor([[3, 0.1, 0.1]])
     quaternion = 5 * torch.tensor([[math.cos(0.2), 0, 0, math.sin(0.2)]])
@@ -114,7 +125,7 @@ def alone(field):
     [
         (3, (700, 95), (), torch.float32),
         (2, (5000, 700), (), torch.float64),
-        (3, (16383, 1024), (), torch.float32),
+        pytest.param(3, (16383, 1024), (), torch.float32, marks=pytest.mark.exhaustive),
         (3, SORTED, (), torch.float64),
         (2, (16411, 1031), (2,), torch.float32),
     ],

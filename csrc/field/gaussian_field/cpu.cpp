@@ -1,6 +1,7 @@
 // A weighted sum of Gaussians, with one point per lane.
 #include "field/gaussian_field/culling.h"
 #include "field/gaussian_field/field.h"
+#include "field/gaussian_field/tile_sums.h"
 
 namespace geomops {
 namespace {
@@ -27,17 +28,24 @@ class Item {
     }
     Buffer<Entry> buffer(field_.point_count);
     const auto sum_where = [&, entries = buffer.data()](int cutoff, auto is_chosen) {
+      // Each worker lists its own range of the points. Any gaps between the lists are closed afterwards.
+      std::vector<std::pair<Entry*, Entry*>> lists(workers_for(field_.point_count, 4), {entries, entries});
+      parallel_ranges(field_.point_count, lists.size(), [&](int64_t first, int64_t last, int worker) {
+        Entry* end = entries + first;
+        const T* const points = field_.points + Axes * first_point_;
+        for (int64_t i = first; i < last; ++i) {
+          const T* at = points + Axes * i;
+          *end = {{at[0], at[1], Axes == 3 ? at[Axes - 1] : 0}, uint32_t(i)};
+          const bool is_defined = 0 * at[0] + 0 * at[1] + 0 * at[Axes - 1] == 0;
+          is_defined ? void(end += is_chosen(first_point_ + i)) : write_undefined(first_point_ + i);
+        }
+        lists[worker] = {entries + first, end};
+      });
       Entry* end = entries;
-      for (int64_t i = 0, count = field_.point_count; i < count; ++i) {
-        const T* at = field_.points + Axes * (first_point_ + i);
-        *end = {{at[0], at[1], Axes == 3 ? at[Axes - 1] : 0}, uint32_t(i)};
-        0 * at[0] + 0 * at[1] + 0 * at[Axes - 1] == 0 ? void(end += is_chosen(first_point_ + i))
-                                                      : write_undefined(first_point_ + i);
-      }
+      for (const auto& [first, last] : lists) end = first == end ? last : std::copy(first, last, end);
       for_tiles(entries, end, cutoff);
     };
-    // Most points lie near some Gaussian, and short lists serve them. Only the others search as far as
-    // underflow.
+    // Most points lie near some Gaussian, and need only short lists. The others search as far as underflow.
     const int near = std::min(cutoffs_.least + 24, kUnderflow);
     const auto is_far = [&](int64_t index) { return field_.cutoffs[index] > near; };
     sum_where(near, [&](int64_t index) { return kPass == Pass::kForward || !culls_ || !is_far(index); });
@@ -61,7 +69,7 @@ class Item {
     const Entry* entries;
     int count, vectors;
     const std::vector<int32_t>* candidates;
-    const T* halvings;  // The least of each candidate.
+    const T* halvings;  // A lower bound for each candidate in this tile, or null without culling.
 
     // Lanes past the end repeat the last point.
     const Entry& entry(int vector, int lane) const {
@@ -74,16 +82,18 @@ class Item {
   const int workers_;
   const bool culls_;
   Buffer<Gaussian<N>> gaussians_;
-  Buffer<Moments<NumberOf<kPass, double>>> totals_;  // Of each worker and Gaussian.
+  Buffer<Moments<NumberOf<kPass, double>>> totals_;  // There is one per worker and Gaussian.
   const Cutoffs<T> cutoffs_;
 
   // Returns the largest weight.
   T make_gaussians() {
     parallel_for(field_.count, 100, [&](int64_t g) {
       gaussians_[g] = field_.gaussians.template make<N>(first_gaussian_ + g);
-      if (is_finite(value_of(gaussians_[g].factor[0][0]))) return;
-      fail("Gaussian ", g, " is degenerate: covariances must be positive definite, ",
-           "scales finite and not zero, and rotations finite with quaternions not zero");
+      if (!is_finite(value_of(gaussians_[g].factor[0][0]))) {
+        fail("Gaussian ", g, " is degenerate: covariances must be positive definite, ",
+             "scales finite and not zero, and rotations finite with quaternions not zero");
+      }
+      if constexpr (kPass == Pass::kForward) make_triangular<Axes>(gaussians_[g].factor);
     });
     T largest = 0;
     for (int64_t g = 0; g < field_.count; ++g) largest = vmax(vabs(value_of(gaussians_[g].weight)), largest);
@@ -116,14 +126,15 @@ class Item {
                  [&](int64_t g) { reaches[g] = Reach<T>::of(gaussians_[g], Axes, cutoff, cutoffs_.least); });
     const Tiler<T> tiler(entries, reaches.data());
     const int64_t per_worker = workers_ == 1 ? 1 : std::clamp<int64_t>(count / workers_ / kTile, 2, 16);
-    const int64_t share = ceil_div(count, per_worker * workers_);
+    const int64_t region_size = ceil_div(count, per_worker * workers_);
     std::vector<Region> regions;
     auto collect = [&](const Region& region) {
-      const int64_t step = round_up(share, 64);
+      const int64_t step = round_up(region_size, 64);
       for (int64_t at = region.begin; at < region.end; at += step)
         regions.push_back({at, std::min(at + step, region.end), region.low, region.high, region.gaussians});
     };
-    tiler.split(0, count, all, share, collect);
+    tiler.split(0, count, all, region_size, collect);
+    std::atomic<size_t> next_region{0};
     run_workers(workers_, [&](int worker) {
       std::vector<T> halvings;
       auto evaluate = [&](const Region& region) {
@@ -142,12 +153,36 @@ class Item {
         }
         sum_tiles(entries + region.begin, entries + region.end, region.gaussians, halvings.data(), worker);
       };
-      // Neighbouring regions cost about the same, so dealing them out back and forth evens the load.
-      for (size_t r = 0; r < regions.size(); ++r) {
-        if (int(r / workers_ % 2 ? workers_ - 1 - r % workers_ : r % workers_) != worker) continue;
-        tiler.split(regions[r].begin, regions[r].end, regions[r].gaussians, 160, evaluate);
+      const auto run_region = [&](const Region& region) {
+        tiler.split(region.begin, region.end, region.gaussians, 160, evaluate);
+      };
+      if (field_.gradients.any()) {
+        // A worker's totals must not depend on timing. Neighbouring regions cost about the same, so dealing
+        // them out back and forth evens the load.
+        for (size_t r = 0; r < regions.size(); ++r) {
+          if (int(r / workers_ % 2 ? workers_ - 1 - r % workers_ : r % workers_) == worker)
+            run_region(regions[r]);
+        }
+      } else {
+        for (size_t r; (r = next_region++) < regions.size();) run_region(regions[r]);
       }
     });
+  }
+
+  GEOMOPS_INLINE void load_vector(Tile& tile, int v) const {
+    V at[4];  // The fourth gets the bits of the indices, and is not used.
+    if ((v + 1) * kLanes<V> <= tile.count) {
+      load_deinterleaved(reinterpret_cast<const T*>(tile.entries + v * kLanes<V>), at);
+    } else {
+      for (int j = 0; j < Axes; ++j) at[j] = gather<V>([&](int lane) { return tile.entry(v, lane).at[j]; });
+    }
+    for (int j = 0; j < Axes; ++j) {
+      V along{};
+      if (const T* directions = kIsDual<N> ? field_.point_directions : nullptr)
+        along = gather<V>(
+            [&](int lane) { return directions[(first_point_ + tile.entry(v, lane).index) * Axes + j]; });
+      tile.points[v][j] = number<kIsDual<N>>(at[j], along);
+    }
   }
 
   void sum_tiles(const Entry* begin, const Entry* end, const std::vector<int32_t>& candidates,
@@ -157,36 +192,34 @@ class Item {
     for (tile.entries = begin; tile.entries < end; tile.entries += tile.count) {
       tile.count = std::min<int64_t>(kTile, end - tile.entries),
       tile.vectors = ceil_div(tile.count, kLanes<V>);
-      for (int i = 0; i < tile.vectors * Axes; ++i) {
-        const int v = i / Axes, j = i % Axes;
-        const V at = gather<V>([&](int lane) { return tile.entry(v, lane).at[j]; });
-        if constexpr (kIsDual<N>) {
-          const T* along = field_.point_directions;
-          tile.points[v][j] = {at, gather<V>([&](int lane) {
-                                 return along ? along[(first_point_ + tile.entry(v, lane).index) * Axes + j]
-                                              : 0;
-                               })};
-        } else {
-          tile.points[v][j] = at;
-        }
-      }
+      for (int v = 0; v < tile.vectors; ++v) load_vector(tile, v);
       if constexpr (kPass == Pass::kForward) {
         sum_values(tile);
-      } else if (!field_.gradients.any()) {
-        sum_gradients<true, false>(tile, worker);
+      } else if (field_.gaussians.directions.any()) {
+        sum_wanted_gradients<Lanes>(tile, worker);
       } else {
-        field_.grad_points || field_.values ? sum_gradients<true, true>(tile, worker)
-                                            : sum_gradients<false, true>(tile, worker);
+        // An eikonal term moves only the points, and plain Gaussians then take half the registers.
+        sum_wanted_gradients<V>(tile, worker);
       }
     }
   }
 
-  // Calls body(index, the Gaussian in every lane) for the candidates with halvings above `from` and up to
-  // `to`.
-  template <class Body>
+  template <class P>
+  void sum_wanted_gradients(const Tile& tile, int worker) const {
+    if (!field_.gradients.any()) return sum_gradients<P, true, false>(tile, worker);
+    field_.grad_points || field_.values ? sum_gradients<P, true, true>(tile, worker)
+                                        : sum_gradients<P, false, true>(tile, worker);
+  }
+
+  // Calls body(index, the Gaussian in every lane) for each candidate whose halvings lie in (from, to].
+  template <class P, class Body>
   GEOMOPS_INLINE void for_gaussians(const Tile& tile, T from, T to, Body body) const {
     const auto spread = [](N x) GEOMOPS_LAMBDA {
-      return map_parts(x, [](T part) GEOMOPS_LAMBDA { return splat<V>(part); });
+      if constexpr (kIsDual<P>) {
+        return P{splat<V>(x.value), splat<V>(x.tangent)};
+      } else {
+        return splat<V>(value_of(x));
+      }
     };
     constexpr size_t kRun = 256;
     for (size_t first = 0; first < tile.candidates->size(); first += kRun) {
@@ -198,7 +231,7 @@ class Item {
       }
       for (int n = 0; n < count; ++n) {
         const Gaussian<N>& own = gaussians_[chosen[n]];
-        Gaussian<Lanes> gaussian;
+        Gaussian<P> gaussian;
         gaussian.weight = spread(own.weight);
         unroll<Axes>([&](auto j) GEOMOPS_LAMBDA { gaussian.mean[j] = spread(own.mean[j]); });
         unroll<Axes * Axes>([&](auto k) GEOMOPS_LAMBDA {
@@ -210,20 +243,12 @@ class Item {
   }
 
   void sum_values(const Tile& tile) const {
-    // Short runs of Gaussians are summed apart, so that a long list loses no digits.
-    V sums[kVectors], run[kVectors];
-    std::fill_n(sums, tile.vectors, V{}), std::fill_n(run, tile.vectors, V{});
+    TileSums<V, Axes, kVectors> found(tile.points, tile.vectors);
+    const V* sums = found.sums;
     const auto add_between = [&](T from, T to) {
-      int added = 0;
-      const auto end_run = [&] {
-        for (int v = 0; v < tile.vectors; ++v) sums[v] += std::exchange(run[v], V{});
-      };
-      for_gaussians(tile, from, to, [&](int32_t, const Gaussian<V>& gaussian) GEOMOPS_LAMBDA {
-        for (int v = 0, vectors = tile.vectors; v < vectors; ++v)
-          run[v] += gaussian.weight * Pair<Axes, V>(gaussian, tile.points[v]).density;
-        if (++added % 256 == 0) end_run();
-      });
-      end_run();
+      for_gaussians<V>(tile, from, to,
+                       [&](int32_t, const Gaussian<V>& gaussian) GEOMOPS_LAMBDA { found.add(gaussian); });
+      found.end_run();
     };
     add_between(-1, cutoffs_.least);
     if (culls_) {
@@ -232,15 +257,20 @@ class Item {
       const T least = reduce_min(smallest);
       add_between(cutoffs_.least, cutoffs_.of(least == least ? least : 0));
     }
-    for (int i = 0; i < tile.count; ++i) {
-      const T value = field_.values[first_point_ + tile.entries[i].index] =
-          sums[i / kLanes<V>][i % kLanes<V>];
-      if (culls_) cutoff_of(tile.entries[i]) = cutoffs_.of(value);
+    // Local copies cannot alias the stores.
+    T* const values = field_.values + first_point_;
+    int32_t* const cutoffs = culls_ ? field_.cutoffs + first_point_ : nullptr;
+    const Cutoffs<T> rule = cutoffs_;
+    const T* sum = reinterpret_cast<const T*>(sums);
+    for (const Entry *entry = tile.entries, *end = entry + tile.count; entry < end; ++entry, ++sum) {
+      const uint32_t index = entry->index;
+      values[index] = *sum;
+      if (cutoffs) cutoffs[index] = rule.of(*sum);
     }
   }
 
-  template <bool kByPoints, bool kByGaussians>
-  void sum_gradients(const Tile& tile, int worker) const {
+  template <class P, bool kByPoints, bool kByGaussians>
+  __attribute__((noinline)) void sum_gradients(const Tile& tile, int worker) const {
     V upstream[kVectors], values[kVectors], slopes[kVectors][Axes];
     std::fill_n(upstream, tile.vectors, V{}), std::fill_n(values, tile.vectors, V{}),
         std::fill_n(slopes[0], tile.vectors * Axes, V{});
@@ -249,18 +279,22 @@ class Item {
       upstream[i / kLanes<V>][i % kLanes<V>] = field_.upstream[first_point_ + tile.entries[i].index];
       if (culls_) cutoff = std::max(cutoff, cutoff_of(tile.entries[i]));
     }
-    for_gaussians(tile, -1, cutoff, [&](int32_t index, const Gaussian<Lanes>& gaussian) GEOMOPS_LAMBDA {
+    for_gaussians<P>(tile, -1, cutoff, [&](int32_t index, const Gaussian<P>& gaussian) GEOMOPS_LAMBDA {
       Moments<Lanes> moments{};
       for (int v = 0, vectors = tile.vectors; v < vectors; ++v) {
         const Pair<Axes, Lanes> pair(gaussian, tile.points[v]);
         if constexpr (kByGaussians) pair.add_to(moments, upstream[v]);
-        if constexpr (kByPoints && kIsDual<N>) values[v] += result_of(gaussian.weight * pair.density);
+        if constexpr (kByPoints && kIsDual<N>) values[v] += result_of(pair.density * gaussian.weight);
         unroll<kByPoints * Axes>([&](auto j)
                                      GEOMOPS_LAMBDA { slopes[v][j] += result_of(pair.slope(gaussian, j)); });
       }
       unroll<kByGaussians * Moments<N>::kCount>([&](auto k) GEOMOPS_LAMBDA {
-        totals_[worker * field_.count + index].sums[k] +=
-            map_parts(moments.sums[k], [](V part) GEOMOPS_LAMBDA { return double(reduce_sum(part)); });
+        auto& total = totals_[worker * field_.count + index].sums[k];
+        if constexpr (kIsDual<N> && !kIsDual<P>) {
+          total.tangent += reduce_sum(moments.sums[k].tangent);  // The values would meet only zero tangents.
+        } else {
+          total += map_parts(moments.sums[k], [](V part) GEOMOPS_LAMBDA { return double(reduce_sum(part)); });
+        }
       });
     });
     for (int i = 0; kByPoints && i < tile.count; ++i) {

@@ -1,20 +1,20 @@
-// A weighted sum of Gaussians on CUDA. Points gather from Gaussians, and Gaussians from points, so bits
-// repeat.
+// A weighted sum of Gaussians on CUDA. Points gather from Gaussians, and Gaussians from points. So there are
+// no atomic additions, and every run gives the same bits.
 #include "field/gaussian_field/trees.h"
 
 namespace geomops {
 
 constexpr int kLeafGaussians = 8, kLeafPoints = 128;
 
-// What the steps of a pass share. A place is a position in the sorted order, or without sorting the index
-// itself.
+// What the steps of a pass share. A place is a position in the sorted order, or the index if nothing is
+// sorted.
 template <Pass kPass, class T>
 struct Plan {
   using N = NumberOf<kPass, T>;
 
   Field<T> field;
   bool sorts;
-  int parts;  // Into which each Gaussian's sum over the points is cut.
+  int parts;  // Each Gaussian's sum over the points is cut into this many parts.
   Trees<T> point_trees, gaussian_trees;
   Gaussian<N>* placed;
   Moments<N>* moments;
@@ -98,7 +98,8 @@ struct GaussianLeaves : Plan<kPass, T> {
   }
 };
 
-// It also copies the points into their order, since each is then read many times.
+// Makes the leaf boxes of the points. It also copies them into their order, since each is then read many
+// times.
 template <Pass kPass, class T>
 struct PointLeaves : Plan<kPass, T> {
   using Sum = Box<T>;
@@ -241,19 +242,19 @@ struct ByGaussians : Plan<kPass, T> {
     const auto add_leaf = [&](int leaf) {
       constexpr int kEach = kLeafPoints / kWarpLanes;
       N point[kEach][3];
-      T shares[kEach];
+      T factors[kEach];
       const int64_t begin = item * field.point_count + int64_t{leaf} * kLeafPoints;
       const int count = vmin<int64_t>(field.point_count - int64_t{leaf} * kLeafPoints, kLeafPoints);
       // All loads come first, so that their waits overlap.
 #pragma unroll
       for (int k = 0; k < kEach; ++k) {
         const int64_t index = begin + vmin(lane + k * kWarpLanes, count - 1);
-        read_point(points, directions, field.axes, index, point[k]), shares[k] = upstream[index];
+        read_point(points, directions, field.axes, index, point[k]), factors[k] = upstream[index];
       }
 #pragma unroll
       for (int k = 0; k < kEach; ++k) {
         if (lane + k * kWarpLanes < count && is_defined(point[k]))
-          Pair<3, N>(gaussian, point[k]).add_to(moments, shares[k]);
+          Pair<3, N>(gaussian, point[k]).add_to(moments, factors[k]);
       }
     };
     if constexpr (kSorted) {
@@ -273,8 +274,8 @@ struct ByGaussians : Plan<kPass, T> {
   }
 };
 
-// Each lane turns a Gaussian's moments into the gradient of one parameter. To save a launch, one also places
-// it.
+// Each lane turns a Gaussian's moments into the gradient of one parameter. To save a launch, the first also
+// stores the Gaussian at its place, for the sums by points that follow.
 template <Pass kPass, class T>
 struct ParameterGradients : Plan<kPass, T> {
   using N = NumberOf<kPass, T>;

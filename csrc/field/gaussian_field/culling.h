@@ -16,8 +16,8 @@ using Position = Vec<T, 4>;
 template <class T>
 struct Reach {
   T mean[3];
-  T radius_square;   // Of the ball beyond which the Gaussian is left out.
-  T typical_radius;  // Within this, culling it is unlikely.
+  T radius_square;   // Beyond this ball, the Gaussian is left out.
+  T typical_radius;  // A region within this radius is unlikely to cull it.
 
   template <class N>
   static Reach of(const Gaussian<N>& gaussian, int axes, int cutoff, int typical_cutoff) {
@@ -39,7 +39,7 @@ template <class T>
 class Tiler {
  public:
   static constexpr int kLargestTile = 1024;
-  static constexpr size_t kFewestToCull = 96;  // Summing so many costs a point about as much as sorting it.
+  static constexpr size_t kFewestToCull = 96;  // Summing so many costs as much as sorting a point.
 
   // A range of the entries, and the Gaussians that may reach it.
   struct Region {
@@ -59,8 +59,8 @@ class Tiler {
   template <class Body>
   void split(int64_t begin, int64_t end, const std::vector<int32_t>& candidates, int64_t largest, Body& body,
              int depth = 0) const {
-    Position<T> low = position(begin), high = low;
-    for (int64_t i = begin; i < end; ++i) low = vmin(low, position(i)), high = vmax(high, position(i));
+    Position<T> low, high;
+    find_bounds(begin, end, low, high);
     Region region{begin, end, low, high, std::vector<int32_t>(candidates.size())};
     size_t kept = 0, covering = 0;
     for_vectors<V>(candidates.size(), [&](int64_t first, int count) GEOMOPS_LAMBDA {
@@ -102,7 +102,24 @@ class Tiler {
   using V = Vec<T>;
   static constexpr int kMostLevels = 96;
 
-  Position<T> position(int64_t i) const { return load_first<Position<T>>(entries_[i].at, 3); }
+  void find_bounds(int64_t begin, int64_t end, Position<T>& low, Position<T>& high) const {
+    // An entry is read whole, and its fourth lane ignored. Several chains of comparisons hide their latency.
+    static_assert(sizeof(Entry) == sizeof(Position<T>));
+    constexpr int kChains = 4;
+    const auto position = [&](int64_t i) GEOMOPS_LAMBDA {
+      return load<Position<T>>(reinterpret_cast<const T*>(entries_ + i));
+    };
+    Position<T> lows[kChains], highs[kChains];
+    for (int k = 0; k < kChains; ++k) lows[k] = highs[k] = position(begin);
+    for (int64_t i = begin; i < end; i += kChains) {
+      unroll<kChains>([&](auto k) GEOMOPS_LAMBDA {
+        const Position<T> at = position(std::min(i + k, end - 1));
+        lows[k] = vmin(lows[k], at), highs[k] = vmax(highs[k], at);
+      });
+    }
+    low = vmin(vmin(lows[0], lows[1]), vmin(lows[2], lows[3])), low[3] = 0;
+    high = vmax(vmax(highs[0], highs[1]), vmax(highs[2], highs[3])), high[3] = 0;
+  }
 
   Entry* entries_;
   const Reach<T>* reaches_;

@@ -11,7 +11,7 @@ namespace geomops {
 enum class Pass { kForward, kBackward, kSecondBackward };
 
 template <Pass kPass, class T>
-using NumberOf = std::conditional_t<kPass == Pass::kSecondBackward, Dual<T>, T>;
+using NumberOf = Number<T, kPass == Pass::kSecondBackward>;
 
 // All tensors are contiguous, and unwanted results are null.
 template <class T>
@@ -25,11 +25,12 @@ struct Field {
   Parameters<T> gradients;
 };
 
-// A cutoff counts the halvings of a Gaussian's density beyond which a point may leave it out.
+// A Gaussian's halvings at a point are -log2 of its density there. The point leaves out those above its
+// cutoff.
 template <class T>
 struct Cutoffs {
   static constexpr int kUnderflow = std::numeric_limits<T>::max_exponent - 1;
-  int least;  // Of a point whose value is as large as any weight.
+  int least;  // The cutoff of a point whose value is as large as any weight.
   int weight_exponent;
 
   // All that is left out stays below 16 rounding errors of the value.

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/tensor.h"
-#include "field/gaussian_field/dual.h"
+#include "field/dual.h"
 
 #ifndef __CUDACC__
 #include "common/exp_log.h"
@@ -13,7 +13,7 @@ namespace geomops {
 
 constexpr double kHalvingsPerSquare = 0.72134752044448170368;  // exp(-q / 2) = 2^(-q · this)
 
-// exp(-square / 2), and 0 in place of a subnormal float.
+// Returns exp(-square / 2), or 0 in place of a subnormal float, which would slow the sums.
 template <class N>
 GEOMOPS_INLINE N falloff(N square) {
   if constexpr (kIsDual<N>) {
@@ -38,7 +38,7 @@ GEOMOPS_INLINE N falloff(N square) {
 template <class N>
 struct alignas(alignof(N) > 16 ? alignof(N) : 16) Gaussian {
   N mean[3], weight, factor[3][3];
-  // |A d|² is at least this times |d|². It is 0 if a number is not finite, which must reach every point.
+  // |A d|² is at least this times |d|². It is 0 if a parameter is not finite, so that culling hides no NaN.
   Real<N> least_precision;
 };
 
@@ -55,20 +55,21 @@ struct Moments {
   }
 };
 
-// A Gaussian at a point.
+// The terms of one Gaussian at one point. The Gaussian's numbers P may be plain where the point's are dual.
 template <int Axes, class N>
 struct Pair {
   N offset[Axes], whitened[Axes], density;
 
-  GEOMOPS_INLINE Pair(const Gaussian<N>& gaussian, const N (&point)[Axes]) {
+  template <class P>
+  GEOMOPS_INLINE Pair(const Gaussian<P>& gaussian, const N (&point)[Axes]) {
     N square{};
     GEOMOPS_UNROLL
     for (int j = 0; j < Axes; ++j) offset[j] = point[j] - gaussian.mean[j];
     GEOMOPS_UNROLL
     for (int i = 0; i < Axes; ++i) {
-      whitened[i] = gaussian.factor[i][0] * offset[0];
+      whitened[i] = offset[0] * gaussian.factor[i][0];
       GEOMOPS_UNROLL
-      for (int j = 1; j < Axes; ++j) whitened[i] += gaussian.factor[i][j] * offset[j];
+      for (int j = 1; j < Axes; ++j) whitened[i] += offset[j] * gaussian.factor[i][j];
       square = i ? square + whitened[i] * whitened[i] : whitened[i] * whitened[i];
     }
     density = falloff(square);
@@ -76,11 +77,11 @@ struct Pair {
 
   template <class Upstream>
   GEOMOPS_INLINE void add_to(Moments<N>& moments, Upstream upstream) const {
-    const N share = density * upstream;
-    moments.sums[0] += share;
+    const N term = density * upstream;
+    moments.sums[0] += term;
     GEOMOPS_UNROLL
     for (int i = 0; i < Axes; ++i) {
-      const N scaled = whitened[i] * share;
+      const N scaled = whitened[i] * term;
       moments.first(i) += scaled;
       GEOMOPS_UNROLL
       for (int j = 0; j < Axes; ++j) moments.second(i, j) += scaled * offset[j];
@@ -88,16 +89,16 @@ struct Pair {
   }
 
   // The derivative of the Gaussian's value by coordinate j of the point.
-  GEOMOPS_INLINE N slope(const Gaussian<N>& gaussian, int j) const {
-    N pull = gaussian.factor[0][j] * whitened[0];
+  template <class P>
+  GEOMOPS_INLINE N slope(const Gaussian<P>& gaussian, int j) const {
+    N sum = whitened[0] * gaussian.factor[0][j];
     GEOMOPS_UNROLL
-    for (int i = 1; i < Axes; ++i) pull += gaussian.factor[i][j] * whitened[i];
-    return -(pull * (gaussian.weight * density));
+    for (int i = 1; i < Axes; ++i) sum += whitened[i] * gaussian.factor[i][j];
+    return -(sum * (density * gaussian.weight));
   }
 };
 
-// Where each parameter of a Gaussian is numbered. Covariances are 3 x 3, and take the place of scales and
-// rotations.
+// A slot numbers one scalar parameter of a Gaussian. A 3 x 3 covariance takes those of scales and rotations.
 enum Slot { kMean = 0, kWeight = 3, kShape = 4, kRotation = 7, kSlots = 13 };
 
 // The tensors that define the Gaussians, or their directions or gradients. Any may be absent.
@@ -125,7 +126,7 @@ struct Parameters {
 
   GEOMOPS_INLINE bool any() const { return means || shapes || rotations || weights; }
 
-  // Null where there is no such parameter.
+  // Returns null if there is no such parameter.
   GEOMOPS_INLINE T* find(int64_t index, int slot) const {
     const auto within = [&](T* array, int size, int k) {
       return array && k < size ? array + index * size + k : nullptr;
@@ -138,7 +139,7 @@ struct Parameters {
   }
 };
 
-// A with AᵀA = Σ⁻¹, from parameter(slot, its value if absent).
+// Computes A with AᵀA = Σ⁻¹. parameter(slot, fallback) reads a slot, or gives the fallback if it is absent.
 template <class T, class N, class Read>
 GEOMOPS_INLINE void make_factor(const Parameters<T>& layout, Read parameter, N (&factor)[3][3]) {
   using R = Real<N>;
@@ -150,7 +151,7 @@ GEOMOPS_INLINE void make_factor(const Parameters<T>& layout, Read parameter, N (
     const auto entry = [&](int i, int j) {
       return (parameter(kShape + 3 * i + j, i == j) + parameter(kShape + 3 * j + i, i == j)) * R(0.5);
     };
-    // The inverse of the Cholesky factor.
+    // A is the inverse of the Cholesky factor.
     const N a = inverse_root(entry(0, 0)), below = entry(1, 0) * a,
             b = inverse_root(entry(1, 1) - below * below);
     const N first = entry(2, 0) * a, second = (entry(2, 1) - first * below) * b;
@@ -164,7 +165,7 @@ GEOMOPS_INLINE void make_factor(const Parameters<T>& layout, Read parameter, N (
   if (layout.rotations && layout.axes == 3) {
     N w = parameter(kRotation, 1), x = parameter(kRotation + 1, 0), y = parameter(kRotation + 2, 0),
       z = parameter(kRotation + 3, 0);
-    // At a length of √2, the matrix needs no factors of 2.
+    // For a quaternion of length √2, the matrix needs no factors of 2.
     const N scale = inverse_root((w * w + x * x + y * y + z * z) * R(0.5));
     w = w * scale, x = x * scale, y = y * scale, z = z * scale;
     set_row(0, one - y * y - z * z, x * y + w * z, x * z - w * y, inverse_scale(0));
@@ -189,7 +190,7 @@ struct Gaussians {
     return value ? read_number<N>(value, directions.find(index, slot), 0) : constant<N>(fallback);
   }
 
-  // At least the largest eigenvalue of Σ.
+  // Returns an upper bound on the eigenvalues of Σ.
   GEOMOPS_INLINE T largest_variance(int64_t index) const {
     const auto shape = [&](int k) { return vabs(parameter<T>(index, kShape + k, 0)); };
     T largest = 0;
@@ -221,8 +222,8 @@ struct Gaussians {
     return result;
   }
 
-  // The gradient of one parameter, which exists. A dual with a unit tangent finds how the factor moves with
-  // it.
+  // Returns the gradient of a parameter that exists. A dual with a unit tangent gives the factor's
+  // derivative.
   template <class N>
   GEOMOPS_INLINE N gradient(int64_t index, int slot, const Gaussian<N>& gaussian, Moments<N> moments) const {
     if (slot == kWeight) return moments.sums[0];

@@ -13,9 +13,9 @@ namespace geomops {
 template <class T>
 struct alignas(16) Box {
   T low[3] = {kInfinity<T>, kInfinity<T>, kInfinity<T>};
-  T least_precision = kInfinity<T>;  // Of Gaussians.
+  T least_precision = kInfinity<T>;  // Only boxes of Gaussians use this.
   T high[3] = {-kInfinity<T>, -kInfinity<T>, -kInfinity<T>};
-  T largest = 0;  // The weight of Gaussians, or the cutoff of points.
+  T largest = 0;  // The largest weight of its Gaussians, or the largest cutoff of its points.
 
   // NaN in the other box is ignored.
   GEOMOPS_INLINE void add(const Box& other) {
@@ -124,8 +124,8 @@ struct SampledBounds {
 #pragma unroll 4
     for (uint32_t sample = lane; sample < kSamples; sample += lanes) {
       T point[3];
-      read(set, (sample * 2654435769u) * size(set) >> 32,
-           point);  // Golden steps never keep time with a lattice.
+      // Steps of the golden ratio cannot alias with the rows of a lattice, as equal steps could.
+      read(set, (sample * 2654435769u) * size(set) >> 32, point);
       if (is_defined(point)) box.add(Sum::around(point[0], point[1], point[2], 0, 0));
     }
     return box;
@@ -151,8 +151,7 @@ inline size_t sort_pairs(void* temporary, size_t bytes, const uint32_t* keys, ui
   return bytes;
 }
 
-// The key of each point and Gaussian is its set, and then its place on the curve. One sort so orders them
-// all.
+// Each key holds a set and then a place on the curve, so that one sort orders all points and Gaussians.
 template <class T>
 void make_keys(const Field<T>& field, Box<T>* bounds, uint32_t* keys, int32_t* indices) {
   const SampledBounds<T> sets{field, bounds};

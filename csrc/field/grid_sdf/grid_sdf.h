@@ -1,8 +1,6 @@
 // Linear and Catmull-Rom interpolation of a grid, plus the distance to its box.
 #pragma once
 
-#include <cstring>
-
 #include "common/vec3.h"
 #include "field/interpolation/weights.h"
 
@@ -15,7 +13,7 @@ struct Volumes {
   const int64_t* index;
   int64_t sets, per_set, items, nodes = 1, size[3] = {1, 1, 1}, stride[3] = {};
   T lower[3] = {}, upper[3] = {}, inverse_spacing[3] = {};
-  T last_cell[3] = {}, last_window[3] = {};  // The first nodes of the last 2, and of the last 4.
+  T last_cell[3] = {}, last_window[3] = {};  // Where the last run of 2 nodes starts, and that of 4.
   bool adds_distance = true;
 
   Volumes(const Tensor& point_tensor, const Tensor& index_tensor, const Tensor& value_tensor,
@@ -44,19 +42,18 @@ struct Volumes {
 template <class V, int Axes, int Taps, bool Second = false>
 struct Stencil : Weights<V, Axes, Taps, Second> {
   using Base = Weights<V, Axes, Taps, Second>;
-  using Base::kRows, Base::slope, Base::weight;
+  using Base::slope, Base::weight;
   using T = Lane<V>;
   using W = Number<V, Second>;
 
-  int64_t corner[kLanes<V>], step[Axes][Taps];
-  W outside[Axes];  // From the nearest point of the box.
+  int64_t corner[kLanes<V>];  // The offset of the first node.
+  W outside[Axes];            // The vector to the point from the nearest point of the box.
   V distance;
 
   Stencil() = default;
   GEOMOPS_INLINE Stencil(const Volumes<T>& grid, const V (&point)[3], const V (&direction)[3],
                          int64_t first_value) {
-    V square{};
-    Offsets<V> offsets = splat<Offsets<V>>(first_value);
+    V square{}, starts[Axes];
     GEOMOPS_EACH_TAP
     for (int axis = 0; axis < Axes; ++axis) {
       const V inside = vclamp(point[axis], splat<V>(grid.lower[axis]), splat<V>(grid.upper[axis])),
@@ -73,11 +70,9 @@ struct Stencil : Weights<V, Axes, Taps, Second> {
         fold_borders(weight[axis], cell, last, start);
         fold_borders(slope[axis], cell, last, start);
       }
-      offsets += axis == Axes - 1 ? as_offsets(start) : as_offsets(start) * grid.stride[axis];
-      for (int tap = 0; tap < Taps; ++tap)
-        step[axis][tap] = vmin<int64_t>(tap, grid.size[axis] - 1) * grid.stride[axis];
+      starts[axis] = start;
     }
-    store(corner, offsets);
+    store_offsets(corner, first_value, starts, grid.stride);
     distance = vsqrt(square);
   }
 
@@ -90,10 +85,6 @@ struct Stencil : Weights<V, Axes, Taps, Second> {
     for (int tap = 0; tap < 4; ++tap)
       w[tap] =
           choose(start == cell, folded[tap + 2], choose(start == cell - 1, folded[tap + 1], folded[tap]));
-  }
-
-  GEOMOPS_INLINE int64_t row_offset(int row) const {
-    return (Axes == 3 ? step[0][row / Taps] : 0) + step[Axes - 2][row % Taps];
   }
 
   // Adds the distance to the box. Its own gradient is zero at the box, and in it.
@@ -121,11 +112,32 @@ struct GridForward;
 template <class T, int Axes, int Taps>
 struct GridBackward;
 
+// Unless `slopes` is empty, it gets the gradient of each value by its point.
 template <class T>
 void grid_sdf(const Tensor& points, const Tensor& index, const Tensor& values, const Numbers& lower,
-              const Numbers& upper, bool cubic, const Tensor& out) {
-  for_mode<GridForward, T>(lower.count, cubic, Volumes<T>(points, index, values, lower, upper),
-                           out.output<T>());
+              const Numbers& upper, bool cubic, const Tensor& out, const Tensor& slopes) {
+  const Volumes<T> grid(points, index, values, lower, upper);
+  if (slopes.numel() == 0) return for_mode<GridForward, T>(lower.count, cubic, grid, out.output<T>());
+  Pass<T> pass;  // An absent upstream counts as ones.
+  pass.out = out.output<T>(), pass.grad_points = slopes.output<T>();
+  for_mode<GridBackward, T>(lower.count, cubic, grid, pass);
+}
+
+// The gradient by the points, from the slopes that the forward kept.
+template <class T>
+void scale_slopes(const Tensor& slopes, const Tensor& upstream, const Tensor& grad_points) {
+  const T *slope = slopes.data<T>(), *factor = upstream.data<T>();
+  T* gradient = grad_points.output<T>();
+  if (slopes.size(-1) == 2) {
+    launch(
+        upstream.numel(), 2, GEOMOPS_BODY(int64_t i) {
+          for (int k = 0; k < 2; ++k) gradient[2 * i + k] = slope[2 * i + k] * factor[i];
+        });
+  } else {
+    launch(
+        upstream.numel(), 2,
+        GEOMOPS_BODY(int64_t i) { write3(gradient + 3 * i, read3<T>(slope + 3 * i) * factor[i]); });
+  }
 }
 
 // The tensors from `upstream` on are the fields of a Pass.
@@ -133,13 +145,13 @@ template <class T>
 void grid_sdf_backward(const Tensor& points, const Tensor& index, const Tensor& values, const Numbers& lower,
                        const Numbers& upper, bool cubic, bool adds_distance, const Tensor& upstream,
                        const Tensor& directions, const Tensor& out, const Tensor& grad_points,
-                       const Tensor& sums, const Tensor& listed_nodes, const Tensor& listed_weights) {
+                       const Tensor& grad_nodes, const Tensor& listed_nodes, const Tensor& listed_weights) {
   Volumes<T> grid(points, index, values, lower, upper);
   grid.adds_distance = adds_distance;
   for_mode<GridBackward, T>(
       lower.count, cubic, grid,
       Pass<T>{upstream.data<T>(), directions.data<T>(), out.output<T>(), grad_points.output<T>(),
-              sums.output<T>(), listed_nodes.data<int64_t>(), listed_weights.data<T>()});
+              grad_nodes.output<T>(), listed_nodes.data<int64_t>(), listed_weights.data<T>()});
 }
 
 }  // namespace geomops

@@ -43,7 +43,7 @@ void launch_teams(int64_t count, int log_width, const Body& body) {
   }
 }
 
-// Calls body with a number of the type in which a tensor that is computed on as T is stored.
+// Calls body with a number of the tensor's own type: T, or one of the 16-bit types that compute as float.
 template <class T, class Body>
 void with_device_type(DType dtype, Body body) {
   if constexpr (std::is_same_v<T, float>) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/launch.h"
+#include "field/dual.h"
 
 #ifdef __CUDA_ARCH__
 #define GEOMOPS_EACH_TAP _Pragma("unroll")
@@ -17,61 +18,10 @@
 
 namespace geomops {
 
-template <class V>
-struct Dual {
-  V value, tangent;
-
-  GEOMOPS_INLINE Dual operator+(Dual b) const { return {value + b.value, tangent + b.tangent}; }
-  GEOMOPS_INLINE Dual operator-(Dual b) const { return {value - b.value, tangent - b.tangent}; }
-  GEOMOPS_INLINE Dual& operator+=(Dual b) { return *this = *this + b; }
-  GEOMOPS_INLINE Dual operator*(Dual b) const {
-    return {value * b.value, tangent * b.value + value * b.tangent};
-  }
-  template <class Constant>
-  GEOMOPS_INLINE Dual operator+(Constant b) const {
-    return {value + b, tangent};
-  }
-  template <class Constant>
-  GEOMOPS_INLINE Dual operator*(Constant b) const {
-    return {value * b, tangent * b};
-  }
-};
-
-// What a pass computes in: dual numbers for a second derivative, and else plain lanes.
-template <class V, bool Second>
-using Number = std::conditional_t<Second, Dual<V>, V>;
-
-template <bool Second, class V>
-GEOMOPS_INLINE Number<V, Second> number(V value, [[maybe_unused]] V tangent) {
-  if constexpr (Second) {
-    return {value, tangent};
-  } else {
-    return value;
-  }
-}
-
-// The part of a number that its pass stores.
-template <class V>
-GEOMOPS_INLINE V result_of(V x) {
-  return x;
-}
-template <class V>
-GEOMOPS_INLINE V result_of(Dual<V> x) {
-  return x.tangent;
-}
-
-template <class Mask, class V>
-GEOMOPS_INLINE V choose(Mask mask, V a, V b) {
-  return mask ? a : b;
-}
-template <class Mask, class V>
-GEOMOPS_INLINE Dual<V> choose(Mask mask, Dual<V> a, Dual<V> b) {
-  return {mask ? a.value : b.value, mask ? a.tangent : b.tangent};
-}
-
-// entries[index]. On a GPU, an index that is not a constant would move the array out of its registers.
+// Returns entries[index]. On a GPU, an index that is not a constant would move the array out of its
+// registers.
 template <class V, int Count>
-GEOMOPS_INLINE V pick(const V (&entries)[Count], int index) {
+GEOMOPS_INLINE decltype(auto) pick(const V (&entries)[Count], int index) {
 #ifdef __CUDACC__
   V chosen = entries[0];
   GEOMOPS_EACH_TAP
@@ -82,21 +32,31 @@ GEOMOPS_INLINE V pick(const V (&entries)[Count], int index) {
 #endif
 }
 
-// For whole numbers of a size below 2^31.
-template <class V>
-GEOMOPS_INLINE auto as_offsets(V x) {
+// Stores first + Σ node[axis] · stride[axis] for each lane. The nodes are whole numbers, and not negative.
+template <class V, int Axes>
+GEOMOPS_INLINE void store_offsets(int64_t* offsets, int64_t first, const V (&node)[Axes],
+                                  const int64_t* stride) {
   if constexpr (kIsScalar<V>) {
-    return int64_t(int32_t(x));
+    for (int axis = 0; axis < Axes; ++axis) first += int32_t(node[axis]) * stride[axis];
+    *offsets = first;
 #ifndef __CUDACC__
   } else {
-    return __builtin_convertvector(__builtin_convertvector(x, Vec<int32_t, kLanes<V>>),
-                                   Vec<int64_t, kLanes<V>>);
+    // AVX2 cannot multiply 64-bit integers. From 2^52 on, a double holds a whole number in its lowest bits.
+    // It goes by parts, because GCC handles a vector wider than a register through memory.
+    using Doubles = Vec<double>;
+    constexpr int N = kLanes<Doubles>;
+    unroll<kLanes<V> / N>([&](auto part) GEOMOPS_LAMBDA {
+      Doubles sum = splat<Doubles>(0x1p52 + first);
+      unroll<Axes>([&](auto axis) GEOMOPS_LAMBDA {
+        const auto wide = __builtin_convertvector(node[axis], Vec<double, kLanes<V>>);
+        sum += gather<Doubles>([&](int lane) GEOMOPS_LAMBDA { return wide[part * N + lane]; }) *
+               double(stride[axis]);
+      });
+      store(offsets + part * N, Vec<int64_t>(sum) & ((int64_t{1} << 52) - 1));
+    });
 #endif
   }
 }
-
-template <class V>
-using Offsets = decltype(as_offsets(V{}));
 
 template <class Sum>
 struct Interpolated {
@@ -116,18 +76,18 @@ struct Weights {
   // `fraction` is the place within the cell, which moves at `rate` with the point. The cubic filter is that
   // of Keys, with the parameter `a`.
   GEOMOPS_INLINE void set_axis(int axis, V fraction, V rate, V direction, [[maybe_unused]] T a) {
-    const W t = number<Second>(fraction, direction * rate),
-            s = number<Second>(1 - fraction, -direction * rate);
+    const V speed = direction * rate;
     if constexpr (Taps == 2) {
-      weight[axis][0] = s, slope[axis][0] = number<Second>(-rate, V{});
-      weight[axis][1] = t, slope[axis][1] = number<Second>(rate, V{});
+      weight[axis][0] = number<Second>(1 - fraction, -speed), slope[axis][0] = number<Second>(-rate, V{});
+      weight[axis][1] = number<Second>(fraction, speed), slope[axis][1] = number<Second>(rate, V{});
     } else {
+      const W t = number<Second>(fraction, speed), s = number<Second>(1 - fraction, -speed);
       set_cubic_side(axis, 0, 1, t, s, rate, a);
       set_cubic_side(axis, 3, 2, s, t, -rate, a);
     }
   }
 
-  // The two taps on one side of the point, the inner of which is at the distance t.
+  // Sets the two taps on one side of the point, the inner of which is at the distance t.
   GEOMOPS_INLINE void set_cubic_side(int axis, int outer, int inner, W t, W s, V rate, T a) {
     weight[axis][outer] = s * s * t * a;
     slope[axis][outer] = s * (s - t * T(2)) * (rate * a);
@@ -135,7 +95,7 @@ struct Weights {
     slope[axis][inner] = t * (t * (3 * (a + 2)) + -2 * (a + 3)) * rate;
   }
 
-  // A node's weight, or given an axis its slope along that.
+  // Returns a node's weight or, if an axis is given, the weight's slope along that axis.
   GEOMOPS_INLINE V of_node(int plane, int row, int column, int axis = -1) const {
     W product = (axis == Axes - 2 ? slope : weight)[Axes - 2][row];
     if constexpr (Axes == 3) product = product * pick((axis == 0 ? slope : weight)[0], plane);
@@ -174,9 +134,9 @@ struct Weights {
       if constexpr (Axes == 2) {
         found.value = sum, found.gradient[0] = by_row, found.gradient[1] = by_column;
       } else {
-        const W share = pick(weight[0], plane);
-        found.value += share * sum, found.gradient[0] += pick(slope[0], plane) * sum;
-        found.gradient[1] += share * by_row, found.gradient[2] += share * by_column;
+        const W& plane_weight = pick(weight[0], plane);
+        found.value += plane_weight * sum, found.gradient[0] += pick(slope[0], plane) * sum;
+        found.gradient[1] += plane_weight * by_row, found.gradient[2] += plane_weight * by_column;
       }
     }
     return found;
@@ -187,13 +147,24 @@ struct Weights {
 template <class T, class Stored = T>
 struct Pass {
   const Stored* upstream = nullptr;
-  const T* directions = nullptr;  // With these, every result is its derivative along them.
+  const T* directions = nullptr;  // If given, each result is its derivative as the points move along these.
   Stored* out = nullptr;
-  T *grad_points = nullptr, *sums = nullptr;  // The sums are the gradient by the nodes.
+  T *grad_points = nullptr, *grad_nodes = nullptr;
   // On CUDA, these take each node's offset (negative for none) and weight, for a later sum in fixed order.
   int64_t* listed_nodes = nullptr;
   T* listed_weights = nullptr;
 };
+
+template <class Stored, class T, class From>
+Pass<T, Stored> stored_as(const Pass<T, From>& pass) {
+  return {static_cast<const Stored*>(pass.upstream),
+          pass.directions,
+          static_cast<Stored*>(pass.out),
+          pass.grad_points,
+          pass.grad_nodes,
+          pass.listed_nodes,
+          pass.listed_weights};
+}
 
 // Runs Kernel<T, Axes, Taps>::run(arguments...).
 template <template <class, int, int> class Kernel, class T, class... Arguments>

@@ -1,72 +1,10 @@
-// sample_features on CPU. Weights are computed with one point per lane. They are applied with one channel per
-// lane where channels are adjacent, and to the other channels with one point per lane again.
-#include "common/half.h"
-#include "common/interleaved.h"
-#include "field/sample_features/bands.h"
+// sample_features on CPU. Adjacent channels are taken with one channel per lane, and all others with one
+// point per lane.
+#include "field/interpolation/runs.h"
+#include "field/sample_features/block.h"
 
 namespace geomops {
 namespace {
-
-// The nodes of as many points as there are lanes. Lanes from `count` on are valid, but unused.
-template <class T, int Axes, int Nodes>
-struct alignas(64) Block {
-  using V = Vec<T>;
-  static constexpr int kPoints = kLanes<V>;
-
-  int64_t points[kPoints], offsets[Nodes][kPoints];
-  T weights[Nodes][kPoints], slopes[Nodes][Axes][kPoints];
-  int count;
-  bool consecutive;
-
-  // The Width numbers that each point has in an array, starting at every `pitch`-th entry.
-  template <int Width, class Stored>
-  GEOMOPS_INLINE void read(const Stored* array, int64_t pitch, V (&values)[3]) const {
-    if constexpr (std::is_same_v<Stored, T>) {
-      if (consecutive && pitch == Width) {
-        if constexpr (Width == 1) return void(values[0] = load_first<V>(array + points[0], count));
-        return load_points<Axes>(array + Axes * points[0], count, values);
-      }
-    }
-    for (int k = 0; k < Width; ++k)
-      values[k] = gather<V>([&](int lane) GEOMOPS_LAMBDA { return widen(array[points[lane] * pitch + k]); });
-  }
-
-  template <int Width, class Stored>
-  GEOMOPS_INLINE void write(Stored* array, int64_t pitch, const V (&values)[3]) const {
-    if constexpr (std::is_same_v<Stored, T>) {
-      if (consecutive && pitch == Width) {
-        if constexpr (Width == 1) return store_first(array + points[0], values[0], count);
-        return store_points<Axes>(array + Axes * points[0], count, values);
-      }
-    }
-    for (int lane = 0; lane < count; ++lane) {
-      for (int k = 0; k < Width; ++k) narrow(values[k][lane], array[points[lane] * pitch + k]);
-    }
-  }
-};
-
-// `item` is that of all the block's points, or negative if it is not known.
-template <int Taps, bool Second, class T, int Axes, int Nodes>
-__attribute__((noinline)) void weigh(const FeatureMaps<T>& maps, const Pass<T, void>& pass, int64_t item,
-                                     Block<T, Axes, Nodes>& block) {
-  using V = Vec<T>;
-  V point[3], direction[3] = {};
-  block.template read<Axes>(maps.points, Axes, point);
-  if (Second) block.template read<Axes>(pass.directions, Axes, direction);
-  Offsets<V> item_offsets = splat<Offsets<V>>(item * maps.item_stride);
-  for (int lane = 0; item < 0 && lane < kLanes<V>; ++lane)
-    item_offsets[lane] = maps.item_of(block.points[lane]) * maps.item_stride;
-  const FeatureStencil<V, Axes, Taps, Second> stencil(maps, point, direction, item_offsets);
-  stencil.for_nodes([&](int plane, int row, int column) GEOMOPS_LAMBDA {
-    const int node = (plane * Taps + row) * Taps + column;
-    store(block.offsets[node], stencil.offset(plane, row, column));
-    store(block.weights[node], stencil.of_node(plane, row, column));
-    if (!pass.grad_points) return;
-    GEOMOPS_UNROLL
-    for (int axis = 0; axis < Axes; ++axis)
-      store(block.slopes[node][axis], stencil.of_node(plane, row, column, axis));
-  });
-}
 
 template <class V, class Stored>
 GEOMOPS_INLINE V load_channels(const Stored* source) {
@@ -90,80 +28,9 @@ GEOMOPS_INLINE void store_channels(Stored* target, V value) {
   }
 }
 
-// One point's channels from `channel` on, as far as whole vectors of V reach. Returns the first that is left.
-template <class V, class T, class Stored, int Axes, int Nodes>
-GEOMOPS_INLINE int64_t apply_across_channels(const FeatureMaps<T>& maps, const Pass<T, Stored>& pass,
-                                             const Block<T, Axes, Nodes>& block, int lane, int64_t channel,
-                                             T (&gradient)[Axes][kLanes<Vec<T>>]) {
-  if (channel + kLanes<V> > maps.channels) return channel;
-  V by_point[Axes] = {};
-  for (; channel + kLanes<V> <= maps.channels; channel += kLanes<V>) {
-    const int64_t place = block.points[lane] * maps.channels + channel;
-    const auto node_value = [&](int node) GEOMOPS_LAMBDA {
-      const int64_t at = block.offsets[node][lane];
-      return at < 0 ? V{} : load_channels<V>(static_cast<const Stored*>(maps.values) + channel + at);
-    };
-    if (pass.out) {
-      V even{}, odd{};
-      for (int node = 0; node < Nodes; node += 2) {
-        even += block.weights[node][lane] * node_value(node);
-        odd += block.weights[node + 1][lane] * node_value(node + 1);
-      }
-      store_channels(pass.out + place, even + odd);
-    }
-    if (!pass.upstream) continue;
-    const V upstream = load_channels<V>(pass.upstream + place);
-    if (pass.grad_points) {
-      V slopes[Axes] = {};
-      for (int node = 0; node < Nodes; ++node) {
-        const V value = node_value(node);
-        for (int axis = 0; axis < Axes; ++axis) slopes[axis] += block.slopes[node][axis][lane] * value;
-      }
-      for (int axis = 0; axis < Axes; ++axis) by_point[axis] += slopes[axis] * upstream;
-    }
-    for (int node = 0; pass.sums && node < Nodes; ++node) {
-      const int64_t at = block.offsets[node][lane];
-      if (at < 0) continue;
-      T* target = pass.sums + channel + at;
-      store(target, load<V>(target) + block.weights[node][lane] * upstream);
-    }
-  }
-  for (int axis = 0; pass.grad_points && axis < Axes; ++axis)
-    gradient[axis][lane] += reduce_sum(by_point[axis]);
-  return channel;
-}
-
-// One channel of all the block's points.
-template <class T, class Stored, int Axes, int Nodes>
-GEOMOPS_INLINE void apply_across_points(const FeatureMaps<T>& maps, const Pass<T, Stored>& pass,
-                                        const Block<T, Axes, Nodes>& block, int64_t channel,
-                                        Vec<T> (&gradient)[3]) {
-  using V = Vec<T>;
-  V upstream[3] = {};
-  if (pass.upstream) block.template read<1>(pass.upstream + channel, maps.channels, upstream);
-  if (pass.out || pass.grad_points) {
-    const Stored* values = static_cast<const Stored*>(maps.values) + channel * maps.channel_stride;
-    V sum[3] = {};
-    for (int node = 0; node < Nodes; ++node) {
-      const auto offsets = load<Offsets<V>>(block.offsets[node]), absent = offsets >> 63;
-      int64_t readable[kLanes<V>];
-      store(readable, offsets & ~absent);
-      const V found = gather<V>([&](int lane) GEOMOPS_LAMBDA { return widen(values[readable[lane]]); });
-      const V value = __builtin_convertvector(absent, Bits<V>) == 0 ? found : V{};
-      sum[0] += load<V>(block.weights[node]) * value;
-      for (int axis = 0; pass.grad_points && axis < Axes; ++axis)
-        gradient[axis] += load<V>(block.slopes[node][axis]) * value * upstream[0];
-    }
-    if (pass.out) block.template write<1>(pass.out + channel, maps.channels, sum);
-  }
-  for (int node = 0; pass.sums && node < Nodes; ++node) {
-    T terms[kLanes<V>], *sums = pass.sums + channel * maps.channel_stride;
-    store(terms, load<V>(block.weights[node]) * upstream[0]);
-    for (int lane = 0, count = block.count; lane < count; ++lane) {
-      const int64_t at = block.offsets[node][lane];
-      if (at >= 0) sums[at] += terms[lane];
-    }
-  }
+template <class V, class Mask>
+GEOMOPS_INLINE V masked(V value, Mask mask) {
+  return V(Bits<V>(value) & mask);
 }
 
 // Requests the first lines of a row of channels. The hardware follows longer rows by itself.
@@ -173,96 +40,262 @@ GEOMOPS_INLINE void prefetch_row(const Stored* row, int64_t channels) {
   if (channels * sizeof(Stored) > 64) __builtin_prefetch(reinterpret_cast<const char*>(row) + 64);
 }
 
-template <class Stored, class T, int Axes, int Nodes>
-GEOMOPS_INLINE void prefetch_point(const FeatureMaps<T>& maps, const Pass<T, Stored>& pass,
-                                   const Block<T, Axes, Nodes>& block, int lane) {
-  if (!block.consecutive) {
-    prefetch_row(pass.upstream + block.points[lane] * maps.channels, maps.channels);
-    if (pass.grad_points) __builtin_prefetch(pass.grad_points + block.points[lane] * Axes, 1);
-    if (pass.out) prefetch_row(pass.out + block.points[lane] * maps.channels, maps.channels);
-  }
-  for (int node = 0; Nodes <= 16 && maps.values && node < Nodes; ++node) {
-    prefetch_row(static_cast<const Stored*>(maps.values) + std::max<int64_t>(block.offsets[node][lane], 0),
-                 maps.channels);
+constexpr int kTileChannels = 4;
+
+// Where the rows of some points lie in an array that has `pitch` numbers per point.
+struct Rows {
+  const int32_t* listed;  // Null if they are consecutive.
+  int64_t first, pitch;
+
+  GEOMOPS_INLINE int64_t operator[](int n) const { return (listed ? listed[first + n] : first + n) * pitch; }
+};
+
+// Copies up to kTileChannels numbers of each row into a tile that has one channel per line, or back.
+template <bool ToTile, class Stored, class T>
+__attribute__((noinline)) void transpose_tile(Stored* __restrict array, Rows rows, int count, int width,
+                                              T* __restrict tile, int64_t line) {
+  with_constant<1, kTileChannels>(width, [&](auto channels) GEOMOPS_LAMBDA {
+    const auto copy = [&](Stored* row, int64_t n) GEOMOPS_LAMBDA {
+      unroll<channels>([&](auto c) GEOMOPS_LAMBDA {
+        if constexpr (ToTile) {
+          tile[c * line + n] = widen(row[c]);
+        } else {
+          narrow(tile[c * line + n], row[c]);
+        }
+      });
+    };
+    if (rows.listed || rows.pitch != channels) {
+      for (int n = 0; n < count; ++n) copy(array + rows[n], n);
+    } else {
+      // With a constant pitch, the compiler vectorises this loop.
+      for (int64_t n = 0; n < count; ++n) copy(array + (rows.first + n) * channels, n);
+    }
+  });
+}
+
+template <class T, int Axes, int Taps>
+__attribute__((noinline)) void add_to_channel(const Block<T, Axes, Taps>& block,
+                                              const Window<Axes, Taps> window, const T* upstream,
+                                              T* channel) {
+  using V = Vec<T>;
+  for (int at = 0, count = block.count; at < count; at += kLanes<V>) {
+    for (int row = 0; row < window.kRows; ++row) {
+      V terms[Taps];
+      unroll<Taps>([&](auto column) GEOMOPS_LAMBDA {
+        const int node = row * Taps + column;
+        terms[column] = masked(load<V>(block.weights[node] + at) * load<V>(upstream + at),
+                               load<Bits<V>>(block.masks[node] + at));
+      });
+      window.add_row(channel, block.corners + at, std::min(kLanes<V>, count - at), row, terms);
+    }
   }
 }
 
-// Applies one block, while the memory of the next arrives.
-template <class Stored, class T, int Axes, int Nodes>
-__attribute__((noinline)) void apply(const FeatureMaps<T> maps, const Pass<T, Stored> pass,
-                                     const Block<T, Axes, Nodes>& block, const Block<T, Axes, Nodes>& next) {
-  using V = Vec<T>;
-  constexpr int kNarrow = std::min(kLanes<V>, 4);
-  const int64_t adjacent = maps.channel_stride == 1 ? maps.channels / kNarrow * kNarrow : 0;
-  T by_lane[Axes][kLanes<V>] = {};
-  for (int lane = 0; adjacent > 0 && lane < block.count; ++lane) {
-    if (lane < next.count) prefetch_point(maps, pass, next, lane);
-    [[maybe_unused]] const int64_t channel = apply_across_channels<V>(maps, pass, block, lane, 0, by_lane);
-    if constexpr (kNarrow < kLanes<V>)
-      apply_across_channels<Vec<T, kNarrow>>(maps, pass, block, lane, channel, by_lane);
+// Applies the weights of one block to the maps, and to their gradient.
+template <class T, class Stored, int Axes, int Taps>
+struct BlockPass {
+  using Weighed = Block<T, Axes, Taps>;
+  using Gradient = T[Axes][Weighed::kPoints];
+  static constexpr int kNodes = Weighed::kNodes, kPoints = Weighed::kPoints;
+
+  const Window<Axes, Taps> window;
+  const Stored* values;  // Both these and the pass's `grad_nodes` start at the item.
+  Pass<T, Stored> pass;
+  int64_t channel_stride;
+  Rows rows;
+
+  GEOMOPS_INLINE int64_t offset(int node) const {
+    return window.rows[node / Taps] + window.columns[node % Taps];
   }
-  V gradient[3] = {}, by_coordinate[3] = {};
-  for (int axis = 0; axis < Axes; ++axis) gradient[axis] = load<V>(by_lane[axis]);
-  for (int64_t channel = adjacent; channel < maps.channels; ++channel)
-    apply_across_points(maps, pass, block, channel, gradient);
-  for (int k = 0; k < Axes; ++k) by_coordinate[k] = maps.template along<Axes>(gradient, k);
-  if (pass.grad_points) block.template write<Axes>(pass.grad_points, Axes, by_coordinate);
+
+  GEOMOPS_INLINE void prefetch_point(int64_t corner, int n) const {
+    if (rows.listed) prefetch_row(pass.upstream + rows[n], rows.pitch);
+    if (rows.listed && pass.out) prefetch_row(pass.out + rows[n], rows.pitch);
+    if constexpr (kNodes <= 16) {
+      for (int node = 0; values && node < kNodes; ++node)
+        prefetch_row(values + corner + offset(node), rows.pitch);
+      for (int node = 0; pass.grad_nodes && !rows.listed && node < kNodes; ++node)
+        prefetch_row(pass.grad_nodes + corner + offset(node), rows.pitch);
+    }
+  }
+
+  // The adjacent channels from `begin` to `end`, which are whole vectors of V.
+  template <class V>
+  __attribute__((noinline)) void across_channels(const Weighed& block, const Weighed& next, int64_t begin,
+                                                 int64_t end, Gradient& __restrict gradient) const {
+    constexpr int kAhead = std::min(8, kPoints);
+    const Pass<T, Stored> own = pass;
+    int64_t offsets[kNodes];
+    for (int node = 0; node < kNodes; ++node) offsets[node] = offset(node);
+    for (int n = 0, count = block.count; n < count; ++n) {
+      if (begin == 0 && n + kAhead < count + next.count)
+        prefetch_point(n + kAhead < count ? block.corners[n + kAhead] : next.corners[n + kAhead - count],
+                       n + kAhead);
+      const int64_t row = rows[n], corner = block.corners[n];
+      const auto value = [&, start = values](int node, int64_t channel) GEOMOPS_LAMBDA {
+        return load_channels<V>(start + corner + channel + offsets[node]);
+      };
+      for (int64_t channel = begin; own.out && channel < end; channel += kLanes<V>) {
+        V even{}, odd{};
+        for (int node = 0; node < kNodes; node += 2) {
+          even += block.weights[node][n] * masked(value(node, channel), block.masks[node][n]);
+          odd += block.weights[node + 1][n] * masked(value(node + 1, channel), block.masks[node + 1][n]);
+        }
+        store_channels(own.out + row + channel, even + odd);
+      }
+      if (own.grad_points) {
+        V by_point[Axes] = {};
+        // The products of upstream with a group of nodes stay in registers, and meet the slopes only once.
+        constexpr int kGroup = std::min(kNodes, 8);
+        for (int first = 0; first < kNodes; first += kGroup) {
+          V dots[kGroup] = {};
+          for (int64_t channel = begin; channel < end; channel += kLanes<V>) {
+            const V upstream = load_channels<V>(own.upstream + row + channel);
+            unroll<kGroup>([&](auto k) GEOMOPS_LAMBDA { dots[k] += upstream * value(first + k, channel); });
+          }
+          unroll<kGroup>([&](auto k) GEOMOPS_LAMBDA {
+            const V dot = masked(dots[k], block.masks[first + k][n]);
+            for (int axis = 0; axis < Axes; ++axis) by_point[axis] += block.slopes[first + k][axis][n] * dot;
+          });
+        }
+        for (int axis = 0; axis < Axes; ++axis) gradient[axis][n] += reduce_sum(by_point[axis]);
+      }
+      for (int64_t channel = begin; own.grad_nodes && channel < end; channel += kLanes<V>) {
+        const V upstream = load_channels<V>(own.upstream + row + channel);
+        for (int node = 0; node < kNodes; ++node) {
+          T* target = own.grad_nodes + corner + channel + offsets[node];
+          store(target, load<V>(target) + masked(block.weights[node][n] * upstream, block.masks[node][n]));
+        }
+      }
+    }
+  }
+
+  // Interpolates one channel into `out`, and adds its part of the gradient by the points.
+  __attribute__((noinline)) void read_channel(const Weighed& block, const Stored* channel, const T* upstream,
+                                              T* __restrict out, Gradient& __restrict gradient) const {
+    using V = Vec<T>;
+    const Window<Axes, Taps> own = window;
+    const bool with_slopes = pass.grad_points;
+    for (int at = 0, count = block.count; at < count; at += kLanes<V>) {
+      V sum{}, slopes[Axes] = {};
+      for (int row = 0; row < own.kRows; ++row) {
+        V nodes[Taps];
+        own.read_row(channel, block.corners + at, row, nodes);
+        unroll<Taps>([&](auto column) GEOMOPS_LAMBDA {
+          const int node = row * Taps + column;
+          const V value = masked(nodes[column], load<Bits<V>>(block.masks[node] + at));
+          sum += load<V>(block.weights[node] + at) * value;
+          for (int axis = 0; with_slopes && axis < Axes; ++axis)
+            slopes[axis] += load<V>(block.slopes[node][axis] + at) * value;
+        });
+      }
+      store(out + at, sum);
+      for (int axis = 0; with_slopes && axis < Axes; ++axis)
+        store(gradient[axis] + at, load<V>(gradient[axis] + at) + slopes[axis] * load<V>(upstream + at));
+    }
+  }
+
+  // The channels from `begin` on, wherever they lie.
+  void across_points(const Weighed& block, int64_t begin, Gradient& gradient) const {
+    alignas(64) T upstream[kTileChannels][kPoints], out[kTileChannels][kPoints];
+    for (int64_t first = begin; first < rows.pitch; first += kTileChannels) {
+      const int width = std::min<int64_t>(kTileChannels, rows.pitch - first);
+      if (pass.upstream) {
+        for (int c = 0; c < width; ++c)
+          store(upstream[c] + (block.count - 1) / kLanes<Vec<T>> * kLanes<Vec<T>>, Vec<T>{});
+        transpose_tile<true>(pass.upstream + first, rows, block.count, width, upstream[0], kPoints);
+      }
+      for (int c = 0; c < width; ++c) {
+        const int64_t channel = (first + c) * channel_stride;
+        if (pass.out || pass.grad_points)
+          read_channel(block, values + channel, upstream[c], out[c], gradient);
+        if (pass.grad_nodes) add_to_channel(block, window, upstream[c], pass.grad_nodes + channel);
+      }
+      if (pass.out) transpose_tile<false>(pass.out + first, rows, block.count, width, out[0], kPoints);
+    }
+  }
+};
+
+// Each block is weighed one step early, so that its nodes can be requested while the one before is applied.
+template <class Stored, int Axes, int Taps, class T>
+void run_blocks(const FeatureMaps<T>& maps, const Run<T>& run) {
+  using V = Vec<T>;
+  using Weighed = Block<T, Axes, Taps>;
+  constexpr int kNarrow = std::min(kLanes<V>, 4), kPoints = Weighed::kPoints;
+  const int64_t item = run.item * maps.item_stride, adjacent = maps.channel_stride == 1 ? maps.channels : 0;
+  const int64_t wide_end = adjacent / kLanes<V> * kLanes<V>, narrow_end = adjacent / kNarrow * kNarrow;
+  BlockPass<T, Stored, Axes, Taps> apply{
+      {maps.size, maps.stride},
+      maps.values ? static_cast<const Stored*>(maps.values) + item : nullptr,
+      stored_as<Stored>(run.pass),
+      maps.channel_stride,
+      {run.rows, 0, maps.channels}};
+  if (apply.pass.grad_nodes) apply.pass.grad_nodes += item;
+  T* const grad_points = run.pass.grad_points;
+  const auto weigh = [&](Weighed& block, int64_t first) {
+    block.count = std::clamp<int64_t>(run.count - first, 0, kPoints);
+    if (block.count == 0) return;
+    const T *points = run.points + Axes * first, *directions = run.pass.directions;
+    directions ? block.template weigh<true>(maps, points, directions + Axes * first, grad_points)
+               : block.template weigh<false>(maps, points, nullptr, grad_points);
+  };
+  Weighed blocks[2];
+  weigh(blocks[0], 0);
+  for (int64_t first = 0, step = 0; first < run.count; first += kPoints, ++step) {
+    Weighed &block = blocks[step % 2], &next = blocks[1 - step % 2];
+    weigh(next, first + kPoints);
+    alignas(64) T gradient[Axes][kPoints];
+    if (grad_points) std::fill_n(gradient[0], Axes * kPoints, 0);
+    apply.rows.first = first;
+    if (wide_end > 0) apply.template across_channels<V>(block, next, 0, wide_end, gradient);
+    if (narrow_end > wide_end)
+      apply.template across_channels<Vec<T, kNarrow>>(block, next, wide_end, narrow_end, gradient);
+    apply.across_points(block, narrow_end, gradient);
+    for (int at = 0; grad_points && at < block.count; at += kLanes<V>) {
+      V by_axis[3] = {}, by_coordinate[3] = {};
+      for (int axis = 0; axis < Axes; ++axis) by_axis[axis] = load<V>(gradient[axis] + at);
+      for (int k = 0; k < Axes; ++k) by_coordinate[k] = maps.template along<Axes>(by_axis, k);
+      store_points<Axes>(grad_points + Axes * (first + at), std::min(kLanes<V>, block.count - at),
+                         by_coordinate);
+    }
+  }
+}
+
+template <int Axes, int Taps, class T>
+Lookups<T> lookups_of(const FeatureMaps<T>& maps, int stored_bytes) {
+  const auto axis = [&](int k) {
+    return NodeAxis<T>{maps.x_is_last ? Axes - 1 - k : k,
+                       -kInfinity<T>,
+                       kInfinity<T>,
+                       maps.origin[k],
+                       maps.rate[k],
+                       maps.size[k]};
+  };
+  const int64_t sets = maps.count ? maps.count / maps.per_set : 0;
+  Lookups<T> lookups{maps.points, maps.index, Axes, Taps, sets, maps.per_set, maps.items, maps.nodes()};
+  lookups.channels = maps.channels, lookups.row_bytes = maps.channels * stored_bytes;
+  lookups.item_stride = maps.item_stride, lookups.plane_stride = maps.stride[0];
+  lookups.first_axes[0] = axis(0), lookups.first_axes[1] = axis(1);
+  lookups.cycles = Window<Axes, Taps>::kNodes * (1 + maps.channels / 2.0);
+  return lookups;
 }
 
 }  // namespace
 
 template <class T, int Axes, int Taps>
 struct FeatureKernel {
-  static constexpr int kNodes = Weights<T, Axes, Taps, false>::kNodes, kPoints = kLanes<Vec<T>>;
-
-  // One item's points of these indices, or without them any consecutive points from `first`.
-  static void run_points(const FeatureMaps<T>& maps, const Pass<T, void>& pass, DType dtype, int64_t item,
-                         const int64_t* listed, int64_t first, int64_t count) {
-    using V = Vec<T>;
-    Block<T, Axes, kNodes> blocks[2];
-    for (int64_t step = 0, at = 0, set_end = 0; at < count + kPoints; ++step, at += kPoints) {
-      auto &next = blocks[step % 2], &block = blocks[1 - step % 2];
-      next.count = std::clamp<int64_t>(count - at, 0, kPoints), next.consecutive = !listed;
-      if (next.count > 0) {
-        store(next.points, as_offsets(vmin(iota<V>(), splat<V>(next.count - 1))) + (first + at));
-        for (int lane = 0; listed && lane < kPoints; ++lane) {
-          const int64_t later = listed[std::min(next.points[lane] + kPoints, count - 1)];
-          __builtin_prefetch(maps.points + Axes * later);
-          if (pass.directions) __builtin_prefetch(pass.directions + Axes * later);
-          next.points[lane] = listed[next.points[lane]];
-        }
-        if (!listed && first + at >= set_end)
-          item = maps.item_of(first + at), set_end = round_up(first + at + 1, maps.per_set);
-        const int64_t shared = listed || maps.items == 1 || first + at + next.count <= set_end ? item : -1;
-        pass.directions ? weigh<Taps, true>(maps, pass, shared, next)
-                        : weigh<Taps, false>(maps, pass, shared, next);
-      }
-      if (step == 0) continue;
-      if constexpr (std::is_same_v<T, float>) {
-        if (dtype == DType::Float16) apply(maps, stored_as<Float16>(pass), block, next);
-        if (dtype == DType::BFloat16) apply(maps, stored_as<BFloat16>(pass), block, next);
-      }
-      if (dtype == dtype_of<T>()) apply(maps, stored_as<T>(pass), block, next);
-    }
+  template <class Stored>
+  static void run_as(const FeatureMaps<T>& maps, const Pass<T, void>& pass) {
+    for_runs<T>(lookups_of<Axes, Taps>(maps, sizeof(Stored)), pass,
+                [&](const Run<T>& run) { run_blocks<Stored, Axes, Taps>(maps, run); });
   }
 
   static void run(const FeatureMaps<T>& maps, const Pass<T, void>& pass, DType dtype) {
-    if (maps.count == 0) return;
-    const int workers = workers_for(maps.count, kNodes * (2 + maps.channels / 2.0));
-    // Threads can add to the same sums without a sort if each takes whole items.
-    const bool sets_are_items = !maps.index && maps.count == maps.items * maps.per_set;
-    const int64_t run = !pass.sums ? 1 : sets_are_items ? maps.per_set : maps.count, runs = maps.count / run;
-    // A sort takes as long as a pass over several channels, and otherwise repays that only by its threads.
-    const bool is_long = maps.channels * kNodes >= 64 && maps.count > 4096;
-    if (pass.sums && (is_long || workers > 3 * runs)) {
-      return Bands<T, Axes, Taps>(maps, workers)
-          .for_each([&](int64_t item, const int64_t* listed, int64_t count) {
-            run_points(maps, pass, dtype, item, listed, 0, count);
-          });
+    if constexpr (std::is_same_v<T, float>) {
+      if (dtype == DType::Float16) return run_as<Float16>(maps, pass);
+      if (dtype == DType::BFloat16) return run_as<BFloat16>(maps, pass);
     }
-    parallel_ranges(runs, std::min<int64_t>(workers, runs), [&](int64_t begin, int64_t end, int) {
-      run_points(maps, pass, dtype, 0, nullptr, begin * run, (end - begin) * run);
-    });
+    run_as<T>(maps, pass);
   }
 };
 

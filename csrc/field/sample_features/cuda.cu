@@ -25,7 +25,46 @@ struct alignas(Count * sizeof(T)) Channels {
   }
 };
 
-// Its offsets count from the start of the point's item.
+// A tap that zero padding leaves out has the negative of this offset, which makes its nodes' offsets
+// negative.
+template <class Offset>
+constexpr Offset kOffsetLimit = Offset{1} << (8 * sizeof(Offset) - 3);
+
+// The weights around one point, and its nodes' offsets from the start of its item.
+template <class T, int Axes, int Taps, bool Second, class Offset>
+struct FeatureStencil : FeatureWeights<T, Axes, Taps, Second> {
+  Offset offsets[Axes][Taps];
+
+  GEOMOPS_INLINE FeatureStencil(const FeatureMaps<T>& maps, const T (&point)[3], const T (&direction)[3]) {
+    GEOMOPS_EACH_TAP
+    for (int axis = 0; axis < Axes; ++axis) {
+      const T position = maps.template position_of<Axes>(point, axis);
+      const T first = this->set_padded_axis(maps, axis, position, maps.template along<Axes>(direction, axis));
+      GEOMOPS_EACH_TAP
+      for (int tap = 0; tap < Taps; ++tap) {
+        const T node = first + tap, inside = vclamp(node, T(0), maps.last[axis]);
+        const bool is_present =
+            position == position && (!maps.zeros || node == inside);  // A NaN point has no nodes.
+        offsets[axis][tap] = is_present ? int32_t(inside) * Offset(maps.stride[axis]) : -kOffsetLimit<Offset>;
+      }
+    }
+  }
+
+  GEOMOPS_INLINE Offset offset(int plane, int row, int column) const {
+    const Offset in_plane = offsets[Axes - 2][row] + offsets[Axes - 1][column];
+    return Axes == 3 ? pick(offsets[0], plane) + in_plane : in_plane;
+  }
+};
+
+template <class T>
+GEOMOPS_INLINE int64_t item_of(const FeatureMaps<T>& maps, int64_t point) {
+  if (maps.items == 1) return 0;
+  const int64_t set = point / maps.per_set;
+  return maps.index         ? vmin<uint64_t>(maps.index[set], maps.items - 1)
+         : set < maps.items ? set
+                            : set % maps.items;
+}
+
 template <int Axes, int Taps, bool Second, class Offset, class T>
 GEOMOPS_INLINE FeatureStencil<T, Axes, Taps, Second, Offset> stencil_at(const FeatureMaps<T>& maps,
                                                                         const T* directions, int64_t i) {
@@ -34,10 +73,10 @@ GEOMOPS_INLINE FeatureStencil<T, Axes, Taps, Second, Offset> stencil_at(const Fe
     point[k] = maps.points[Axes * i + k];
     if (Second) direction[k] = directions[Axes * i + k];
   }
-  return {maps, point, direction, 0};
+  return {maps, point, direction};
 }
 
-// The forward, where channels are adjacent and aligned in fours.
+// The forward pass for maps whose channels are adjacent and aligned in fours.
 template <class T, class Stored, int Axes, int Taps, class Offset>
 void sample_in_fours(const FeatureMaps<T> maps, Stored* out, int log_width) {
   launch(
@@ -45,7 +84,7 @@ void sample_in_fours(const FeatureMaps<T> maps, Stored* out, int log_width) {
         using Four = Channels<T, 4>;
         const int64_t i = thread >> log_width, width = 1 << log_width;
         const auto stencil = stencil_at<Axes, Taps, false, Offset, T>(maps, nullptr, i);
-        const int64_t item = maps.item_of(i) * maps.item_stride;
+        const int64_t item = item_of(maps, i) * maps.item_stride;
         for (int64_t channel = 4 * (thread & (width - 1)); channel < maps.channels; channel += 4 * width) {
           const Stored* values = static_cast<const Stored*>(maps.values) + item + channel;
           const auto found = stencil.template interpolate<Four>([&](int plane, int row, Four(&nodes)[Taps]) {
@@ -63,7 +102,8 @@ void sample_in_fours(const FeatureMaps<T> maps, Stored* out, int log_width) {
       });
 }
 
-// Any pass. Adjacent threads take adjacent channels, so that their atomic additions share a sector.
+// This serves every other pass. Adjacent threads take adjacent channels, so that their atomic additions share
+// a sector.
 template <class T, class Stored, int Axes, int Taps, bool Second, class Offset>
 struct FeatureTeam {
   using Sums = TeamSums<T, Axes>;
@@ -73,7 +113,7 @@ struct FeatureTeam {
 
   GEOMOPS_INLINE Sums part(int64_t i, int member, int width) const {
     const auto stencil = stencil_at<Axes, Taps, Second, Offset>(maps, pass.directions, i);
-    const int64_t item = maps.item_of(i) * maps.item_stride;
+    const int64_t item = item_of(maps, i) * maps.item_stride;
     Sums gradient;
     for (int64_t channel = member; channel < maps.channels; channel += width) {
       const int64_t first = item + channel * maps.channel_stride, place = i * maps.channels + channel;
@@ -91,8 +131,8 @@ struct FeatureTeam {
         for (int axis = 0; axis < Axes; ++axis)
           gradient.entries[axis] += upstream * result_of(found.gradient[axis]);
       }
-      if (pass.sums && !pass.listed_nodes) {
-        T* sums = pass.sums + first;
+      if (pass.grad_nodes && !pass.listed_nodes) {
+        T* sums = pass.grad_nodes + first;
         stencil.for_nodes([&](int plane, int row, int column) {
           const Offset at = stencil.offset(plane, row, column);
           if (at >= 0) add_atomically(sums + at, upstream * stencil.of_node(plane, row, column));
@@ -135,8 +175,7 @@ struct FeatureKernel {
            reinterpret_cast<uintptr_t>(maps.values) % (4 * sizeof(Stored)) == 0;
   }
 
-  // Each thread of a team computes the whole stencil, so it takes several channels once a team fills a
-  // sector.
+  // Each thread computes the whole stencil, so it takes several channels once its team fills a sector.
   static int64_t team_parts(const FeatureMaps<T>& maps) {
     if (maps.channels < 4 && maps.channel_stride != 1) return 1;
     return std::max(std::min<int64_t>(maps.channels, 8), maps.channels / 4);
@@ -157,6 +196,7 @@ struct FeatureKernel {
   }
 
   static void run(const FeatureMaps<T>& maps, const Pass<T, void>& pass, DType dtype) {
+    if (pass.grad_nodes) clear(pass.grad_nodes, maps.items * maps.channels * maps.nodes());
     int64_t last_offset = 0;
     for (int axis = 0; axis < Axes; ++axis) last_offset += (maps.size[axis] - 1) * maps.stride[axis];
     with_device_type<T>(dtype, [&](auto stored) {

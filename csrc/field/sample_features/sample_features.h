@@ -5,11 +5,6 @@
 
 namespace geomops {
 
-// A tap that zero padding leaves out has the negative of this offset, so that its nodes' offsets are
-// negative.
-template <class Integer>
-constexpr Integer kOffsetLimit = Integer{1} << (8 * sizeof(Integer) - 3);
-
 // Axes are in the maps' order. The maps and the gradient by them have the same strides.
 template <class T>
 struct FeatureMaps {
@@ -41,101 +36,64 @@ struct FeatureMaps {
     }
   }
 
-  GEOMOPS_INLINE int64_t item_of(int64_t point) const {
-    if (items == 1) return 0;
-    const int64_t set = point / per_set;
-    return index ? vmin<uint64_t>(index[set], items - 1) : set < items ? set : set % items;
-  }
+  int64_t nodes() const { return size[0] * size[1] * size[2]; }
 
-  // From x, y, z to the maps' axes, or back.
+  // Reorders x, y, z into the maps' axes, or back.
   template <int Axes, class V>
   GEOMOPS_INLINE V along(const V* coordinates, int axis) const {
     const V in_order = coordinates[axis], reversed = coordinates[Axes - 1 - axis];
     return x_is_last ? reversed : in_order;
   }
 
-  // A coordinate in units of nodes.
-  template <class V>
-  GEOMOPS_INLINE V position_of(V coordinate, int axis) const {
-    return (coordinate - origin[axis]) * rate[axis];
+  // Returns the place of a point, which is ordered x, y, z, along one of the maps' axes in units of nodes.
+  template <int Axes, class V>
+  GEOMOPS_INLINE V position_of(const V (&point)[3], int axis) const {
+    return (along<Axes>(point, axis) - origin[axis]) * rate[axis];
   }
 };
 
-// The nodes around each lane's point, and their weights.
-template <class V, int Axes, int Taps, bool Second, class Offset = Offsets<V>>
-struct FeatureStencil : Weights<V, Axes, Taps, Second> {
+template <class V, int Axes, int Taps, bool Second>
+struct FeatureWeights : Weights<V, Axes, Taps, Second> {
   using T = Lane<V>;
-  using Integer = Lane<Offset>;
+  static constexpr T kCubicParameter = -0.75;
 
-  Offset offsets[Axes][Taps];
-
-  // The point and the direction are ordered x, y, z.
-  GEOMOPS_INLINE FeatureStencil(const FeatureMaps<T>& maps, const V (&point)[3], const V (&direction)[3],
-                                Offset item_offset) {
-    // Linear border padding clamps the point. Any other pads the taps, and is constant three nodes out.
+  // Weighs the taps around any position, and returns the node of the first. Some may lie in the padding. A
+  // NaN position gives NaN weights.
+  GEOMOPS_INLINE V set_padded_axis(const FeatureMaps<T>& maps, int axis, V position, V direction) {
+    // As in grid_sample, linear lookup with border padding clamps the point, and the other modes pad the
+    // nodes. Their result is constant from three nodes out, so clamping there only keeps the indices small.
     const T margin = Taps == 2 && !maps.zeros ? 0 : 3;
-    GEOMOPS_EACH_TAP
-    for (int axis = 0; axis < Axes; ++axis) {
-      const V free = maps.position_of(maps.template along<Axes>(point, axis), axis),
-              last = splat<V>(maps.last[axis]);
-      const V low = splat<V>(-margin), high = last + margin, position = vclamp(free, low, high);
-      const V rate = free > low ? free < high ? splat<V>(maps.rate[axis]) : V{} : V{};
-      // A NaN point has NaN weights, and no nodes.
-      const V known = vmax(position, low), truncated = vfloor(known);
-      const V cell = truncated > known ? truncated - 1 : truncated;
-      this->set_axis(axis, position - cell, rate, maps.template along<Axes>(direction, axis), T(-0.75));
-      GEOMOPS_EACH_TAP
-      for (int tap = 0; tap < Taps; ++tap) {
-        const V node = cell + T(tap + 1 - Taps / 2), inside = vclamp(node, V{}, last), none = splat<V>(-1);
-        const V padded = maps.zeros ? node == inside ? inside : none : inside;
-        const Offset at = as_offsets(free == free ? padded : none);
-        // GCC would compare a vector wider than a register lane by lane, so this masks by the sign instead.
-        const Offset absent = at >> (8 * sizeof(Integer) - 1);
-        offsets[axis][tap] = (at * Integer(maps.stride[axis]) & ~absent) - (absent & kOffsetLimit<Integer>);
-        if (axis == 0) offsets[axis][tap] += item_offset;
-      }
-    }
-  }
-
-  GEOMOPS_INLINE Offset offset(int plane, int row, int column) const {
-    const Offset in_plane = offsets[Axes - 2][row] + offsets[Axes - 1][column];
-    if constexpr (Axes == 3) return pick(offsets[0], plane) + in_plane;
-    return in_plane;
+    const V low = splat<V>(-margin), high = splat<V>(maps.last[axis] + margin),
+            clamped = vclamp(position, low, high);
+    const V rate = position > low ? position < high ? splat<V>(maps.rate[axis]) : V{} : V{};
+    const V known = vmax(clamped, low), truncated = vfloor(known);
+    const V cell = truncated > known ? truncated - 1 : truncated;
+    this->set_axis(axis, clamped - cell, rate, direction, kCubicParameter);
+    return cell + T(1 - Taps / 2);
   }
 };
 
-// Its run(maps, pass, dtype) gets a Pass whose `upstream` and `out` are stored as that dtype, like the maps.
+// Each module defines run(maps, pass, dtype). The maps, `upstream` and `out` are all stored as that dtype.
 template <class T, int Axes, int Taps>
 struct FeatureKernel;
 
-template <class Stored, class T>
-Pass<T, Stored> stored_as(const Pass<T, void>& pass) {
-  return {static_cast<const Stored*>(pass.upstream),
-          pass.directions,
-          static_cast<Stored*>(pass.out),
-          pass.grad_points,
-          pass.sums,
-          pass.listed_nodes,
-          pass.listed_weights};
-}
-
-// The tensors from `upstream` on are the fields of a Pass. `features` may be absent if only `sums` is wanted.
+// The tensors from `upstream` on are the fields of a Pass. `features` may be absent if only `grad_nodes` is
+// wanted.
 template <class T>
 void sample_features_backward(const Tensor& points, const Tensor& index, const Tensor& features,
                               const Numbers& affine, bool x_is_last, bool cubic, bool zeros,
                               const Tensor& upstream, const Tensor& directions, const Tensor& out,
-                              const Tensor& grad_points, const Tensor& sums, const Tensor& listed_nodes,
+                              const Tensor& grad_points, const Tensor& grad_nodes, const Tensor& listed_nodes,
                               const Tensor& listed_weights) {
-  const FeatureMaps<T> maps(points, index, sums ? sums : features, features.pointer, affine, x_is_last,
-                            zeros);
+  const FeatureMaps<T> maps(points, index, grad_nodes ? grad_nodes : features, features.pointer, affine,
+                            x_is_last, zeros);
   const Tensor& stored = features ? features : upstream;
   if (out && out.on_host)
     advise_huge_pages(out.pointer, out.numel() * (out.dtype == dtype_of<T>() ? sizeof(T) : 2));
-  clear(sums.strided<T>(), sums.numel());
   for_mode<FeatureKernel, T>(
       affine.count / 2, cubic, maps,
       Pass<T, void>{upstream.pointer, directions.data<T>(), out.pointer, grad_points.output<T>(),
-                    sums.strided<T>(), listed_nodes.data<int64_t>(), listed_weights.data<T>()},
+                    grad_nodes.strided<T>(), listed_nodes.data<int64_t>(), listed_weights.data<T>()},
       stored.dtype);
 }
 

@@ -27,12 +27,14 @@ class _Arguments(NamedTuple):
     lower: list[float]
     upper: list[float]
     cubic: bool
+    keeps_slopes: bool  # Whether the forward also finds the gradient by the points, to spare a second lookup.
 
 
 class _GridSDF(InterpolationOp[_Arguments]):
     name = "grid_sdf"
     Arguments = _Arguments
     kernel = native.Kernel(name)
+    intermediates = ("slopes",)
     differentiable = ("points", "values")
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
@@ -52,10 +54,21 @@ class _GridSDF(InterpolationOp[_Arguments]):
                 )
         if a.values.shape[0] == 0 and a.points.numel() > 0:
             raise ValueError("values is an empty batch, but there are points to look up")
-        return ((a.points.shape[:-1], dtype),)
+        return (a.points.shape[:-1], dtype), ((*a.points.shape[:-1], ndim if a.keeps_slopes else 0), dtype)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
         return *contiguous(a.points, a.index, a.values), a.lower, a.upper, a.cubic
+
+    def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        (_, slopes), (upstream,), (needs_points, needs_values) = results, gradients, needs
+        if not (a.keeps_slopes and needs_points):
+            return super().backward(a, results, gradients, needs)
+        slopes, upstream = contiguous(slopes, upstream)
+        grad_points, grad_values = torch.empty_like(slopes), None
+        native.run_native("scale_slopes", slopes, upstream, grad_points)
+        if needs_values:
+            _, grad_values = super().backward(a, results, (upstream,), (False, True))
+        return grad_points, grad_values
 
     def pull_back(self, a: _Arguments, arrays: Pass, *, by_nodes: bool, linear_part: bool) -> Tensor | None:
         grad_values = new_tensor(a.values, a.values.shape, a.values.dtype) if by_nodes else None
@@ -100,5 +113,7 @@ def grid_sdf(points: Tensor, values: Tensor, grid: Grid, *, mode: str = "linear"
         check_shape("values", values, ..., *grid.shape)
         points, index = pair_with_items(points, "values", values.shape[: -grid.ndim])
         values = values.reshape(-1, *grid.shape)
-    (distances,) = _grid_sdf(points, index, values, grid.lower, grid.upper, is_cubic(mode))
+    # On a GPU, the further launch and memory would cost about as much as the second lookup.
+    keeps_slopes = points.requires_grad and points.is_cpu and torch.is_grad_enabled()
+    distances, _ = _grid_sdf(points, index, values, grid.lower, grid.upper, is_cubic(mode), keeps_slopes)
     return distances

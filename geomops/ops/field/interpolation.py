@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from geomops._runtime import native
-from geomops._runtime.layout import contiguous, new_tensor
+from geomops._runtime.layout import contiguous
 from geomops._runtime.op import A, Op, Tensors
 
 MOST_NODES_PER_AXIS = 2**24  # Beyond this, float32 cannot hold every node's index.
@@ -81,8 +81,8 @@ def _new_pass(
     points: Tensor, upstream: Tensor, directions: Tensor | None, *, needs_points: bool, needs_out: bool
 ) -> Pass:
     dense_upstream, dense_directions = contiguous(upstream, directions)
-    out = new_tensor(upstream, upstream.shape, upstream.dtype) if needs_out else None
-    grad_points = new_tensor(points, points.shape, points.dtype) if needs_points else None
+    out = torch.empty_like(dense_upstream) if needs_out else None
+    grad_points = torch.empty_like(points, memory_format=torch.contiguous_format) if needs_points else None
     return Pass(dense_upstream, dense_directions, out, grad_points)
 
 

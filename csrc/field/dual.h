@@ -17,6 +17,14 @@ struct Dual {
     return {value * b.value, tangent * b.value + value * b.tangent};
   }
   template <class Constant>
+  GEOMOPS_INLINE Dual operator+(Constant b) const {
+    return {value + b, tangent};
+  }
+  template <class Constant>
+  GEOMOPS_INLINE Dual operator-(Constant b) const {
+    return {value - b, tangent};
+  }
+  template <class Constant>
   GEOMOPS_INLINE Dual operator*(Constant b) const {
     return {value * b, tangent * b};
   }
@@ -28,6 +36,28 @@ constexpr bool kIsDual = false;
 template <class N>
 constexpr bool kIsDual<Dual<N>> = true;
 
+// The pass for a second derivative computes in dual numbers, and the others in plain ones.
+template <class V, bool Second>
+using Number = std::conditional_t<Second, Dual<V>, V>;
+
+template <bool Second, class V>
+GEOMOPS_INLINE Number<V, Second> number(V value, [[maybe_unused]] V tangent) {
+  if constexpr (Second) {
+    return {value, tangent};
+  } else {
+    return value;
+  }
+}
+
+template <class Mask, class V>
+GEOMOPS_INLINE V choose(Mask mask, V a, V b) {
+  return mask ? a : b;
+}
+template <class Mask, class V>
+GEOMOPS_INLINE Dual<V> choose(Mask mask, Dual<V> a, Dual<V> b) {
+  return {mask ? a.value : b.value, mask ? a.tangent : b.tangent};
+}
+
 template <class N>
 GEOMOPS_INLINE auto value_of(N x) {
   if constexpr (kIsDual<N>) {
@@ -37,11 +67,11 @@ GEOMOPS_INLINE auto value_of(N x) {
   }
 }
 
-// The scalar type under any duals and lanes.
+// This is float or double, whether N is a scalar, a vector or a dual of either.
 template <class N>
 using Real = Lane<decltype(value_of(N{}))>;
 
-// What a pass is run for: the tangent if there is one.
+// A pass in dual numbers stores only their tangents.
 template <class N>
 GEOMOPS_INLINE auto result_of(N x) {
   if constexpr (kIsDual<N>) {
@@ -51,7 +81,7 @@ GEOMOPS_INLINE auto result_of(N x) {
   }
 }
 
-// The function of x, or of each of its parts.
+// Applies the function to x, or to both parts of a dual x.
 template <class N, class Function>
 GEOMOPS_INLINE auto map_parts(N x, Function function) {
   if constexpr (kIsDual<N>) {
