@@ -26,6 +26,7 @@ from .ops.field.gaussian_field import gaussian_field
 from .ops.field.grid_sdf import grid_sdf
 from .ops.field.marching_cubes import marching_cubes
 from .ops.field.sample_features import sample_features
+from .ops.heatmap.heatmap_confidence import heatmap_confidence
 from .ops.heatmap.heatmap_divergence import heatmap_divergence
 from .ops.heatmap.heatmap_moments import heatmap_moments
 from .ops.heatmap.soft_argmax import soft_argmax
@@ -90,6 +91,7 @@ __all__ = [
     "farthest_points",
     "gaussian_field",
     "grid_sdf",
+    "heatmap_confidence",
     "heatmap_divergence",
     "heatmap_moments",
     "icosphere",

@@ -18,6 +18,7 @@ STEPS = {
     "soft_argmax-grid": lambda s: geomops.soft_argmax(s.volume, 3, coords=GRID, debias=True, window=3),
     "SoftArgmax": lambda s: s.soft_argmax(s.logits),
     "heatmap_moments": lambda s: geomops.heatmap_moments(s.logits, 2),
+    "heatmap_confidence": lambda s: geomops.heatmap_confidence(s.logits, s.centers, 2.0, coords="centers"),
     "heatmap_divergence": lambda s: geomops.heatmap_divergence(s.logits, s.centers, 1.5, coords="centers"),
     "laplacian": lambda s: geomops.laplacian(s.poses, s.topology, weights="cotangent", vertices=s.vertices),
     "laplacian_loss": lambda s: geomops.laplacian_loss(s.poses, s.topology, target=s.vertices),

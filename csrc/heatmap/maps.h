@@ -1,214 +1,222 @@
-// Walks a batch of maps in tiles that fit the L1 cache, whatever their dtype, strides and shape.
-// Axes count from the fastest: 0 is the width.
+// Presents a batch of maps as contiguous tiles of the computing type, whatever their dtype and strides.
 #pragma once
 
-#include "common/exp_log.h"
 #include "common/half.h"
-#include "common/threads.h"
+#include "heatmap/tiling.h"
 
 namespace geomops {
 
-constexpr int kTile = 4096;
-constexpr int kTilePadded = kTile + 64;
+enum class Access { Read, Write };
 
-// A box that is also one run of the flattened map: part of a row, whole rows, or whole planes.
-struct Tile {
-  int64_t origin[3], start;
-  int extent[3], count;
-};
-
+// The layout of one tensor of maps, which may be absent.
 template <class T>
-struct Tiling {
-  int ndim, split = 0;  // Tiles are cut along `split`, the slowest axis that varies within one.
-  int64_t maps, entries = 1, size[3] = {1, 1, 1}, step, cuts, tiles;
-  // Each entry's position within its tile, so that the loops need not know where rows end.
-  alignas(64) T position[3][kTilePadded];
+struct Maps {
+  const Tensor& tensor;
+  const Tiling<T>& tiling;
+  Access access;
+  bool is_contiguous;
+  bool is_direct;                // Each map is contiguous and of type T, so that it needs no copy.
+  bool is_evenly_spaced = true;  // One stride leads from each entry of a map to the next.
+  int64_t strides[3] = {0, 0, 0};
 
-  Tiling(const Tensor& tensor, int ndim) : ndim(ndim), maps(tensor.items(ndim)) {
-    for (int axis = 0; axis < ndim; ++axis) entries *= size[axis] = tensor.size(-1 - axis);
-    int64_t inner = 1;
-    while (split + 1 < ndim && inner * size[split] <= kTile) inner *= size[split++];
-    step = ceil_div(size[split], ceil_div(size[split], kTile / inner));
-    cuts = ceil_div(size[split], step);
-    tiles = entries / (inner * size[split]) * cuts;
-    fill_positions(tile(0));
-  }
-
-  Tile tile(int64_t index) const {
-    Tile tile{{0, 0, 0}, 0, {1, 1, 1}, 1};
-    for (int axis = 0; axis < split; ++axis) tile.count *= tile.extent[axis] = size[axis];
-    if (index) {
-      tile.origin[split] = index % cuts * step;
-      index /= cuts;
-      for (int axis = split + 1; axis < ndim; index /= size[axis++]) tile.origin[axis] = index % size[axis];
-      tile.start = (tile.origin[2] * size[1] + tile.origin[1]) * size[0] + tile.origin[0];
-    }
-    tile.count *= tile.extent[split] = std::min(step, size[split] - tile.origin[split]);
-    return tile;
-  }
-
-  int64_t coordinate(int64_t entry, int axis) const {
-    for (int faster = 0; faster < axis; ++faster) entry /= size[faster];
-    return entry % size[axis];
-  }
-
-  // Threads take whole maps when there are enough, and share the tiles of each otherwise.
-  template <class Body>
-  void for_maps(Body body) const {
-    parallel_ranges(maps, outer_workers(maps, cycles(entries)), [&](int64_t begin, int64_t end, int) {
-      for (int64_t map = begin; map < end; ++map) body(map);
-    });
-  }
-
-  // Merges summarise(tile) over a map, in order.
-  template <class Summarise, class Merge>
-  GEOMOPS_INLINE auto reduce_tiles(Summarise summarise, Merge merge) const {
-    const auto reduce_range = [&](int64_t begin, int64_t end) {
-      auto total = summarise(tile(begin));
-      for (int64_t index = begin + 1; index < end; ++index) merge(total, summarise(tile(index)));
-      return total;
-    };
-    const int workers = tiles == 1 ? 1 : workers_for(tiles, cycles(kTile));
-    if (workers == 1) return reduce_range(0, tiles);
-    std::vector<decltype(reduce_range(0, 1))> parts(workers);
-    parallel_ranges(tiles, workers,
-                    [&](int64_t begin, int64_t end, int w) { parts[w] = reduce_range(begin, end); });
-    for (int worker = 1; worker < workers; ++worker) merge(parts[0], parts[worker]);
-    return parts[0];
-  }
-
- private:
-  static double cycles(int64_t count) { return 100 + 8.0 * count / kLanes<Vec<T>>; }
-
-  void fill_positions(const Tile& tile) {
-    using V = Vec<T>;
-    int row = 0;
-    for (int z = 0; z < tile.extent[2]; ++z) {
-      for (int y = 0; y < tile.extent[1]; ++y, row += tile.extent[0]) {
-        for (int x = 0; x < tile.extent[0] + kLanes<V>; x += kLanes<V>) {
-          store(position[0] + row + x, iota<V>() + T(x));
-          store(position[1] + row + x, splat<V>(y));
-          store(position[2] + row + x, splat<V>(z));
-        }
-      }
-    }
-  }
-};
-
-// A batch of maps, read and written as contiguous tiles of T.
-template <class T>
-class Maps {
- public:
-  Maps(const Tensor& tensor, const Tiling<T>& tiling)
-      : tensor_(tensor), tiling_(tiling), packed_(tensor.is_contiguous(tensor.ndim)) {
-    direct_ = tensor && tensor.is_contiguous(tiling.ndim) && tensor.dtype == dtype_of<T>();
+  Maps(const Tensor& tensor, const Tiling<T>& tiling, Access access = Access::Read)
+      : tensor(tensor),
+        tiling(tiling),
+        access(access),
+        is_contiguous(tensor.is_contiguous(tensor.ndim)),
+        is_direct(tensor && tensor.is_contiguous(tiling.ndim) && tensor.dtype == dtype_of<T>()) {
     for (int axis = 0; tensor && axis < tiling.ndim; ++axis) {
-      strides_[axis] = tensor.stride(-1 - axis);
-      one_run_ &= axis == 0 || strides_[axis] == strides_[axis - 1] * tiling.size[axis - 1];
+      strides[axis] = tensor.stride(-1 - axis);
+      is_evenly_spaced &= axis == 0 || strides[axis] == strides[axis - 1] * tiling.size[axis - 1];
     }
+    if (access == Access::Read) return;
+    with_stored_type<T>(tensor, [&](auto* data) { advise_huge_pages(data, tensor.numel() * sizeof *data); });
   }
 
-  static Maps output(const Tensor& tensor, const Tiling<T>& tiling) {
-    with_stored_type<T>(tensor, [&](auto* data) { advise_huge_pages(data, tensor.numel() * sizeof *data); });
-    return Maps(tensor, tiling);
+  int64_t offset(int64_t map) const {
+    return is_contiguous ? map * tiling.entries : tensor.item_offset(map, tiling.ndim);
   }
+
+  // How many consecutive maps interleave their entries, as the channels of a channels-last image do.
+  int64_t interleaved_channels() const {
+    const int axis = tensor.ndim - tiling.ndim - 1;
+    const bool interleaves = axis >= 0 && is_evenly_spaced && strides[0] > 1 && tensor.stride(axis) == 1;
+    return interleaves ? tensor.size(axis) : 1;
+  }
+};
+
+// One map of a batch. `data` is null unless its entries lie contiguous, as T, in the tensor or in a copy.
+template <class T>
+struct Map {
+  const Maps<T>& maps;
+  int64_t index;
+  T* data;
 
   // With `negate`, every entry but the masks changes sign.
-  GEOMOPS_INLINE const T* read(int64_t map, const Tile& tile, T* buffer, bool negate = false) const {
-    return direct_ && !negate ? address(map, tile) : copy_in(map, tile, buffer, negate);
+  GEOMOPS_INLINE const T* read(const Tile& tile, T* buffer, bool negate = false) const {
+    return data && !negate ? data + tile.start : copy_in(tile, buffer, negate);
   }
 
   // Where to compute a tile that `write` then puts in place.
-  T* destination(int64_t map, const Tile& tile, T* buffer) const {
-    return direct_ ? address(map, tile) : buffer;
-  }
+  T* destination(const Tile& tile, T* buffer) const { return data ? data + tile.start : buffer; }
 
-  void write(int64_t map, const Tile& tile, const T* values) const {
-    if (direct_) return;
-    for_rows(map, tile, [&](auto* row, int64_t stride, int count, int at) {
-      narrow_row(values + at, count, row, stride);
-    });
+  GEOMOPS_INLINE void write(const Tile& tile, const T* values) const {
+    if (!data) copy_out(tile, values);
   }
 
  private:
-  int64_t offset(int64_t map) const {
-    return packed_ ? map * tiling_.entries : tensor_.item_offset(map, tiling_.ndim);
-  }
-  T* address(int64_t map, const Tile& tile) const {
-    return static_cast<T*>(tensor_.pointer) + offset(map) + tile.start;
-  }
-
   template <class Body>
-  void for_rows(int64_t map, const Tile& tile, Body body) const {
-    with_stored_type<T>(tensor_, [&](auto* data) {
-      data += offset(map);
-      if (one_run_) return body(data + tile.start * strides_[0], strides_[0], tile.count, 0);
-      for (int axis = 0; axis < 3; ++axis) data += tile.origin[axis] * strides_[axis];
+  void for_rows(const Tile& tile, Body body) const {
+    with_stored_type<T>(maps.tensor, [&](auto* stored) {
+      const int64_t* strides = maps.strides;
+      stored += maps.offset(index);
+      if (maps.is_evenly_spaced) return body(stored + tile.start * strides[0], strides[0], tile.count, 0);
+      for (int axis = 0; axis < 3; ++axis) stored += tile.origin[axis] * strides[axis];
       for (int z = 0, at = 0; z < tile.extent[2]; ++z) {
-        for (int y = 0; y < tile.extent[1]; ++y, at += tile.extent[0]) {
-          body(data + z * strides_[2] + y * strides_[1], strides_[0], tile.extent[0], at);
-        }
+        for (int y = 0; y < tile.extent[1]; ++y, at += tile.extent[0])
+          body(stored + z * strides[2] + y * strides[1], strides[0], tile.extent[0], at);
       }
     });
   }
 
-  __attribute__((noinline)) const T* copy_in(int64_t map, const Tile& tile, T* buffer, bool negate) const {
-    for_rows(map, tile, [&](auto* row, int64_t stride, int count, int at) {
-      widen_row(row, stride, count, buffer + at);
-    });
-    for (int i = 0; negate && i < tile.count; ++i)
-      buffer[i] = buffer[i] == -kInfinity<T> ? buffer[i] : -buffer[i];
+  __attribute__((noinline)) const T* copy_in(const Tile& tile, T* buffer, bool negate) const {
+    if (!data) {
+      for_rows(tile, [=](auto* row, int64_t stride, int count, int at) {
+        widen_row(row, stride, count, buffer + at);
+      });
+    }
+    if (negate) {
+      for_entries(data ? data + tile.start : buffer, 0, tile.count, T(0),
+                  [=](Vec<T> h, int64_t first, auto)
+                      GEOMOPS_LAMBDA { store(buffer + first, h == -kInfinity<T> ? h : -h); });
+    }
     return buffer;
   }
 
-  const Tensor& tensor_;
-  const Tiling<T>& tiling_;
-  bool packed_, direct_, one_run_ = true;  // One run: evenly strided, as channels-last maps are.
-  int64_t strides_[3] = {0, 0, 0};
-};
-
-// Calls body(values, first, count) over a tile. Lanes past its end read as `fill`.
-template <class T, class Body>
-GEOMOPS_INLINE void for_entries(const T* values, int size, T fill, Body body) {
-  for_vectors<Vec<T>>(size, [&](int64_t first, auto count) GEOMOPS_LAMBDA {
-    body(load_first<Vec<T>>(values + first, count, splat<Vec<T>>(fill)), first, count);
-  });
-}
-
-// The largest entry that is not NaN.
-template <class T>
-GEOMOPS_INLINE T largest(const T* values, int size) {
-  using V = Vec<T>;
-  V top[4];
-  unroll<4>([&](auto i) GEOMOPS_LAMBDA { top[i] = splat<V>(-kInfinity<T>); });
-  int first = 0;
-  for (; first + 4 * kLanes<V> <= size; first += 4 * kLanes<V>) {
-    unroll<4>([&](auto i) GEOMOPS_LAMBDA { top[i] = vmax(load<V>(values + first + i * kLanes<V>), top[i]); });
-  }
-  for_entries(values + first, size - first, -kInfinity<T>,
-              [&](V h, auto, auto) GEOMOPS_LAMBDA { top[0] = vmax(h, top[0]); });
-  return reduce_max(vmax(vmax(top[0], top[1]), vmax(top[2], top[3])));
-}
-
-// The first entry that reaches the maximum `top`.
-template <class T>
-GEOMOPS_INLINE int first_maximum(const T* values, int size, T top) {
-  using V = Vec<T>;
-  for (int first = 0; first < size; first += kLanes<V>) {
-    const V h = load_first<V>(values + first, std::min(kLanes<V>, size - first), splat<V>(kNaN<T>));
-    if (const unsigned hits = bits_at_most(splat<V>(top), h)) return first + lowest_bit(hits);
-  }
-  return 0;
-}
-
-template <int Count>
-struct Sums {
-  double values[Count] = {};
-  double& operator[](int index) { return values[index]; }
-  static void merge(Sums& total, const Sums& part) {
-    for (int i = 0; i < Count; ++i) total.values[i] += part.values[i];
+  __attribute__((noinline)) void copy_out(const Tile& tile, const T* values) const {
+    for_rows(tile, [=](auto* row, int64_t stride, int count, int at) {
+      narrow_row(values + at, count, row, stride);
+    });
   }
 };
+
+// One worker's contiguous copy of a group of channels-last maps. Gathering them one at a time would load each
+// cache line once per channel, and one number per instruction. Other layouts pass through with no copy.
+template <class T>
+class ChannelGroup {
+ public:
+  static constexpr int kBlock = 4;  // The side of a transposed block, and so the fewest channels of a group.
+  static constexpr int kUsual = 16, kMost = 2 * kUsual - 1;
+
+  ChannelGroup(const Maps<T>& maps, int64_t capacity)
+      : maps_(maps),
+        is_copied_(capacity && maps.interleaved_channels() >= kBlock),
+        pitch_(round_up(maps.tiling.entries, 32) + 16),  // An odd number of cache lines avoids set conflicts.
+        copy_(is_copied_ ? capacity * pitch_ : 0) {}
+
+  void begin(int64_t first, int64_t count) {
+    first_ = first, count_ = count;
+    if (is_copied_ && maps_.access == Access::Read) transfer<Access::Read>();
+  }
+
+  void end() const {
+    if (is_copied_ && maps_.access == Access::Write) transfer<Access::Write>();
+  }
+
+  GEOMOPS_INLINE Map<T> operator[](int64_t map) const {
+    if (is_copied_) return {maps_, map, &copy_[(map - first_) * pitch_]};
+    return {maps_, map,
+            maps_.is_direct ? static_cast<T*>(maps_.tensor.pointer) + maps_.offset(map) : nullptr};
+  }
+
+ private:
+  static constexpr int kPixels = 64;
+
+  // Moves `pixels` entries of each channel between its row of `rows` and the interleaved `image`.
+  template <Access access>
+  static void transpose(T* image, int64_t stride, int pixels, int channels, T* rows, int64_t pitch) {
+    using Line = Vec<T, kBlock>;
+    constexpr bool kReads = access == Access::Read;
+    const int64_t from_step = kReads ? stride : pitch, to_step = kReads ? pitch : stride;
+    const int whole = pixels / kBlock * kBlock;
+    for (int next = 0; next < channels; next += kBlock) {
+      const int c = std::min(next, channels - kBlock);  // The last block overlaps the one before.
+      for (int p = 0; p < whole; p += kBlock) {
+        T *mixed = image + p * stride + c, *apart = rows + c * pitch + p;
+        Line lines[kBlock];
+        unroll<kBlock>(
+            [&](auto i) GEOMOPS_LAMBDA { lines[i] = load<Line>((kReads ? mixed : apart) + i * from_step); });
+        deinterleave(lines);
+        unroll<kBlock>([&](auto i)
+                           GEOMOPS_LAMBDA { store((kReads ? apart : mixed) + i * to_step, lines[i]); });
+      }
+    }
+    for (int p = whole; p < pixels; ++p) {
+      for (int c = 0; c < channels; ++c) {
+        T &mixed = image[p * stride + c], &apart = rows[c * pitch + p];
+        kReads ? apart = mixed : mixed = apart;
+      }
+    }
+  }
+
+  template <Access access>
+  __attribute__((noinline)) void transfer() const {
+    const int64_t entries = maps_.tiling.entries, stride = maps_.strides[0];
+    const int channels = count_;
+    with_stored_type<T>(maps_.tensor, [&](auto* stored) {
+      stored += maps_.offset(first_);
+      parallel_for(ceil_div(entries, kPixels), kPixels * channels / 2, [&](int64_t chunk) {
+        const int pixels = std::min<int64_t>(kPixels, entries - chunk * kPixels);
+        auto* image = stored + chunk * kPixels * stride;
+        T* rows = &copy_[chunk * kPixels];
+        if constexpr (std::is_same_v<decltype(image), T*>) {
+          transpose<access>(image, stride, pixels, channels, rows, pitch_);
+        } else {
+          alignas(64) T wide[kPixels * kMost];
+          const int runs = stride == channels ? 1 : pixels, length = pixels * channels / runs;
+          for (int run = 0; access == Access::Read && run < runs; ++run)
+            widen_row(image + run * stride, 1, length, wide + run * length);
+          transpose<access>(wide, channels, pixels, channels, rows, pitch_);
+          for (int run = 0; access == Access::Write && run < runs; ++run)
+            narrow_row(wide + run * length, length, image + run * stride, 1);
+        }
+      });
+    });
+  }
+
+  const Maps<T>& maps_;
+  bool is_copied_;
+  int64_t pitch_, first_ = 0, count_ = 0;
+  Buffer<T> copy_;
+};
+
+// Calls body(index, one Map of each tensor) for every map. Threads take whole maps where there are enough.
+template <class T, class Body, class... Tensors>
+void for_maps(const Tiling<T>& tiling, Body body, const Tensors&... tensors) {
+  using Group = ChannelGroup<T>;
+  constexpr int64_t kGroupBytes = 4 << 20;
+  if (tiling.maps == 0) return;
+  const int64_t channels = std::max({tensors.interleaved_channels()...});
+  const int64_t least = std::min<int64_t>(kGroupBytes / (tiling.entries * sizeof(T)), Group::kUsual);
+  const bool is_grouped = std::min(channels, least) >= Group::kBlock;
+  // Each image is cut into groups of at least `least` channels. Without groups, the batch is one image.
+  const int64_t image = is_grouped ? channels : tiling.maps;
+  const int64_t cuts = is_grouped ? std::max<int64_t>(channels / least, 1) : 1;
+  const int64_t groups = tiling.maps / image * cuts, capacity = is_grouped ? ceil_div(image, cuts) : 0;
+  const double cycles = tiling.cycles(tiling.entries);
+  const auto run = [&](int64_t first_group, int64_t last_group, auto... views) {
+    for (int64_t group = first_group; group < last_group; ++group) {
+      const int64_t first = group * image / cuts, count = (group + 1) * image / cuts - first;
+      (views.begin(first, count), ...);
+      parallel_ranges(count, outer_workers(count, cycles), [&](int64_t begin, int64_t end, int) {
+        for (int64_t map = first + begin; map < first + end; ++map) body(map, views[map]...);
+      });
+      (views.end(), ...);
+    }
+  };
+  parallel_ranges(groups, outer_workers(groups, capacity * cycles),
+                  [&](int64_t begin, int64_t end, int) { run(begin, end, Group(tensors, capacity)...); });
+}
 
 // The affine map from indices to the user's coordinates, and the order in which the user lists the axes.
 struct Frame {
@@ -218,7 +226,29 @@ struct Frame {
 
   double scale(int axis) const { return affine[2 * axis]; }
   double offset(int axis) const { return affine[2 * axis + 1]; }
+  double pixels_per_unit(int axis) const { return scale(axis) == 0 ? 0 : 1 / scale(axis); }
   int slot(int axis) const { return reversed ? ndim - 1 - axis : axis; }
+
+  // One coordinate of a map's entry in a (..., ndim) tensor of points.
+  template <class T>
+  T coordinate(const Tensor& points, int64_t map, int axis) const {
+    return points.strided<T>()[points.item_offset(map, 1) + slot(axis) * points.stride(-1)];
+  }
 };
+
+// A map's entry in a tensor of the batch's shape.
+template <class T>
+T value_of_map(const Tensor& values, int64_t map) {
+  return values.strided<T>()[values.item_offset(map, 0)];
+}
+
+// `statistics` holds one record per map, which only the backward on the same device reads. So each device
+// lays its records out as it likes, and only their size has to agree with the tensor that Python allocates.
+template <class Record>
+Record* records_in(const Tensor& statistics) {
+  if (statistics.size(-1) * sizeof(double) != sizeof(Record))
+    fail("statistics has records of the wrong size");
+  return reinterpret_cast<Record*>(statistics.data<double>());
+}
 
 }  // namespace geomops

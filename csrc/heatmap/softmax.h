@@ -1,6 +1,7 @@
 // The weights of a map's entries, and their moments.
 #pragma once
 
+#include "common/exp_log.h"
 #include "heatmap/maps.h"
 
 namespace geomops {
@@ -11,18 +12,82 @@ struct Sharpness {
   T beta, size;
 
   Sharpness(const Tensor& per_map, double constant, int64_t map) {
-    beta = per_map ? per_map.strided<T>()[per_map.item_offset(map, 0)] : T(constant);
-    size = vclamp<T>(vabs(beta), kTiny<T> / kEpsilon<T>, kHuge<T> / 2);  // 0 * inf must not arise.
+    beta = per_map ? value_of_map<T>(per_map, map) : T(constant);
+    size = vclamp<T>(vabs(beta), kTiny<T> / kEpsilon<T>, kHuge<T> / 8);  // 0 * inf must not arise.
   }
   bool negate() const { return beta < 0; }
   T sign() const { return negate() ? -1 : 1; }
-  T rate() const { return size * T(kLog2e); }
 };
 
-// Where the maximum is infinite, the entries that reach it share all the weight.
+// exp(size * (h - top)) for h <= top. It is exactly 1 at the top and 0 at -inf, and it keeps NaN.
+template <class T>
+class Exponential {
+  using V = Vec<T>;
+
+ public:
+  GEOMOPS_INLINE Exponential(T top, T size)
+      : top_(top), quarters_(size * T(4 * kLog2e)), floor_(-4 * 127 / quarters_) {}
+
+  GEOMOPS_INLINE V operator()(V h) const {
+#if defined(__AVX2__) && defined(GEOMOPS_X86)
+    // Every op here is bound by this arithmetic. A table of 2^(j/4) leaves a cubic, with a relative error of
+    // 4e-7, and the floor gives a power whose bits are all zero, which saves a comparison.
+    if constexpr (std::is_same_v<T, float>) {
+      constexpr float kRounder = (3 << 22) + 4 * 127;  // Adding it leaves the biased exponent above j.
+      const V below = vmax(splat<V>(floor_), h - top_), rounded = below * quarters_ + kRounder;
+      const V rest = below * quarters_ - (rounded - kRounder);
+      // The mantissa of 2^(j/4), less the j that the shift puts in its place.
+      const Bits<V> table = gather<Bits<V>>([](int lane) {
+        constexpr int kMantissas[] = {0, 0x1837f0, 0x3504f3, 0x5744fd};
+        return kMantissas[lane % 4] - (lane % 4 << 21);
+      });
+      using Indices = decltype(GEOMOPS_X86(cvtps_epi32)(h));
+      const Bits<V> mantissa = Bits<V>(GEOMOPS_X86(permutevar_ps)(V(table), Indices(rounded)));
+      const V power = V(mantissa + (Bits<V>(rounded) << 21));
+      return power * (1.f + rest * (0.17328677f + rest * (0.015021937f + rest * 0.00086766f)));
+    }
+#endif
+    return vexp2((h - top_) * (quarters_ / 4));
+  }
+
+ private:
+  T top_, quarters_, floor_;
+};
+
+// Where the maximum is infinite, the entries that reach it take all the weight, in equal parts.
 template <class V>
 GEOMOPS_INLINE V indicator(V h, Lane<V> top) {
   return h == top ? splat<V>(1) : (h == h ? V{} : h);
+}
+
+// The largest entry that is not NaN.
+template <class T>
+GEOMOPS_INLINE T largest(const T* values, int size) {
+  using V = Vec<T>;
+  V top[4];
+  unroll<4>([&](auto i) GEOMOPS_LAMBDA { top[i] = splat<V>(-kInfinity<T>); });
+  int first = 0;
+  for (; first + 4 * kLanes<V> <= size; first += 4 * kLanes<V>) {
+    unroll<4>([&](auto i) GEOMOPS_LAMBDA { top[i] = vmax(load<V>(values + first + i * kLanes<V>), top[i]); });
+  }
+  for_entries(values, first, size, -kInfinity<T>,
+              [&](V h, auto, auto) GEOMOPS_LAMBDA { top[0] = vmax(h, top[0]); });
+  return reduce_max(vmax(vmax(top[0], top[1]), vmax(top[2], top[3])));
+}
+
+// The first entry that reaches the maximum `top`.
+template <class T>
+GEOMOPS_INLINE int first_maximum(const T* values, int size, T top) {
+  using V = Vec<T>;
+  int first = 0;
+  for (; first + kLanes<V> <= size; first += kLanes<V>) {
+    if (const unsigned hits = bits_at_most(splat<V>(top), load<V>(values + first)))
+      return first + lowest_bit(hits);
+  }
+  for (; first < size; ++first) {
+    if (values[first] == top) return first;
+  }
+  return 0;
 }
 
 // Index of the pair of axes i >= j in a symmetric 3 x 3 matrix.
@@ -35,6 +100,9 @@ struct Moments {
   int64_t first;
   double spread[Second ? 6 : 1];
 
+  // A backward multiplies by this, so it is 0 for a map that has no gradient, and NaN for one that holds NaN.
+  double inverse_total() const { return is_finite(top) ? 1 / total : 0 * total; }
+
   // Weights are relative to each part's own top, and shrink by exp(size * difference) on merging.
   void merge(const Moments& part, double size) {
     double mine = 1, theirs = 1;
@@ -42,38 +110,98 @@ struct Moments {
     if (part.top > top) mine = std::exp(size * (top - part.top)), top = part.top, first = part.first;
     const double before = total * mine, added = part.total * theirs;
     total = before + added;
-    const double share = total == 0 ? 0 : added / total;
+    const double fraction = total == 0 ? 0 : added / total;
     double step[3];
-    for (int i = 0; i < 3; ++i) mean[i] += share * (step[i] = part.mean[i] - mean[i]);
+    for (int i = 0; i < 3; ++i) mean[i] += fraction * (step[i] = part.mean[i] - mean[i]);
     for (int i = 0; Second && i < 3; ++i) {
       for (int j = 0; j <= i; ++j) {
         double& sum = spread[pair_index(i, j)];
-        sum = sum * mine + part.spread[pair_index(i, j)] * theirs + before * share * step[i] * step[j];
+        sum = sum * mine + part.spread[pair_index(i, j)] * theirs + before * fraction * step[i] * step[j];
       }
     }
   }
 };
 
-// The moments of weigh(entries, first) over one tile, within which `Axes` axes vary.
+// Sums a tile's weights, and their products with the positions along its first `Axes` axes.
+template <int Axes, class T>
+struct WeightedSums {
+  using V = Vec<T>;
+  V total{}, along[3] = {};
+
+  GEOMOPS_INLINE void add(const Tiling<T>& tiling, V weight, int64_t first) {
+    total += weight;
+    unroll<Axes>([&](auto i) GEOMOPS_LAMBDA { along[i] += weight * load<V>(tiling.position[i] + first); });
+  }
+
+  // Adds weigh(entries) over the whole tile, and keeps the weights in `kept` unless that is nullptr. `Axes`
+  // is 0, or else counts the axes up to the split.
+  template <class Weigh, class Kept = std::nullptr_t>
+  GEOMOPS_INLINE void add_tile(const Tiling<T>& tiling, const Tile& tile, const T* values, Weigh weigh,
+                               Kept kept = nullptr) {
+    constexpr int kStrip = Tiling<T>::kStrip;
+    const int64_t period = tiling.period, whole = tiling.periods(tile) * period, ahead = tile.count;
+    const auto keep = [&](int64_t first, V weight) GEOMOPS_LAMBDA {
+      if constexpr (!std::is_null_pointer_v<Kept>) store(kept + first, weight);
+      return weight;
+    };
+    for (int next = 0; whole && next < period; next += kStrip) {
+      const int column = std::min<int>(next, period - kStrip);  // The last strip overlaps the one before.
+      // From the last period to the first, the sum of the running sums counts each weight once per period
+      // before its own. That takes one addition, where positions would take a product per axis.
+      V sum[kStripVectors] = {}, counted[kStripVectors] = {};
+      for (int64_t first = whole - period + column; first >= 0; first -= period) {
+        __builtin_prefetch(values + first + ahead);  // The next tile arrives while this one is computed.
+        unroll<kStripVectors>([&](auto k) GEOMOPS_LAMBDA {
+          counted[k] += sum[k];
+          sum[k] += keep(first + k * kLanes<V>, weigh(load<V>(values + first + k * kLanes<V>)));
+        });
+      }
+      unroll<kStripVectors>([&](auto k) GEOMOPS_LAMBDA {
+        if (column < next) {
+          const auto is_new = iota<V>() >= T(next - column - k * kLanes<V>);
+          sum[k] = is_new ? sum[k] : V{}, counted[k] = is_new ? counted[k] : V{};
+        }
+        add(tiling, sum[k], column + k * kLanes<V>);
+        if constexpr (Axes > 0) along[Axes - 1] += counted[k] * T(tiling.period_step);
+      });
+    }
+    keep(tile.count, V{});  // The kept weights are read in whole vectors.
+    for_entries(values, whole, tile.count, -kInfinity<T>, [&](V h, int64_t first, auto count) GEOMOPS_LAMBDA {
+      __builtin_prefetch(values + first + ahead);
+      add(tiling, keep(first, keep_first(weigh(h), count)), first);
+    });
+  }
+
+  // The means are relative to the tile's origin.
+  template <bool Second = false>
+  GEOMOPS_INLINE Moments<Second> moments(T top) const {
+    Moments<Second> result{top, reduce_sum(total), {}, 0, {}};
+    const double inverse = result.total == 0 ? 0 : 1 / result.total;
+    unroll<Axes>([&](auto i) GEOMOPS_LAMBDA { result.mean[i] = reduce_sum(along[i]) * inverse; });
+    return result;
+  }
+};
+
+template <bool Second>
+GEOMOPS_INLINE Moments<Second> from_map_origin(Moments<Second> moments, const Tile& tile) {
+  for (int i = 0; i < 3; ++i) moments.mean[i] += tile.origin[i];
+  return moments;
+}
+
+// The moments of weigh(entries) over one tile, within which `Axes` axes vary.
 template <int Axes, bool Second, class T, class Weigh>
 GEOMOPS_INLINE Moments<Second> tile_moments(const Tiling<T>& tiling, const Tile& tile, const T* values, T top,
                                             Weigh weigh) {
   using V = Vec<T>;
-  alignas(64) T weights[Second ? kTilePadded : 1];
-  V total{}, sum[3] = {};
-  for_entries(values, tile.count, -kInfinity<T>, [&](V h, int64_t first, auto count) GEOMOPS_LAMBDA {
-    __builtin_prefetch(values + first + tile.count);  // The next tile arrives while this one is computed.
-    V weight = weigh(h, first);
-    if (count < kLanes<V>) weight = iota<V>() < T(count) ? weight : V{};
-    total += weight;
-    unroll<Axes>([&](auto i) GEOMOPS_LAMBDA { sum[i] += weight * load<V>(tiling.position[i] + first); });
-    if constexpr (Second) store(weights + first, weight);
-  });
-  Moments<Second> result{top, reduce_sum(total), {}, 0, {}};
-  const double inverse = result.total == 0 ? 0 : 1 / result.total;
-  unroll<Axes>([&](auto i) GEOMOPS_LAMBDA { result.mean[i] = reduce_sum(sum[i]) * inverse; });
-  if constexpr (Second) {
-    // A second sweep of the cached weights: E[x^2] - E[x]^2 would cancel for a sharp peak.
+  WeightedSums<Axes, T> sums;
+  if constexpr (!Second) {
+    sums.add_tile(tiling, tile, values, weigh);
+    return from_map_origin(sums.moments(top), tile);
+  } else {
+    alignas(64) T weights[kTilePadded];
+    sums.add_tile(tiling, tile, values, weigh, +weights);
+    Moments<true> result = sums.template moments<true>(top);
+    // The cached weights are swept again, because E[x^2] - E[x]^2 would cancel for a sharp peak.
     V spread[6] = {};
     for (int first = 0; first < tile.count; first += kLanes<V>) {
       V away[3];
@@ -85,68 +213,51 @@ GEOMOPS_INLINE Moments<Second> tile_moments(const Tiling<T>& tiling, const Tile&
     }
     unroll<Axes*(Axes + 1) / 2>([&](auto k) GEOMOPS_LAMBDA { result.spread[k] = reduce_sum(spread[k]); });
     result.first = tile.start + first_maximum(values, tile.count, top);
+    return from_map_origin(result, tile);
   }
-  for (int i = 0; i < 3; ++i) result.mean[i] += tile.origin[i];
-  return result;
 }
 
-// The moments of softmax(beta * map), from one read of it.
-template <int Axes, bool Second, class T>
-GEOMOPS_INLINE Moments<Second> softmax_moments(const Tiling<T>& tiling, const Maps<T>& maps, int64_t map,
-                                               Sharpness<T> sharpness) {
-  using V = Vec<T>;
+// Merges summarise(tile, entries, their maximum, weigh) over a map, from one read of it. `weigh` gives the
+// softmax's weights, relative to that maximum.
+template <class T, class Summarise>
+GEOMOPS_INLINE auto reduce_softmax(const Tiling<T>& tiling, const Map<T>& map, Sharpness<T> sharpness,
+                                   Summarise summarise) {
   return tiling.reduce_tiles(
       [&](const Tile& tile) {
         alignas(64) T buffer[kTilePadded];
-        const T* values = maps.read(map, tile, buffer, sharpness.negate());
-        const T top = largest(values, tile.count), rate = sharpness.rate();
-        const auto moments = [&](auto weigh) GEOMOPS_LAMBDA {
-          return tile_moments<Axes, Second>(tiling, tile, values, top, weigh);
-        };
-        if (!is_finite(top)) return moments([&](V h, int64_t) GEOMOPS_LAMBDA { return indicator(h, top); });
-        return moments([&](V h, int64_t) GEOMOPS_LAMBDA { return vexp2((h - top) * rate); });
+        const T* values = map.read(tile, buffer, sharpness.negate());
+        const T top = largest(values, tile.count);
+        if (is_finite(top)) return summarise(tile, values, top, Exponential<T>(top, sharpness.size));
+        return summarise(tile, values, top, [=](Vec<T> h) GEOMOPS_LAMBDA { return indicator(h, top); });
       },
-      [&](Moments<Second>& total, const Moments<Second>& part) { total.merge(part, sharpness.size); });
+      [&](auto& total, const auto& part) { total.merge(part, sharpness.size); });
 }
 
-// What must be known of a whole map before a window, debiasing or plain weights can be applied.
-struct Survey {
-  double top, lowest;
-  int64_t first;
-  // The count of the finite entries, and their sum with `shift` taken from each. NaN if any entry is.
-  double finite, shift, sum;
+// The moments of softmax(beta * map).
+template <int Axes, bool Second, class T>
+GEOMOPS_INLINE Moments<Second> softmax_moments(const Tiling<T>& tiling, const Map<T>& map,
+                                               Sharpness<T> sharpness) {
+  return reduce_softmax(tiling, map, sharpness,
+                        [&](const Tile& tile, const T* values, T top, auto weigh) GEOMOPS_LAMBDA {
+                          return tile_moments<Axes, Second>(tiling, tile, values, top, weigh);
+                        });
+}
 
-  static void merge(Survey& total, const Survey& part) {
-    if (part.top > total.top) total.top = part.top, total.first = part.first;
-    total.lowest = std::min(total.lowest, part.lowest);
-    if (total.finite == 0) total.shift = part.shift;
-    total.finite += part.finite;
-    total.sum += part.sum + part.finite * (part.shift - total.shift);
-  }
+// What every backward needs of a map.
+struct SoftmaxRecord {
+  double top, inverse_total;
 };
 
-// With `shifted`, entries are summed as distances from the maximum, which a large offset cannot blur.
-// Only `locate` finds the first maximum.
-template <class T>
-Survey survey(const Tiling<T>& tiling, const Maps<T>& maps, int64_t map, bool negate, bool shifted,
-              bool locate) {
-  using V = Vec<T>;
-  return tiling.reduce_tiles(
-      [&](const Tile& tile) {
-        alignas(64) T buffer[kTilePadded];
-        const T* values = maps.read(map, tile, buffer, negate);
-        const T top = largest(values, tile.count), shift = shifted && is_finite(top) ? top : 0;
-        V lowest = splat<V>(top), finite{}, sum{};
-        for_entries(values, tile.count, kInfinity<T>, [&](V h, auto, auto) GEOMOPS_LAMBDA {
-          const auto infinite = vabs(h) == kInfinity<T>;
-          lowest = vmin(h, lowest);
-          finite += infinite ? V{} : splat<V>(1);
-          sum += infinite ? V{} : h - shift;
-        });
-        const int64_t first = locate ? tile.start + first_maximum(values, tile.count, top) : 0;
-        return Survey{top, reduce_min(lowest), first, reduce_sum(finite), shift, reduce_sum(sum)};
-      },
-      Survey::merge);
-}
+struct MeanRecord : SoftmaxRecord {
+  double mean[3];  // In pixels.
+
+  // Fills the record, and writes the mean in the user's coordinates.
+  template <bool Second, class T>
+  GEOMOPS_INLINE void set(const Moments<Second>& moments, Frame frame, T* position) {
+    top = moments.top, inverse_total = moments.inverse_total();
+    for (int i = 0; i < 3; ++i) mean[i] = moments.mean[i];
+    for (int i = 0; i < frame.ndim; ++i) position[frame.slot(i)] = mean[i] * frame.scale(i) + frame.offset(i);
+  }
+};
 
 }  // namespace geomops

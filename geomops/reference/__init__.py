@@ -7,6 +7,7 @@ from .field.gaussian_field import gaussian_field
 from .field.grid_sdf import grid_sdf
 from .field.marching_cubes import marching_cubes
 from .field.sample_features import sample_features
+from .heatmap.heatmap_confidence import heatmap_confidence
 from .heatmap.heatmap_divergence import heatmap_divergence
 from .heatmap.heatmap_moments import heatmap_moments
 from .heatmap.soft_argmax import soft_argmax
@@ -34,6 +35,7 @@ __all__ = [
     "farthest_points",
     "gaussian_field",
     "grid_sdf",
+    "heatmap_confidence",
     "heatmap_divergence",
     "heatmap_moments",
     "interpolate_on_surface",

@@ -18,35 +18,37 @@ from geomops.kernels.launch import block_range, ceil_div, launch, power_of_two, 
 
 INFINITY = tl.constexpr(math.inf)
 _VECTOR_BYTES, _SECTOR_BYTES = 16, 32
-# The float32 entries of a program, and the fewest that it takes of small maps.
+# A program holds at most the first number of float32 entries. It takes enough small maps to reach the second.
 _MOST_ENTRIES, _LEAST_ENTRIES = 4096, 1024
 _ENTRIES_PER_WARP, _HEAVY_ENTRIES_PER_WARP = 1024, 256
 
-# For a kernel whose first parameters are those that Blocks.launch fills.
+# The decorator of the kernels that Blocks.launch runs.
 over_blocks = triton.jit(do_not_specialize=["maps", "runs", "height", "depth"])
 
 
 class Blocks:
     """The division of a batch of maps among programs."""
 
-    def __init__(self, logits: Tensor, ndim: int, heavy: bool) -> None:
-        self.logits, self.ndim = logits, ndim
+    def __init__(self, logits: Tensor, betas: Tensor | None, beta: float, ndim: int, heavy: bool) -> None:
+        """A `heavy` kernel keeps many values per entry."""
+        self.logits, self.beta, self.ndim = logits, beta, ndim
+        self.betas = None if betas is None else betas.contiguous()
         self.sizes = depth, height, width = (1,) * (3 - ndim) + logits.shape[-ndim:]
         entries, size = depth * height * width, logits.element_size()
         self.maps = logits.numel() // entries
         words = 2 if size == 8 else 1
-        is_packed = logits.is_contiguous()
-        channels_last = not is_packed and logits.dim() > ndim and logits.stride(-ndim - 1) == 1
+        is_contiguous = logits.is_contiguous()
+        channels_last = not is_contiguous and logits.dim() > ndim and logits.stride(-ndim - 1) == 1
         least_rows = _SECTOR_BYTES // size if channels_last else 1
         self.block = power_of_two(
-            entries, 16, _MOST_ENTRIES // words // least_rows // (1 if is_packed else 2)
+            entries, 16, _MOST_ENTRIES // words // least_rows // (1 if is_contiguous else 2)
         )
         self.rows = max(_LEAST_ENTRIES // self.block, least_rows)
         self.count = ceil_div(entries, self.block)
         run = _VECTOR_BYTES // size if width * size % _VECTOR_BYTES == 0 else 1
         self.shape = width // run, height, depth
         # A thread that keeps many values per entry, or an address for each, takes fewer entries.
-        per_warp = _HEAVY_ENTRIES_PER_WARP if heavy or run == 1 or not is_packed else _ENTRIES_PER_WARP
+        per_warp = _HEAVY_ENTRIES_PER_WARP if heavy or run == 1 or not is_contiguous else _ENTRIES_PER_WARP
         self.constants = {
             "AXES": ndim,
             "RUN": run,
@@ -59,7 +61,7 @@ class Blocks:
         }
 
     def view(self, tensor: Tensor | None) -> tuple[Tensor | None, tuple[int, ...] | None]:
-        """The tensor with two batch axes, which channels-last needs, and its strides unless it is packed."""
+        """The tensor with two batch axes, which channels-last needs, and its strides unless it is contiguous."""
         if tensor is None or tensor.is_contiguous():
             return tensor, None
         inner = tensor.shape[-self.ndim - 1] if tensor.dim() > self.ndim else 1
@@ -68,25 +70,36 @@ class Blocks:
 
     @contextlib.contextmanager
     def output(self, tensor: Tensor | None) -> Iterator[tuple[Any, ...]]:
+        """Yields the `view` to write to, and copies it back if reshaping had to copy."""
         maps, strides = self.view(tensor)
         yield maps, strides
         if tensor is not None and maps is not None and maps.data_ptr() != tensor.data_ptr():
             tensor.copy_(maps.reshape(tensor.shape))
 
+    @contextlib.contextmanager
+    def summed_into(self, per_map: Tensor | None) -> Iterator[Tensor | None]:
+        """Yields room for one number per block, and then sums each map's into `per_map`, if there is one."""
+        if per_map is None:
+            yield None
+            return
+        parts = self.new()
+        yield parts
+        per_map.copy_(parts.sum(1).view(per_map.shape))
+
     def new(self, *fields: int) -> Tensor:
+        """Room for that many float64 fields per block."""
         return self.logits.new_empty((self.maps, self.count, *fields), dtype=torch.float64)
 
-    def launch(
-        self, kernel: Any, betas: Tensor | None, beta: float, *arguments: Any, **constants: Any
-    ) -> None:
+    def launch(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        """Runs a kernel whose first parameters are logits, strides, maps, runs, height, depth, betas, beta."""
         launch(
             kernel,
             ceil_div(self.maps, self.rows) * self.count,
             *self.view(self.logits),
             self.maps,
             *self.shape,
-            None if betas is None else betas.contiguous(),
-            beta,
+            self.betas,
+            self.beta,
             *arguments,
             **self.constants,
             **constants,
@@ -94,15 +107,15 @@ class Blocks:
 
 
 class Block(NamedTuple):
-    """A program's share of the maps."""
+    """The entries that one program holds."""
 
-    row: tl.tensor  # (ROWS,) the maps.
+    row: tl.tensor  # (ROWS,) the index of each map.
     live: tl.tensor  # (ROWS,) which of them exist.
     slot: tl.tensor  # (ROWS,) the block's index among those of all maps.
-    entry: tl.tensor  # (1, BLOCK)
-    mask: tl.tensor  # (ROWS, BLOCK)
-    start: tl.tensor  # The first entry.
-    entries: tl.tensor  # In a whole map.
+    entry: tl.tensor  # (1, BLOCK) the index of each entry within its map.
+    mask: tl.tensor  # (ROWS, BLOCK) which entries exist.
+    start: tl.tensor  # The index of the block's first entry.
+    entries: tl.tensor  # The number of entries in a whole map.
     position: tl.tuple  # (1, BLOCK) per axis, in pixels.
     width: tl.tensor
     height: tl.tensor
@@ -127,7 +140,15 @@ def position_of(block: Block, entry: tl.tensor) -> tl.tuple:
 
 
 def padded_affine(affine: Sequence[float]) -> list[float]:
+    """The scale and offset of three axes, since a kernel has parameters for that many."""
     return [*affine, *[0.0] * (6 - len(affine))]
+
+
+def inverse_affine(affine: Sequence[float]) -> list[float]:
+    """The same, with pixels per unit in place of each scale."""
+    inverse = padded_affine(affine)
+    inverse[::2] = [1 / scale if scale else 0.0 for scale in inverse[::2]]
+    return inverse
 
 
 @triton.jit
@@ -155,7 +176,7 @@ def locate(
     start = block.to(INDEX) * BLOCK
     entry = start + tl.arange(0, BLOCK).to(INDEX)[None, :]
     mask = (row < maps)[:, None] & (entry < entries)
-    # The entries of one run share their divisions.
+    # Dividing by RUN first lets the entries of a run use one division between them.
     position = _position(entry, entry // RUN // runs, runs * RUN, height, AXES)
     return Block(
         row, row < maps, row * blocks + block, entry, mask, start, entries, position, runs * RUN, height
@@ -189,7 +210,7 @@ def sharpness(
 
 @triton.jit
 def load_logits(block: Block, logits: tl.tensor, strides: tl.tuple, beta: tl.tensor) -> tl.tensor:
-    """Negated where beta is negative, except for the masks."""
+    """The entries, negated where beta is negative, except for the masks."""
     h = tl.load(logits + offsets(block, strides), mask=block.mask, other=-INFINITY).to(beta.dtype)
     if tl.min(beta) < 0:
         h = tl.where((beta[:, None] < 0) & (h != -INFINITY), -h, h)

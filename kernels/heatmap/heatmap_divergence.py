@@ -16,19 +16,25 @@ from .common import (
     below_top,
     field,
     finite_part,
+    inverse_affine,
     load_logits,
     locate,
     offsets,
     over_blocks,
-    padded_affine,
     pick,
     sharpness,
 )
+from .layouts import DIVERGENCE_RECORD
 from .records import RECORD, TOTAL
+from .records import TOP as BLOCK_TOP
 from .weights import moments_of_maps
 
-JS, KL = map(tl.constexpr, (0, 1))
-TOP, LOG_TOTAL, TARGET_NORM, EXPECTED_BY_P, EXPECTED_BY_Q, FIELDS = map(tl.constexpr, range(6))
+JS, KL = map(tl.constexpr, (0, 1))  # Indices into DIVERGENCES of geomops/common/heatmap.py.
+TOP, LOG_TOTAL, TARGET_NORM, EXPECTED_BY_P, EXPECTED_BY_Q = (
+    tl.constexpr(DIVERGENCE_RECORD[name])
+    for name in ("top", "log_total", "target_norm", "expected_by_p", "expected_by_q")
+)
+FIELDS = tl.constexpr(DIVERGENCE_RECORD.size)
 _PIXELS_AT_ONCE = tl.constexpr(64)
 
 
@@ -73,10 +79,10 @@ def _normalise(
     AXES: tl.constexpr,
     REVERSED: tl.constexpr,
 ) -> None:
-    """What makes one map's softmax, and its target, sum to one."""
+    """Stores the totals by which one map's weights and its target are divided."""
     row = block_range(tl.program_id(0), 1)
     saved, live, sizes = statistics + row * FIELDS, row >= 0, (width, height, depth)
-    tl.store(saved + TOP, tl.load(records + row * RECORD))
+    tl.store(saved + TOP, tl.load(records + row * RECORD + BLOCK_TOP))
     tl.store(saved + LOG_TOTAL, tl.log(tl.load(records + row * RECORD + TOTAL)))
     if target_totals is not None:
         tl.store(saved + TARGET_NORM, tl.load(target_totals + row))
@@ -208,13 +214,6 @@ def _compare(
                     tl.store(part + 2 + (AXES - 1 - i if REVERSED else i), by_center, mask=live)
 
 
-def _inverse_affine(affine: Sequence[float]) -> list[float]:
-    """Per axis, the pixels per unit and the offset."""
-    inverse = padded_affine(affine)
-    inverse[::2] = [1 / scale if scale else 0.0 for scale in inverse[::2]]
-    return inverse
-
-
 def heatmap_divergence(
     logits: Tensor,
     betas: Tensor | None,
@@ -229,32 +228,25 @@ def heatmap_divergence(
     divergence: Tensor,
     statistics: Tensor,
 ) -> None:
-    records, totals = moments_of_maps(Blocks(logits, ndim, heavy=False), betas, beta), None
+    records, totals = moments_of_maps(Blocks(logits, betas, beta, ndim, heavy=False)), None
     if target is not None:
         axes = tuple(range(-ndim, 0))
         totals = target.sum(axes, dtype=divergence.dtype)
         totals = totals.masked_fill((target.amin(axes) < 0) | totals.isinf(), math.nan).contiguous()
-    blocks, gaussians, inverse = (
-        Blocks(logits, ndim, heavy=True),
-        contiguous(centers, sigmas),
-        _inverse_affine(affine),
-    )
-    arguments = records, *gaussians, totals, statistics, *blocks.sizes[::-1], *inverse
+    blocks, inverse = Blocks(logits, betas, beta, ndim, heavy=True), inverse_affine(affine)
+    centers, sigmas = contiguous(centers, sigmas)
+    depth, height, width = blocks.sizes
+    arguments = records, centers, sigmas, totals, statistics, width, height, depth, *inverse
     launch(_normalise, blocks.maps, *arguments, AXES=ndim, REVERSED=reverse, num_warps=1)
-    parts = None if blocks.count == 1 else blocks.new(3)
-    arguments = (
-        *gaussians,
-        *inverse,
-        *blocks.view(target),
-        statistics,
-        divergence if parts is None else None,
-        parts,
-    )
-    blocks.launch(_compare, betas, beta, *arguments, None, None, None, None, REVERSED=reverse, KIND=kind)
-    if parts is not None:
-        sums = parts.sum(1)
-        divergence.view(-1).copy_(sums[:, 0])
-        statistics.view(blocks.maps, FIELDS.value)[:, EXPECTED_BY_P.value :] = sums[:, 1:]
+    inputs = centers, sigmas, *inverse, *blocks.view(target), statistics
+    no_gradients, constants = (None,) * 4, {"REVERSED": reverse, "KIND": kind}
+    if blocks.count == 1:
+        return blocks.launch(_compare, *inputs, divergence, None, *no_gradients, **constants)
+    parts = blocks.new(3)
+    blocks.launch(_compare, *inputs, None, parts, *no_gradients, **constants)
+    values, expectations = parts.sum(1).split((1, 2), dim=1)
+    divergence.view(-1, 1).copy_(values)
+    statistics.view(blocks.maps, FIELDS.value).narrow(1, EXPECTED_BY_P.value, 2).copy_(expectations)
 
 
 def heatmap_divergence_backward(
@@ -271,21 +263,19 @@ def heatmap_divergence_backward(
     statistics: Tensor,
     upstream: Tensor,
     grad_logits: Tensor,
+    grad_betas: Tensor | None,
+    grad_centers: Tensor | None,
+    grad_sigmas: Tensor | None,
     grad_target: Tensor | None,
-    grad_small: Tensor | None,
 ) -> None:
-    blocks = Blocks(logits, ndim, heavy=True)
-    parts = None if grad_small is None else blocks.new(2 + ndim).zero_()
-    given = (
-        *contiguous(centers, sigmas),
-        *_inverse_affine(affine),
-        *blocks.view(target),
-        statistics,
-        None,
-        parts,
-        upstream,
-    )
-    with blocks.output(grad_logits) as gradient:
-        blocks.launch(_compare, betas, beta, *given, *gradient, grad_target, REVERSED=reverse, KIND=kind)
-    if grad_small is not None and parts is not None:
-        grad_small.view(blocks.maps, 2 + ndim).copy_(parts.sum(1))
+    blocks = Blocks(logits, betas, beta, ndim, heavy=True)
+    parameters = grad_betas, grad_sigmas, grad_centers  # In the order of their sums in `parts`.
+    parts = None if all(x is None for x in parameters) else blocks.new(2 + ndim).zero_()
+    inputs = *contiguous(centers, sigmas), *inverse_affine(affine), *blocks.view(target), statistics
+    constants = {"REVERSED": reverse, "KIND": kind}
+    with blocks.output(grad_logits) as (gradient, strides):
+        blocks.launch(_compare, *inputs, None, parts, upstream, gradient, strides, grad_target, **constants)
+    if parts is not None:
+        for parameter, total in zip(parameters, parts.sum(1).split((1, 1, ndim), dim=1), strict=True):
+            if parameter is not None:
+                parameter.view(total.shape).copy_(total)

@@ -9,14 +9,17 @@ from torch import Tensor
 from geomops.kernels.launch import block_range, ceil_div, launch, real_type
 
 from .common import INFINITY, Blocks, field, sharpness
+from .layouts import Layout
 
-# The first 12 fields are those of ops/heatmap_common.py before division by the total.
-TOP, TOTAL, MEAN, FIRST, SPREAD, ABOVE, RECORD = map(tl.constexpr, (0, 1, 2, 5, 6, 12, 16))
+# `spread` sums the weighted products of distances from the mean, and `above` is as in Record.
+_LAYOUT = Layout(top=1, total=1, mean=3, first=1, spread=6, above=4)
+TOP, TOTAL, MEAN, FIRST, SPREAD, ABOVE = (tl.constexpr(_LAYOUT[name]) for name in _LAYOUT.widths)
+RECORD = tl.constexpr(_LAYOUT.size)
 MOST_MERGED = 1024
 
 
 class Record(NamedTuple):
-    """The same in registers, with one value per map. What the options do not need is left empty."""
+    """A record in registers, with one value per map. What the options do not need is left empty."""
 
     top: tl.tensor
     total: tl.tensor
@@ -47,28 +50,32 @@ def merge_records(
     live: tl.tensor,
     size: tl.tensor,
     MEANS: tl.constexpr,
-    SURVEY: tl.constexpr,
+    SUMMARY: tl.constexpr,
     SECOND: tl.constexpr,
     DEBIAS: tl.constexpr,
 ) -> Record:
-    """Of (1, COUNT) records of one map, whose beta has this size."""
+    """Merges (1, COUNT) records of one map, whose beta has this size.
+
+    A SUMMARY counts every finite entry alike. Other records weigh entries relative to their own top.
+    """
     tops = tl.load(records + TOP, mask=live, other=-INFINITY)
     top = tl.max(tops, axis=1)
     factor = tl.where(live, 1.0, 0.0).to(tl.float64)
     origin = tl.zeros_like(top)
-    if SURVEY:
-        origin = tl.where(tl.abs(top) < INFINITY, top, 0)  # The mean of a flat map must equal its top.
+    if SUMMARY:
+        # Counting from the top makes the mean of a flat map equal its top exactly.
+        origin = tl.where(tl.abs(top) < INFINITY, top, 0)
     else:
         factor = tl.where(tops == top, factor, tl.exp(size * (tops - top).to(size.dtype)).to(tl.float64))
     weight = field(records, TOTAL, live) * factor
     total = tl.sum(weight, axis=1)
-    share = weight * (1 / tl.where(total == 0, 1, total))
+    fraction = weight * (1 / tl.where(total == 0, 1, total))
     first, means, spreads, above = (), (), (), ()
-    if SURVEY or SECOND:
+    if SUMMARY or SECOND:
         first = (tl.min(tl.where(live & (tops == top), field(records, FIRST, live), INFINITY), axis=1),)
     for i in tl.static_range(MEANS):
         along = field(records, MEAN + i, live)
-        means += (origin + tl.sum(share * (along - origin), axis=1),)
+        means += (origin + tl.sum(fraction * (along - origin), axis=1),)
         if SECOND:
             for j in tl.static_range(i + 1):
                 between = weight * (along - means[i]) * (field(records, MEAN + j, live) - means[j])
@@ -90,7 +97,7 @@ def _merge(
     COUNT: tl.constexpr,
     REAL: tl.constexpr,
     MEANS: tl.constexpr,
-    SURVEY: tl.constexpr = False,
+    SUMMARY: tl.constexpr = False,
     SECOND: tl.constexpr = False,
     DEBIAS: tl.constexpr = False,
 ) -> None:
@@ -99,7 +106,7 @@ def _merge(
     row, part = program // groups, block_range(tl.program_id(0) % groups, COUNT)[None, :]
     _, size = sharpness(betas, beta, row, row >= 0, REAL)
     sources = records + (row * count + part) * RECORD
-    record = merge_records(sources, part < count, size, MEANS, SURVEY, SECOND, DEBIAS)
+    record = merge_records(sources, part < count, size, MEANS, SUMMARY, SECOND, DEBIAS)
     store_record(merged + program * RECORD, record, row >= 0)
 
 
@@ -107,21 +114,12 @@ def merge_sizes(count: int) -> dict[str, int]:
     return {"COUNT": 64, "num_warps": 1} if count <= 64 else {"COUNT": MOST_MERGED, "num_warps": 8}
 
 
-def merge(
-    blocks: Blocks, records: Tensor, betas: Tensor | None, beta: float, leave: int = 1, **constants: Any
-) -> Tensor:
+def merge(blocks: Blocks, records: Tensor, leave: int = 1, **constants: Any) -> Tensor:
     """Merge each map's records until at most `leave` are left."""
     while (count := records.shape[1]) > leave:
-        merged = records.new_empty((blocks.maps, ceil_div(count, MOST_MERGED), RECORD.value))
-        arguments = records, merged, count, None if betas is None else betas.contiguous(), beta
-        sizes = merge_sizes(count)
-        launch(
-            _merge,
-            blocks.maps * merged.shape[1],
-            *arguments,
-            REAL=real_type(blocks.logits),
-            **sizes,
-            **constants,
-        )
+        groups = ceil_div(count, MOST_MERGED)
+        merged = records.new_empty((blocks.maps, groups, RECORD.value))
+        constants |= {"REAL": real_type(blocks.logits), **merge_sizes(count)}
+        launch(_merge, blocks.maps * groups, records, merged, count, blocks.betas, blocks.beta, **constants)
         records = merged
     return records

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,11 +23,15 @@ from .common import (
     pick,
     sharpness,
 )
-from .records import FIRST, MEAN, MOST_MERGED, RECORD, SPREAD, TOP, TOTAL, merge_records, merge_sizes
-from .weights import moments_of_block, moments_of_maps, survey_maps, weigh
+from .layouts import MEAN_RECORD, MOMENTS_RECORD, OPTIONS_RECORD
+from .records import MOST_MERGED, RECORD, merge_records, merge_sizes
+from .weights import moments_of_block, moments_of_maps, read_summary, summarise_maps, weigh
 
-# Where the statistics of the options differ from a record.
-INVERSE_TOTAL, GAP, FINITE, PULL = map(tl.constexpr, (1, 6, 7, 8))
+TOP, INVERSE_TOTAL, MEAN = (tl.constexpr(MEAN_RECORD[name]) for name in ("top", "inverse_total", "mean"))
+FIRST, COVARIANCE = (tl.constexpr(MOMENTS_RECORD[name]) for name in ("first", "covariance"))
+GAP, FINITE, OFFSETS_ABOVE = (
+    tl.constexpr(OPTIONS_RECORD[name]) for name in ("gap", "finite", "offsets_above")
+)
 
 
 @triton.constexpr_function
@@ -49,7 +52,7 @@ def _forward(
     beta: tl.float64,
     records: tl.tensor,
     count: tl.tensor,
-    surveys: tl.tensor,
+    summaries: tl.tensor,
     statistics: tl.tensor,
     mean: tl.tensor,
     covariance: tl.tensor,
@@ -81,7 +84,9 @@ def _forward(
         row, live = block.row, block.live
         signed, size = sharpness(betas, beta, row, live, REAL)
         h = load_logits(block, logits, strides, signed)
-        record = moments_of_block(block, h, signed, size, surveys, AXES, SECOND, FROM_LOGITS, DEBIAS, WINDOW)
+        record = moments_of_block(
+            block, h, signed, size, summaries, AXES, SECOND, FROM_LOGITS, DEBIAS, WINDOW
+        )
     else:
         row, part = block_range(tl.program_id(0), 1), tl.arange(0, COUNT)[None, :]
         live = row < maps
@@ -91,20 +96,20 @@ def _forward(
         )
     saved, top, total = statistics + row * FIELDS, record.top, record.total
     frozen = tl.abs(top) == INFINITY
+    # Every field is written, so that the op returns the same bits each time.
     for unused in tl.static_range(MEAN + AXES, FIELDS):
         if unused < FIRST or (
-            unused > FIRST and (covariance is None or unused >= SPREAD + AXES * (AXES + 1) // 2)
+            unused > FIRST and (covariance is None or unused >= COVARIANCE + AXES * (AXES + 1) // 2)
         ):
             tl.store(saved + unused, 0.0, mask=live)
-    if surveys is not None:
-        survey = surveys + row * RECORD
-        finite, gap = field(survey, TOTAL, live), (top - field(survey, MEAN, live)) / 2
-        total += 0 * finite
+    if summaries is not None:
+        _, first, gap, finite = read_summary(summaries, row, live)
+        total += 0 * finite  # The count is NaN for bad input, which may lie outside the window.
         if not FROM_LOGITS:
             frozen |= top == 0
         if DEBIAS:
             frozen |= (signed != 0) & ~(gap.to(REAL) > 0)
-        tl.store(saved + FIRST, field(survey, FIRST, live), mask=live)
+        tl.store(saved + FIRST, first, mask=live)
         tl.store(saved + GAP, gap, mask=live)
         tl.store(saved + FINITE, finite, mask=live)
     tl.store(saved + TOP, top, mask=live)
@@ -120,14 +125,14 @@ def _forward(
         tl.store(mean + slot_i, along * scale + pick(i, offset0, offset1, offset2), mask=live)
         if DEBIAS:
             tl.store(
-                saved + PULL + i,
+                saved + OFFSETS_ABOVE + i,
                 record.above[1 + i] - record.above[0] * along,
                 mask=live,
             )
         if covariance is not None:
             for j in tl.static_range(AXES):
                 spread = record.spreads[_pair(i, j)] / total
-                tl.store(saved + SPREAD + _pair(i, j), spread, mask=live)
+                tl.store(saved + COVARIANCE + _pair(i, j), spread, mask=live)
                 scaled = spread * (scale * pick(j, scale0, scale1, scale2))
                 tl.store(covariance + slot_i * AXES + (AXES - 1 - j if REVERSED else j), scaled, mask=live)
 
@@ -190,17 +195,17 @@ def _backward(
             linear = field(grad_mean, slot_i, live) * scale
             polynomial += linear[:, None] * away_i
             if DEBIAS:
-                at_first -= linear * inverse * field(saved, PULL + i, live).to(REAL) / 2
+                at_first -= linear * inverse * field(saved, OFFSETS_ABOVE + i, live).to(REAL) / 2
         if grad_covariance is not None:
             for j in tl.static_range(AXES):
                 factor = field(grad_covariance, slot_i * AXES + (AXES - 1 - j if REVERSED else j), live)
                 factor *= scale * pick(j, scale0, scale1, scale2).to(REAL)
                 away_j = block.position[j].to(REAL) - field(saved, MEAN + j, live).to(REAL)[:, None]
-                pair = SPREAD + _pair(i, j)
+                pair = COVARIANCE + _pair(i, j)
                 polynomial += factor[:, None] * (away_i * away_j - field(saved, pair, live).to(REAL)[:, None])
     gradient = slope * polynomial * inverse[:, None]
     if DEBIAS:
-        # The cut is half the maximum plus half the mean.
+        # Raising the cut lowers every weight above it alike. The cut is half the maximum plus half the mean.
         if FROM_LOGITS:
             at_first *= tl.exp(-size * gap)
         at_first = tl.where(frozen | (signed == 0), 0, at_first)
@@ -209,9 +214,9 @@ def _backward(
     if DEBIAS or grad_peak is not None:
         gradient += tl.where(block.entry == first.to(INDEX)[:, None], at_first[:, None], 0)
 
-    gain = signed if FROM_LOGITS else tl.where(frozen, 0, 1 / top)
+    chain = signed if FROM_LOGITS else tl.where(frozen, 0, 1 / top)
     places = offsets(block, grad_strides)
-    tl.store(grad_logits + places, gradient * gain[:, None], mask=block.mask)
+    tl.store(grad_logits + places, gradient * chain[:, None], mask=block.mask)
     if beta_parts is not None:
         part = tl.sum(gradient * finite_part(below_top(h, top)), axis=1)
         if grad_logsumexp is not None:
@@ -220,23 +225,21 @@ def _backward(
 
 
 def _reduce(
-    logits: Tensor,
-    betas: Tensor | None,
-    beta: float,
-    ndim: int,
+    blocks: Blocks,
     affine: Sequence[float],
     reverse: bool,
     statistics: Tensor,
-    results: Sequence[Tensor | None],
+    mean: Tensor,
+    covariance: Tensor | None = None,
+    peak: Tensor | None = None,
+    logsumexp: Tensor | None = None,
+    *,
     from_logits: bool = True,
     debias: bool = False,
     window: int = 0,
 ) -> None:
-    """`results` are the mean, covariance, peak and log-sum-exp."""
-    has_options, second = debias or window > 0 or not from_logits, results[1] is not None
-    blocks = Blocks(logits, ndim, heavy=has_options or second)
-    surveys = survey_maps(blocks, betas, beta, from_logits) if has_options else None
-    arguments = surveys, statistics, *results, *padded_affine(affine)
+    summaries = summarise_maps(blocks, from_logits) if _has_options(from_logits, debias, window) else None
+    arguments = summaries, statistics, mean, covariance, peak, logsumexp, *padded_affine(affine)
     constants = {
         "REVERSED": reverse,
         "FIELDS": statistics.shape[-1],
@@ -245,42 +248,40 @@ def _reduce(
         "WINDOW": window,
     }
     if blocks.count == 1:
-        return blocks.launch(_forward, betas, beta, None, None, *arguments, **constants)
+        return blocks.launch(_forward, None, None, *arguments, **constants)
     records = moments_of_maps(
         blocks,
-        betas,
-        beta,
-        surveys,
+        summaries,
         leave=MOST_MERGED,
-        means=ndim,
-        second=second,
+        means=blocks.ndim,
+        second=covariance is not None,
         from_logits=from_logits,
         debias=debias,
         window=window,
     )
-    count, betas = records.shape[1], None if betas is None else betas.contiguous()
-    maps = logits, None, blocks.maps, *blocks.shape, betas, beta
-    constants |= {"AXES": ndim, "REAL": real_type(logits), **merge_sizes(count)}
+    count = records.shape[1]
+    maps = blocks.logits, None, blocks.maps, *blocks.shape, blocks.betas, blocks.beta
+    constants |= {"AXES": blocks.ndim, "REAL": real_type(blocks.logits), **merge_sizes(count)}
     launch(_forward, blocks.maps, *maps, records, count, *arguments, **constants)
+
+
+def _has_options(from_logits: bool, debias: bool, window: int) -> bool:
+    return debias or window > 0 or not from_logits
 
 
 def _pull_back(
     blocks: Blocks,
-    betas: Tensor | None,
-    beta: float,
     affine: Sequence[float],
-    given: Sequence[Any],
+    statistics: Tensor,
+    upstream: Sequence[Tensor | None],
     grad_logits: Tensor,
     grad_betas: Tensor | None,
-    /,
     **constants: Any,
 ) -> None:
-    parts = None if grad_betas is None else blocks.new()
-    with blocks.output(grad_logits) as gradient:
-        arguments = *given, *gradient, parts, *padded_affine(affine)[::2]
-        blocks.launch(_backward, betas, beta, *arguments, FIELDS=given[0].shape[-1], **constants)
-    if grad_betas is not None and parts is not None:
-        grad_betas.copy_(torch.sum(parts, 1).view(grad_betas.shape))
+    """`upstream` holds the gradients of the mean, covariance, peak and log-sum-exp."""
+    scales, constants["FIELDS"] = padded_affine(affine)[::2], statistics.shape[-1]
+    with blocks.output(grad_logits) as (gradient, strides), blocks.summed_into(grad_betas) as parts:
+        blocks.launch(_backward, statistics, *upstream, gradient, strides, parts, *scales, **constants)
 
 
 def soft_argmax(
@@ -296,8 +297,8 @@ def soft_argmax(
     mean: Tensor,
     statistics: Tensor,
 ) -> None:
-    results = mean, None, None, None
-    _reduce(logits, betas, beta, ndim, affine, reverse, statistics, results, from_logits, debias, window)
+    blocks = Blocks(logits, betas, beta, ndim, heavy=_has_options(from_logits, debias, window))
+    _reduce(blocks, affine, reverse, statistics, mean, from_logits=from_logits, debias=debias, window=window)
 
 
 def soft_argmax_backward(
@@ -312,11 +313,12 @@ def soft_argmax_backward(
     window: int,
     statistics: Tensor,
     grad_mean: Tensor,
-    *found: Any,
+    grad_logits: Tensor,
+    grad_betas: Tensor | None,
 ) -> None:
-    blocks = Blocks(logits, ndim, heavy=debias or window > 0 or not from_logits)
+    blocks = Blocks(logits, betas, beta, ndim, heavy=_has_options(from_logits, debias, window))
     options = {"REVERSED": reverse, "FROM_LOGITS": from_logits, "DEBIAS": debias, "WINDOW": window}
-    _pull_back(blocks, betas, beta, affine, (statistics, grad_mean, None, None, None), *found, **options)
+    _pull_back(blocks, affine, statistics, (grad_mean, None, None, None), grad_logits, grad_betas, **options)
 
 
 def heatmap_moments(
@@ -332,7 +334,8 @@ def heatmap_moments(
     logsumexp: Tensor,
     statistics: Tensor,
 ) -> None:
-    _reduce(logits, betas, beta, ndim, affine, reverse, statistics, (mean, covariance, peak, logsumexp))
+    blocks = Blocks(logits, betas, beta, ndim, heavy=True)
+    _reduce(blocks, affine, reverse, statistics, mean, covariance, peak, logsumexp)
 
 
 def heatmap_moments_backward(
@@ -342,9 +345,14 @@ def heatmap_moments_backward(
     ndim: int,
     affine: Sequence[float],
     reverse: bool,
-    *tensors: Any,
+    statistics: Tensor,
+    grad_mean: Tensor | None,
+    grad_covariance: Tensor | None,
+    grad_peak: Tensor | None,
+    grad_logsumexp: Tensor | None,
+    grad_logits: Tensor,
+    grad_betas: Tensor | None,
 ) -> None:
-    """`tensors` are the statistics, the four upstream gradients, and the two gradients to fill."""
-    _pull_back(
-        Blocks(logits, ndim, heavy=True), betas, beta, affine, tensors[:5], *tensors[5:], REVERSED=reverse
-    )
+    blocks = Blocks(logits, betas, beta, ndim, heavy=True)
+    upstream = grad_mean, grad_covariance, grad_peak, grad_logsumexp
+    _pull_back(blocks, affine, statistics, upstream, grad_logits, grad_betas, REVERSED=reverse)

@@ -20,7 +20,7 @@ from .common import (
     position_of,
     sharpness,
 )
-from .records import FIRST, MEAN, RECORD, TOP, Record, merge, store_record
+from .records import FIRST, MEAN, RECORD, TOP, TOTAL, Record, merge, store_record
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -38,14 +38,13 @@ def weigh(
     DEBIAS: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tl.tuple:
-    """The weights, their slopes (as in csrc/heatmap/cpu.cpp), and which maps have no gradient."""
+    """The weights, their slopes (as in csrc/heatmap/weighting.h), and which maps have no gradient."""
     shifted = below_top(h, top)
     empty = top == (-INFINITY if FROM_LOGITS else 0)
     frozen = empty | (tl.abs(top) == INFINITY)
     if FROM_LOGITS:
-        slope = tl.exp2(
-            shifted * (size * tl.full((), _LOG2_E, size.dtype))[:, None]
-        )  # Half the work of tl.exp.
+        # With its factor folded into beta, tl.exp2 is half the work of tl.exp.
+        slope = tl.exp2(shifted * (size * tl.full((), _LOG2_E, size.dtype))[:, None])
         weight = slope
     else:
         slope = tl.where(h > -INFINITY, 1.0, 0.0).to(h.dtype)
@@ -79,7 +78,7 @@ def _top_and_first(block: Block, h: tl.tensor) -> tl.tuple:
 
 
 @over_blocks
-def _survey(
+def _summarise(
     logits: tl.tensor,
     strides: tl.tuple,
     maps: tl.tensor,
@@ -114,10 +113,23 @@ def _survey(
     store_record(records + block.slot * RECORD, Record(top, count, (first,), (mean,), (), ()), live)
 
 
-def survey_maps(blocks: Blocks, betas: Tensor | None, beta: float, from_logits: bool) -> Tensor:
+def summarise_maps(blocks: Blocks, from_logits: bool) -> Tensor:
     records = blocks.new(RECORD.value)
-    blocks.launch(_survey, betas, beta, records, FROM_LOGITS=from_logits)
-    return merge(blocks, records, None, 1.0, MEANS=1, SURVEY=True)
+    blocks.launch(_summarise, records, FROM_LOGITS=from_logits)
+    return merge(blocks, records, MEANS=1, SUMMARY=True)
+
+
+@triton.jit
+def read_summary(summaries: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """The maximum, its first index, its height above the debias cut, and the count of the finite entries."""
+    summary = summaries + row * RECORD
+    top = field(summary, TOP, live)
+    return (
+        top,
+        field(summary, FIRST, live),
+        (top - field(summary, MEAN, live)) / 2,
+        field(summary, TOTAL, live),
+    )
 
 
 @triton.jit
@@ -126,24 +138,23 @@ def moments_of_block(
     h: tl.tensor,
     beta: tl.tensor,
     size: tl.tensor,
-    surveys: tl.tensor,
+    summaries: tl.tensor,
     MEANS: tl.constexpr,
     SECOND: tl.constexpr,
     FROM_LOGITS: tl.constexpr,
     DEBIAS: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> Record:
-    if surveys is not None:
-        survey = surveys + block.row * RECORD
-        top, first = field(survey, TOP, block.live), field(survey, FIRST, block.live)
-        top, gap = top.to(h.dtype), ((top - field(survey, MEAN, block.live)) / 2).to(h.dtype)
+    if summaries is not None:
+        top, first, gap, _ = read_summary(summaries, block.row, block.live)
+        top, gap = top.to(h.dtype), gap.to(h.dtype)
     elif SECOND:
         top, first = _top_and_first(block, h)
         gap = top
     else:
         top = tl.max(h, axis=1)  # A NaN spoils the total, whether or not it becomes the top.
         gap, first = top, top
-    weight, slope, _ = weigh(block, h, beta, size, top, gap, first, FROM_LOGITS, DEBIAS, WINDOW)
+    weight, slope, _frozen = weigh(block, h, beta, size, top, gap, first, FROM_LOGITS, DEBIAS, WINDOW)
     weight = tl.where(block.mask, weight, 0)
     total = tl.sum(weight, axis=1)
     inverse = 1 / tl.where(total == 0, 1, total)
@@ -175,7 +186,7 @@ def _moments(
     depth: tl.tensor,
     betas: tl.tensor,
     beta: tl.float64,
-    surveys: tl.tensor,
+    summaries: tl.tensor,
     records: tl.tensor,
     RUN: tl.constexpr,
     INDEX: tl.constexpr,
@@ -192,15 +203,13 @@ def _moments(
     block = locate(maps, runs, height, depth, AXES, RUN, INDEX, ROWS, BLOCK)
     signed, size = sharpness(betas, beta, block.row, block.live, REAL)
     h = load_logits(block, logits, strides, signed)
-    record = moments_of_block(block, h, signed, size, surveys, MEANS, SECOND, FROM_LOGITS, DEBIAS, WINDOW)
+    record = moments_of_block(block, h, signed, size, summaries, MEANS, SECOND, FROM_LOGITS, DEBIAS, WINDOW)
     store_record(records + block.slot * RECORD, record, block.live)
 
 
 def moments_of_maps(
     blocks: Blocks,
-    betas: Tensor | None,
-    beta: float,
-    surveys: Tensor | None = None,
+    summaries: Tensor | None = None,
     *,
     leave: int = 1,
     means: int = 0,
@@ -209,7 +218,7 @@ def moments_of_maps(
     debias: bool = False,
     window: int = 0,
 ) -> Tensor:
-    """At most `leave` records per map."""
+    """Reduces the maps to at most `leave` records per map."""
     records, fields = blocks.new(RECORD.value), {"MEANS": means, "SECOND": second, "DEBIAS": debias}
-    blocks.launch(_moments, betas, beta, surveys, records, FROM_LOGITS=from_logits, WINDOW=window, **fields)
-    return merge(blocks, records, betas, beta, leave, **fields)
+    blocks.launch(_moments, summaries, records, FROM_LOGITS=from_logits, WINDOW=window, **fields)
+    return merge(blocks, records, leave, **fields)

@@ -51,6 +51,17 @@ def target(kind):
     )
 
 
+def confidence(variant, sizes, coords, position, main=False):
+    """The ball is a constant here, since the suite expects every input to have a gradient that is not zero."""
+
+    def call(api, position, logits, beta):
+        return api.heatmap_confidence(logits, position, 1.6, coords=coords, beta=beta)
+
+    return Case(
+        "heatmap_confidence", variant, maps_and_betas(*sizes), call, lambda: torch.tensor(position), main=main
+    )
+
+
 def weights(batch):
     return [uniform(0.1, 3, *batch, 5, 7)]
 
@@ -66,6 +77,8 @@ CASES = [
     soft_argmax("weights-debias", weights, 2, from_logits=False, debias=True, window=5),
     moments("2d", 2, (5, 7), "corners", main=True),
     moments("3d", 3, (3, 4, 5), VOLUME),
+    confidence("2d", (5, 7), "centers", [0.2, -0.3], main=True),
+    confidence("3d", (3, 4, 5), VOLUME, [0.7, 1.1, 2.2]),
     gaussian("js", (5, 7), "centers"),
     gaussian("kl", (19,), "unit"),
     gaussian("mse", (3, 4, 5), geomops.Grid(0, (1, 2, 1.5), (3, 4, 5))),
@@ -80,6 +93,18 @@ FULL_SIZE = [
     ("soft_argmax", lambda x: geomops.soft_argmax(x.permute(0, 3, 1, 2), 2), [(2, 57, 43, 21)], _SINGLE),
     ("soft_argmax", lambda x: geomops.soft_argmax(x, 2, debias=True, window=7), [(17, 96, 72)], _SINGLE),
     ("soft_argmax", lambda x: geomops.soft_argmax(x, 2, from_logits=False), [(4096, 8, 8)], _SINGLE),
+    (
+        "heatmap_confidence",
+        lambda x, at: geomops.heatmap_confidence(x, at, 3.0, coords="unit"),
+        [(4, 17, 64, 48), (4, 17, 2)],
+        _ALL,
+    ),
+    (
+        "heatmap_confidence",
+        lambda x, at, beta: geomops.heatmap_confidence(x, at, 3.0, coords="pixel", beta=beta),
+        [(2, 64, 64, 64), (2, 3), (2,)],
+        _SINGLE,
+    ),
     ("heatmap_moments", lambda x: geomops.heatmap_moments(x, 3), [(2, 32, 32, 32)], _SINGLE),
     (
         "heatmap_divergence",

@@ -1,7 +1,6 @@
-"""The mean, spread and confidence of a heatmap."""
+"""The mean, spread and peak of a heatmap."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,42 +8,42 @@ from torch import Tensor
 from geomops._runtime import native
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Spec, Tensors
-from geomops.common.heatmap import HeatmapMoments
+from geomops.common.heatmap import (
+    HeatmapMoments,
+    Heatmaps,
+    batch_and_dtype,
+    check_heatmaps,
+    heatmap_arguments,
+)
+from geomops.kernels.heatmap.layouts import MOMENTS_RECORD
 from geomops.prepared.grid import Grid
 from geomops.reference.heatmap.heatmap_moments import formula
 
-from .common import LONG_RECORD, HeatmapOp, common_arguments
+from .base import HeatmapOp
 
 
-class _Arguments(NamedTuple):
-    logits: Tensor
-    ndim: int
-    betas: Tensor | None
-    beta: float
-    coords: str
-    grid: list[float]
-
-
-class _HeatmapMoments(HeatmapOp[_Arguments]):
+class _HeatmapMoments(HeatmapOp[Heatmaps]):
     name = "heatmap_moments"
-    Arguments = _Arguments
+    Arguments = Heatmaps
     kernel = native.Kernel(name, triton="heatmap.soft_argmax")
+    backward_kernel = native.Kernel(f"{name}_backward", triton="heatmap.soft_argmax")
     outputs = HeatmapMoments._fields
     differentiable = batched = ("logits", "betas")
 
-    def describe(self, a: _Arguments) -> Sequence[Spec]:
-        batch, dtype = self.batch_and_dtype(a)
+    def describe(self, a: Heatmaps) -> Sequence[Spec]:
+        check_heatmaps(a)
+        batch, dtype = batch_and_dtype(a)
         shapes = (*batch, a.ndim), (*batch, a.ndim, a.ndim), batch, batch
-        return *[(shape, dtype) for shape in shapes], ((*batch, LONG_RECORD), torch.float64)
+        return *[(shape, dtype) for shape in shapes], ((*batch, MOMENTS_RECORD.size), torch.float64)
 
-    def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
-        found = self.new_gradients(a, (True, needs[1]))
-        given = contiguous(results[-1], *gradients)
-        native.run("heatmap.soft_argmax", "heatmap_moments_backward", *self.kernel_inputs(a), *given, *found)
+    def backward(self, a: Heatmaps, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
+        (*_, statistics), (_, needs_betas) = results, needs
+        found = self.new_gradients(a, (True, needs_betas))
+        self.backward_kernel((*self.kernel_inputs(a), *contiguous(statistics, *gradients)), found)
         return found
 
-    def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
-        return formula(*self.formula_arguments(a))
+    def formula(self, a: Heatmaps, intermediates: Tensors) -> Tensors:
+        return formula(a)
 
 
 _heatmap_moments = _HeatmapMoments()
@@ -53,8 +52,20 @@ _heatmap_moments = _HeatmapMoments()
 def heatmap_moments(
     logits: Tensor, ndim: int, *, beta: float | Tensor = 1.0, coords: str | Grid = "pixel"
 ) -> HeatmapMoments:
-    """The mean, covariance, largest probability and log-sum-exp of softmax(beta * logits), from one pass.
+    """The mean μ = Σᵢ pᵢ xᵢ, the covariance Σᵢ pᵢ (xᵢ - μ)(xᵢ - μ)ᵀ and more, for p = softmax(beta * logits).
 
-    The arguments are those of `soft_argmax`. The mean and covariance are in the units of `coords`.
+    Args:
+        logits: (..., W), (..., H, W) or (..., D, H, W). Entries of -inf are masked.
+        ndim: how many of the last axes make one map: 1, 2 or 3.
+        beta: a number, or a tensor that broadcasts to the batch shape (...).
+        coords: the units of the positions xᵢ, as in `soft_argmax`.
+
+    Returns:
+        A HeatmapMoments, in at least float32, from one read of the maps.
+
+    >>> moments = geomops.heatmap_moments(torch.tensor([1.0, 2, 1]).log(), 1)
+    >>> moments.mean, moments.covariance, moments.peak
+    (tensor([1.]), tensor([[0.5000]]), tensor(0.5000))
     """
-    return HeatmapMoments(*_heatmap_moments(*common_arguments(logits, ndim, beta, coords))[:4])
+    mean, covariance, peak, logsumexp, _ = _heatmap_moments(*heatmap_arguments(logits, ndim, beta, coords))
+    return HeatmapMoments(mean, covariance, peak, logsumexp)

@@ -1,32 +1,27 @@
 """The specification of soft_argmax."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from geomops.prepared.coordinates import flatten_coords
+from geomops.common.heatmap import (
+    SoftArgmaxArguments,
+    check_soft_argmax,
+    heatmap_arguments,
+    soft_argmax_arguments,
+)
 from geomops.prepared.grid import Grid
 
 from .common import Softmax, expectation, to_coordinates
 
 
-def formula(
-    logits: Tensor,
-    ndim: int,
-    beta: float | Tensor,
-    coords: str,
-    grid: Sequence[float],
-    from_logits: bool,
-    debias: bool,
-    window: int,
-) -> Tensor:
-    maps = Softmax(logits, ndim, beta)
+def formula(a: SoftArgmaxArguments) -> Tensor:
+    maps, from_logits = Softmax(a), a.from_logits
     empty = maps.top == (-math.inf if from_logits else 0)
-    frozen = empty | maps.saturated
+    frozen = empty | maps.saturated  # The maxima of such a map take all the weight, with no gradient.
     weights = maps.exponents.exp() if from_logits else torch.where(frozen, 0, maps.values)
-    if debias:
+    if a.debias:
         finite = (~maps.masked).sum(-1, keepdim=True)
         gap = -maps.shifted.sum(-1, keepdim=True) / finite / 2
         excess = torch.relu(maps.shifted + gap)
@@ -35,12 +30,10 @@ def formula(
         frozen = frozen | ((gap == 0) & (maps.size != 0))
     weights = torch.where(frozen, (maps.values == maps.top).to(weights.dtype), weights)
     indices = maps.indices()
-    if window:
+    if a.window:
         reach = (indices - indices[maps.first]).abs().amax(-1)
-        weights = weights * ((reach <= window // 2) | empty)
-    return expectation(
-        weights / weights.sum(-1, keepdim=True), to_coordinates(indices, coords, grid, maps.sizes)
-    )
+        weights = weights * ((reach <= a.window // 2) | empty)
+    return expectation(weights / weights.sum(-1, keepdim=True), to_coordinates(a, indices))
 
 
 def soft_argmax(
@@ -54,6 +47,8 @@ def soft_argmax(
     from_logits: bool = True,
 ) -> Tensor:
     """`geomops.soft_argmax` in plain PyTorch."""
-    return formula(
-        logits, ndim, beta, *flatten_coords(coords, logits.shape[-ndim:]), from_logits, debias, window or 0
+    arguments = soft_argmax_arguments(
+        heatmap_arguments(logits, ndim, beta, coords), from_logits, debias, window
     )
+    check_soft_argmax(arguments)
+    return formula(arguments)
