@@ -7,6 +7,7 @@ from .common.cloud import Neighbors
 from .common.heatmap import HeatmapMoments
 from .common.mesh_query import Closest, RayHits
 from .common.surface import SurfaceSamples, Welded
+from .deploy import standalone
 from .fields.mesh_sdf import MeshSDF
 from .fields.sampling import sample_grid
 from .fields.surface import extract_surface
@@ -32,7 +33,8 @@ from .ops.heatmap.heatmap_moments import heatmap_moments
 from .ops.heatmap.soft_argmax import soft_argmax
 from .ops.mesh_query.mesh_sdf import closest_points, mesh_sdf
 from .ops.mesh_query.winding_number import winding_number
-from .ops.skinning.kinematics import axis_angle_to_matrix, kinematic_chain
+from .ops.skinning.convert_joints import axis_angle_to_matrix
+from .ops.skinning.kinematic_chain import kinematic_chain
 from .ops.skinning.skin import skin
 from .ops.sparse.laplacian import laplacian
 from .ops.sparse.laplacian_editor import LaplacianEditor
@@ -124,6 +126,7 @@ __all__ = [
     "spiral_conv",
     "spiral_depthwise_conv",
     "spiral_indices",
+    "standalone",
     "surface_metrics",
     "taubin_smooth",
     "trajectory_basis",

@@ -51,6 +51,7 @@ def _room_to_sort(a: _Arguments) -> Tensor | None:
 class _MeshSDF(Op[_Arguments]):
     name = "mesh_sdf"
     Arguments = _Arguments
+    exportable = False
     outputs: Sequence[str] = ("distance",)
     intermediates = ("face", "state")
     differentiable = ("points", "vertices")

@@ -29,6 +29,7 @@ class _FaceOrientation(Op[_BareMesh]):
 
     name = "face_orientation"
     Arguments = _BareMesh
+    exportable = False
     synchronises = True
 
     def describe(self, a: _BareMesh) -> Sequence[Spec]:
@@ -59,6 +60,7 @@ def _weights_and_meshes(a: PointQuery) -> tuple[Tensor, Tensor]:
 class _WindingNumber(Op[PointQuery]):
     name = "winding_number"
     Arguments = PointQuery
+    exportable = False
     differentiable = ("points", "vertices")
     batched = ("points", "index")
     forward_only = ("geometry",)

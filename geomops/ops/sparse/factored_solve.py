@@ -36,6 +36,7 @@ class _Arguments(NamedTuple):
 class _FactoredSolve(Op[_Arguments]):
     name = "factored_solve"
     Arguments = _Arguments
+    exportable = False
     differentiable = batched = ("b",)
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
