@@ -12,12 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from geomops._runtime.dtypes import accumulation_dtype
-from geomops.common.spiral import ACTIVATIONS
 from geomops.kernels.launch import block_range, ceil_div, launch, one_minus_exp
 
 from .tiles import Pass, Tiles, choose_tiles
 
-RELU, ELU, LEAKY_RELU = (tl.constexpr(ACTIVATIONS.index(name)) for name in ("relu", "elu", "leaky_relu"))
+RELU, ELU, LEAKY_RELU = map(tl.constexpr, (1, 2, 3))  # Indices into ACTIVATIONS of geomops/common/spiral.py.
 LEAK = tl.constexpr(0.01)
 _SUMMED_COLUMNS, _SUMMED_SPLITS = 32, 64
 

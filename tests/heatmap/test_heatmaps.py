@@ -1,10 +1,11 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import geomops
-from geomops import heatmap_divergence, heatmap_moments, reference, soft_argmax
+from geomops import heatmap_confidence, heatmap_divergence, heatmap_moments, reference, soft_argmax
 from tests.support import assert_close, assert_matches_reference, with_gradients
 
 INF = math.inf
@@ -126,6 +127,41 @@ def test_a_target_is_normalised_and_may_be_empty(backend):
         assert_matches_reference(*functions, [logits, target])
 
 
+APIS = pytest.mark.parametrize("api", [geomops, reference], ids=["op", "reference"])
+
+
+@APIS
+def test_moments_by_hand(api):
+    # With beta = -2 the weights are 1 at (x, y) = (0, 0), 2 at (2, 0) and 5 at (2, 1), over a total of 8.
+    logits = torch.tensor([[1.0, 0, 2], [0, 0, 5]]).log().nan_to_num(neginf=INF) / -2
+    mean, covariance = torch.tensor([14 / 8, 5 / 8]), torch.tensor([[28.0, 10], [10, 15]]) / 64
+    assert_close(api.heatmap_moments(logits, 2, beta=-2), (mean, covariance, 5 / 8, math.log(8)))
+    found = api.heatmap_moments(logits, 2, beta=-2, coords=geomops.Grid((1, 0), (4, 1), (2, 3)))
+    assert_close(found.mean, [1 + 3 * 5 / 8, 7 / 8])
+    assert_close(found.covariance * 64, [[9 * 15, 15], [15, 7]])
+
+
+@APIS
+@pytest.mark.parametrize("kind", ["js", "kl", "mse"])
+def test_divergences_against_scipy(api, kind):
+    special, logits = pytest.importorskip("scipy.special"), torch.randn(4, 5, dtype=torch.float64)
+    p = special.softmax(1.5 * logits.numpy())
+    row, column = np.indices((4, 5))
+    gaussian = np.exp(-((row - 0.5) ** 2 + (column - 3.25) ** 2) / (2 * 1.2**2))
+    q = gaussian / gaussian.sum()
+    terms = {
+        "js": (special.rel_entr(p, (p + q) / 2) + special.rel_entr(q, (p + q) / 2)) / 2,
+        "kl": special.rel_entr(p, q),
+        "mse": (p - q) ** 2,
+    }
+    for given in (
+        {"centers": torch.tensor([3.25, 0.5]), "sigma": 1.2, "coords": "pixel"},
+        {"centers": torch.tensor([2, 6.5]), "sigma": 1.2, "coords": geomops.Grid((1, 0), (7, 8), (4, 5))},
+        {"target": torch.from_numpy(gaussian), "ndim": 2},
+    ):
+        assert_close(api.heatmap_divergence(logits, **given, kind=kind, beta=1.5), terms[kind].sum(), 1e-11)
+
+
 def every_op(api, ndim):
     def call(logits, beta):
         center = torch.full((ndim,), 0.3, dtype=beta.dtype, device=beta.device)
@@ -135,13 +171,24 @@ def every_op(api, ndim):
             api.soft_argmax(logits.clamp_min(0), ndim, from_logits=False),
             *api.heatmap_moments(logits, ndim, beta=beta, coords="unit"),
             api.heatmap_divergence(logits, center, 9.0, coords="unit", beta=beta),
+            api.heatmap_confidence(logits, center, 7.31, coords="unit", beta=beta),
         )
 
     return call
 
 
-@pytest.mark.parametrize("sizes", [(64, 64), (17, 241), (9, 12), (12, 9)], ids=str)
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "layout"),
+    [
+        *((sizes, torch.contiguous_format) for sizes in [(64, 64), (17, 241), (9, 12), (12, 9)]),
+        *((sizes, torch.channels_last) for sizes in [(16, 16), (17, 23), (9, 12), (12, 9)]),
+        *(
+            pytest.param(sizes, torch.channels_last, marks=pytest.mark.exhaustive)
+            for sizes in [(64, 64), (17, 241)]
+        ),
+    ],
+    ids=str,
+)
 def test_maps_that_fill_a_tile_or_a_vector_and_maps_that_do_not(device_backend, sizes, layout):
     logits = device_backend.tensor(3 * torch.randn(1, 3, *sizes)).contiguous(memory_format=layout)
     inputs = [logits, device_backend.tensor([0.7, -1.2, 1])]
@@ -156,6 +203,7 @@ def test_the_peaks_of_any_number_of_tiles_are_merged(fast_backend, tiles):
     assert_close(soft_argmax(logits, 1), [6 + 0.75 * span])
     assert_close(moments.covariance, [[0.25 * 0.75 * span**2]])
     assert_close(soft_argmax(logits, 1, window=3), [len(logits) - 2])
+    assert_close(heatmap_confidence(logits, fast_backend.tensor([4]), 2, coords="pixel"), 0.25)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +217,16 @@ def test_masked_maps_of_several_tiles(backend, sizes, threads):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 2048, 2048), (3, 64, 64, 64), (700, 57, 43), (9000, 8, 8), (40, 512)], ids=str
+    "shape",
+    [
+        pytest.param((1, 2048, 2048), marks=pytest.mark.exhaustive),
+        (1, 300, 2048),
+        (1, 64, 64, 64),
+        (200, 57, 43),
+        (9000, 8, 8),
+        (40, 512),
+    ],
+    ids=str,
 )
 def test_large_maps_are_within_a_thousandth_of_a_pixel(fast_backend, shape, threads):
     logits, ndim = fast_backend.tensor(4 * torch.randn(shape)), len(shape) - 1
@@ -260,6 +317,8 @@ def test_the_module_learns_beta():
     layer(logits).sum().backward()
     assert layer.beta.grad.all()
     assert not list(geomops.nn.SoftArgmax(2, beta=3).parameters())
+    assert dict(geomops.nn.SoftArgmax(2, beta=3, learn_beta=True).named_parameters()) == {"beta": 3}
+    assert dict(geomops.nn.SoftArgmax(2, beta=torch.tensor(3.0)).named_buffers()) == {"beta": 3}
 
 
 MAPS = torch.ones(2, 4, 5)
@@ -268,31 +327,79 @@ MAPS = torch.ones(2, 4, 5)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: soft_argmax(MAPS[0], 3), r"at least ndim=3.*\(4, 5\)"),
-        (lambda: soft_argmax(MAPS, 4), "ndim must be 1, 2 or 3"),
-        (lambda: soft_argmax(MAPS[:, :0], 2), "empty maps"),
-        (lambda: soft_argmax(MAPS.long(), 2), "logits must be float32.*int64"),
-        (lambda: soft_argmax(MAPS.numpy(), 2), "logits must be a torch.Tensor"),
-        (lambda: soft_argmax(MAPS, 2, coords="middle"), "coords.*'middle'"),
-        (lambda: soft_argmax(MAPS, 2, coords=geomops.Grid(0, 1, (5, 4))), r"Grid of shape \(5, 4\)"),
-        (lambda: soft_argmax(MAPS, 2, window=4), "odd"),
-        (lambda: soft_argmax(MAPS, 2, window=0), "odd"),
-        (lambda: soft_argmax(MAPS, 2, beta=torch.ones(3)), r"beta must broadcast to \(2,\)"),
-        (lambda: soft_argmax(MAPS, 2, beta=math.nan), "beta must be finite"),
-        (lambda: soft_argmax(MAPS, 2, beta=2, from_logits=False), "beta"),
+        (lambda api: api.soft_argmax(MAPS[0], 3), r"at least ndim=3.*\(4, 5\)"),
+        (lambda api: api.soft_argmax(MAPS, 4), "ndim must be 1, 2 or 3"),
+        (lambda api: api.soft_argmax(MAPS[:, :0], 2), "empty maps"),
+        (lambda api: api.soft_argmax(MAPS.long(), 2), "logits must be float32.*int64"),
+        (lambda api: api.soft_argmax(MAPS.numpy(), 2), "logits must be a torch.Tensor"),
+        (lambda api: api.soft_argmax(MAPS, 2, coords="middle"), "coords.*'middle'"),
+        (lambda api: api.soft_argmax(MAPS, 2, coords=geomops.Grid(0, 1, (5, 4))), r"Grid of shape \(5, 4\)"),
+        (lambda api: api.soft_argmax(MAPS, 2, window=4), "odd"),
+        (lambda api: api.soft_argmax(MAPS, 2, window=0), "odd"),
+        (lambda api: api.soft_argmax(MAPS, 2, beta=torch.ones(3)), r"beta must broadcast to \(2,\)"),
+        (lambda api: api.soft_argmax(MAPS, 2, beta=math.nan), "beta must be finite"),
+        (lambda api: api.soft_argmax(MAPS, 2, beta=2, from_logits=False), "beta"),
+        (lambda api: api.heatmap_divergence(MAPS, torch.ones(2, 2), 1), "coords"),
+        (
+            lambda api: api.heatmap_divergence(MAPS, torch.ones(2, 2), 0, coords="pixel"),
+            "sigma must be positive",
+        ),
+        (
+            lambda api: api.heatmap_divergence(MAPS, torch.ones(3, 2), 1, coords="pixel"),
+            "centers must broadcast",
+        ),
+        (lambda api: api.heatmap_divergence(MAPS, torch.ones(2, 2), 1, coords="pixel", kind="l2"), "kind"),
+        (lambda api: api.heatmap_divergence(MAPS, target=MAPS), "target and ndim"),
+        (lambda api: api.heatmap_moments(MAPS, 2, beta=math.inf), "beta must be finite"),
+        (
+            lambda api: api.heatmap_confidence(MAPS, torch.ones(2), -1, coords="pixel"),
+            "radius must be zero or more",
+        ),
+        (lambda api: api.heatmap_confidence(MAPS, torch.ones(2), math.nan, coords="pixel"), "radius"),
+        (
+            lambda api: api.heatmap_confidence(MAPS, torch.ones(2), torch.ones(3), coords="pixel"),
+            "radius must broadcast",
+        ),
+        (
+            lambda api: api.heatmap_confidence(MAPS, torch.ones(4), 1, coords="pixel"),
+            "positions must have 1, 2 or 3",
+        ),
+        (
+            lambda api: api.heatmap_confidence(MAPS, torch.ones(3, 2), 1, coords="pixel"),
+            "positions must broadcast",
+        ),
+        (
+            lambda api: api.heatmap_confidence(MAPS, [1, 1], 1, coords="pixel"),
+            "positions must be a torch.Tensor",
+        ),
+        (lambda api: api.heatmap_confidence(MAPS, torch.ones(2), 1, coords=None), "coords"),
+        (
+            lambda api: api.heatmap_confidence(MAPS, torch.ones(2), 1, coords="unit", beta=math.inf),
+            "beta must be finite",
+        ),
+    ],
+)
+@APIS
+def test_bad_input(api, call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(api)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
         (lambda: soft_argmax(-MAPS, 2, from_logits=False), "non-negative"),
-        (lambda: heatmap_divergence(MAPS, torch.ones(2, 2), 1), "coords"),
-        (lambda: heatmap_divergence(MAPS, torch.ones(2, 2), 0, coords="pixel"), "sigma must be positive"),
         (
             lambda: heatmap_divergence(MAPS, torch.ones(2, 2), -torch.ones(2), coords="pixel"),
             "sigma must be positive",
         ),
-        (lambda: heatmap_divergence(MAPS, torch.ones(3, 2), 1, coords="pixel"), "centers must broadcast"),
-        (lambda: heatmap_divergence(MAPS, torch.ones(2, 2), 1, coords="pixel", kind="l2"), "kind"),
-        (lambda: heatmap_divergence(MAPS, target=MAPS), "target and ndim"),
         (lambda: heatmap_divergence(MAPS, target=-MAPS, ndim=2), "target must not be negative"),
+        (
+            lambda: heatmap_confidence(MAPS, torch.ones(2), -torch.ones(2), coords="pixel"),
+            "radius must not be",
+        ),
     ],
 )
-def test_bad_input(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+def test_bad_values(call, message):
+    with pytest.raises(ValueError, match=message):
         call()
