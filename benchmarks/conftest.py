@@ -1,5 +1,8 @@
 """The options of the benchmarks. `python -m benchmarks` passes them here."""
 
+import getpass
+import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -24,6 +27,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Inductor's cache ignores the instruction set, and a graph cached under AVX-512 computes garbage under AVX2.
+    cache = f"geomops-inductor-{getpass.getuser()}-{torch.backends.cpu.get_cpu_capability().lower()}"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(tempfile.gettempdir(), cache)
     folder = config.getoption("meshes", None)
     if folder and not folder.is_dir():
         raise pytest.UsageError(f"--meshes: {folder} is no folder")
