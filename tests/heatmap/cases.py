@@ -55,7 +55,7 @@ def confidence(variant, sizes, coords, position, main=False):
     """The ball is a constant here, since the suite expects every input to have a gradient that is not zero."""
 
     def call(api, position, logits, beta):
-        return api.heatmap_confidence(logits, position, 1.6, coords=coords, beta=beta)
+        return api.heatmap_confidence(logits, position.clone(), 1.6, coords=coords, beta=beta)
 
     return Case(
         "heatmap_confidence", variant, maps_and_betas(*sizes), call, lambda: torch.tensor(position), main=main

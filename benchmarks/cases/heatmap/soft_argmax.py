@@ -45,6 +45,7 @@ def kornia():
     odd=(13, 19, 333),
     more=[(640, 17, 512)],
     gpu=[(64, 17, 512)],
+    also=("compiled",),
 )
 @case(
     "soft_argmax, 3D",
@@ -53,17 +54,21 @@ def kornia():
     odd=(3, 19, 21, 45, 37),
     more=[(4, 17, 96, 96, 96)],
     gpu=[(8, 17, 64, 64, 64), (32, 17, 64, 64, 64)],
+    passes=(FORWARD, BOTH),
 )
 @case("soft_argmax, 2D", **MAPS, sizes=PLANES, gpu=[*PLANES, (2048, 17, 64, 48)], passes=(FORWARD, BOTH))
 def soft_argmax(setting, *shape):
     x, ndim = 3 * torch.randn(shape), len(shape) - 2
     peers = plain(by_marginals(setting.put(x), ndim)) | ({"kornia": Peer(kornia)} if ndim == 2 else {})
+    if ndim == 1:
+        indices = setting.put(torch.arange(shape[-1]).float()[:, None])
+        peers["matmul"] = lambda x: x.softmax(-1) @ indices
     # The peers' sums over 2048² pixels lose digits.
     options = {"tolerance": 1e-3, "floor": traffic([x]), "graph": x.numel() < 2**26}
     return Problem([x], lambda x: geomops.soft_argmax(x, ndim), peers, **options)
 
 
-@case("soft_argmax, channels last", **MAPS)
+@case("soft_argmax, channels last", **MAPS, sizes=PLANES[:1])
 def channels_last(setting, *shape):
     x = 3 * torch.randn(shape).contiguous(memory_format=torch.channels_last)
     positions = pixels(setting, *shape[-2:])
