@@ -146,8 +146,8 @@ class PCA(VersionedModule):
                 )
             in_memory = isinstance(batches, list) and len(batches) == 1 and not distributed
             samples = CenteredSamples(stream, count, in_memory)
-            scale = _scale(samples.spread.to(like).view(stream.shape), weights, standardize).flatten()
-            total = (samples.spread * scale).square().sum()
+            scale = _scale(samples.deviation.to(like).view(stream.shape), weights, standardize).flatten()
+            total = (samples.deviation * scale).square().sum()
             # A total of 1 keeps the products in range at any scale.
             values, components = samples.components(wanted, scale.double() * safe_inverse(total.sqrt()))
             variance = values * total / (count - 1)
@@ -224,13 +224,13 @@ class PCA(VersionedModule):
         return self.decode(self.encode(samples))
 
 
-def _scale(spread: Tensor, weights: Any, standardize: bool) -> Tensor:
-    scale = torch.ones_like(spread)
+def _scale(deviation: Tensor, weights: Any, standardize: bool) -> Tensor:
+    scale = torch.ones_like(deviation)
     if weights is not None:
-        scale = scale * expand_to("weights", as_tensor(weights).detach().to(spread), spread.shape)
+        scale = scale * expand_to("weights", as_tensor(weights).detach().to(deviation), deviation.shape)
         if not ((scale > 0) & scale.isfinite()).all():
             raise ValueError("weights must be positive and finite")
-    if standardize and spread.max() > 0:
+    if standardize and deviation.max() > 0:
         # An element that barely moves would otherwise be magnified into noise.
-        scale = scale / spread.clamp_min(1e-4 * spread.max())
+        scale = scale / deviation.clamp_min(1e-4 * deviation.max())
     return scale
