@@ -2,11 +2,13 @@
 // samples (rows, size).
 #include <numeric>
 
-#include "common/half.h"
 #include "common/threads.h"
+#include "skinning/basis_product/stored.h"
 
 namespace geomops {
 namespace {
+
+using namespace stored;
 
 constexpr int kRows = kVectorRegisters / 8 + 2;
 
@@ -17,34 +19,37 @@ GEOMOPS_INLINE void for_row_blocks(int64_t rows, Body body) {
     with_constant<1, kRows>(std::min<int64_t>(kRows, rows - row), [&](auto height) { body(row, height); });
 }
 
-template <class T>
+// Sums are made in T. The basis, its mean and scale, and the samples that it combines are `Stored`.
+template <class T, class Stored>
 struct Basis {
   using V = Vec<T>;
   static constexpr int N = kLanes<V>;
-  const T *values, *mean, *scale;
+  static constexpr bool kIsNarrow = !std::is_same_v<Stored, T>;
+  static constexpr bool kMayPair = kMayHavePairs && std::is_same_v<Stored, BFloat16>;
+  const Stored *values, *mean, *scale;
   int64_t count, size;
   bool divide;
 
   template <class Lanes>
   GEOMOPS_INLINE V scaled(V value, int64_t at, Lanes lanes) const {
     if (!scale) return value;
-    const V factor = load_first<V>(scale + at, lanes, splat<V>(1));
+    const V factor = load_widened<V>(scale + at, lanes, splat<V>(1));
     return divide ? value / factor : value * factor;
   }
 
   // Adds basis rows first .. last to a block of samples, whose last vector has `lanes` lanes.
   template <int Rows, int Vectors, class Lanes>
   __attribute__((noinline)) void combine_block(const T* codes, int64_t first, int64_t last, int64_t column,
-                                               Lanes lanes, T* samples) const {
+                                               Lanes lanes, Stored* samples) const {
     V sum[Rows][Vectors];
     unroll<Rows * Vectors>([&](auto i) GEOMOPS_LAMBDA { sum[i / Vectors][i % Vectors] = V{}; });
-    const T* source = values + first * size + column;
+    const Stored* source = values + first * size + column;
     for (int64_t k = first; k < last; ++k, source += size) {
       V direction[Vectors];
       unroll<Vectors>([&](auto n) GEOMOPS_LAMBDA {
-        direction[n] = load_first<V>(source + n * N, lanes);
-        // The hardware follows too few streams.
-        if constexpr (n * sizeof(V) % 64 == 0) __builtin_prefetch(source + (Vectors + n) * N, 0, 2);
+        direction[n] = load_widened<V>(source + n * N, lanes);
+        // Each basis row is a stream of its own, and the hardware prefetcher follows too few.
+        if constexpr (n * N * sizeof(Stored) % 64 == 0) __builtin_prefetch(source + (Vectors + n) * N, 0, 2);
       });
       unroll<Rows>([&](auto m) GEOMOPS_LAMBDA {
         const V code = splat<V>(codes[m * count + k]);
@@ -54,20 +59,55 @@ struct Basis {
     unroll<Vectors>([&](auto n) GEOMOPS_LAMBDA {
       const int64_t at = column + n * N;
       const V factor = last == count ? scaled(splat<V>(1), at, lanes) : splat<V>(1);
-      const V shift = last == count && mean ? load_first<V>(mean + at, lanes) : V{};
+      const V shift = last == count && mean ? load_widened<V>(mean + at, lanes) : V{};
       unroll<Rows>([&](auto m) GEOMOPS_LAMBDA {
-        T* target = samples + m * size + at;
-        const V total = first ? sum[m][n] + load_first<V>(target, lanes) : sum[m][n];
-        store_first(target, total * factor + shift, lanes);
+        Stored* target = samples + m * size + at;
+        const V total = first ? sum[m][n] + load_widened<V>(target, lanes) : sum[m][n];
+        store_narrowed(target, total * factor + shift, lanes);
       });
     });
   }
 
-  void combine(const T* codes, int64_t rows, T* samples) const {
+  // Works as combine_block on all basis rows, two at a time. `codes` holds a pair of bfloat16 at each even
+  // place.
+  template <int Rows, int Vectors>
+  __attribute__((noinline)) void combine_pairs(const int32_t* codes, int64_t column, Stored* samples) const {
+    V sum[Rows][Vectors];
+    unroll<Rows * Vectors>([&](auto i) GEOMOPS_LAMBDA { sum[i / Vectors][i % Vectors] = V{}; });
+    const Stored* source = values + column;
+    for (int64_t k = 0; k < count; k += 2, source += 2 * size) {
+      V direction[Vectors];
+      unroll<Vectors / 2>([&](auto n) GEOMOPS_LAMBDA {
+        const Stored *upper = source + 2 * n * N, *lower = upper + size;
+        interleave_rows(load_pairs(upper, 2 * N), k + 1 < count ? load_pairs(lower, 2 * N) : V{},
+                        direction + 2 * n);
+        __builtin_prefetch(upper + Vectors * N, 0, 2), __builtin_prefetch(lower + Vectors * N, 0, 2);
+      });
+      unroll<Rows>([&](auto m) GEOMOPS_LAMBDA {
+        const V code = V(splat<Bits<V>>(codes[m * count + k]));
+        unroll<Vectors>([&](auto n)
+                            GEOMOPS_LAMBDA { sum[m][n] = add_pair_products(sum[m][n], code, direction[n]); });
+      });
+    }
+    unroll<Rows * Vectors / 2>([&](auto i) GEOMOPS_LAMBDA {
+      restore_order(sum[2 * i / Vectors][2 * i % Vectors], sum[2 * i / Vectors][2 * i % Vectors + 1]);
+    });
+    constexpr std::integral_constant<int, N> kAll;
+    unroll<Vectors>([&](auto n) GEOMOPS_LAMBDA {
+      const int64_t at = column + n * N;
+      const V factor = scaled(splat<V>(1), at, kAll), shift = mean ? load_widened<V>(mean + at, kAll) : V{};
+      unroll<Rows>([&](auto m)
+                       GEOMOPS_LAMBDA { store_pairs(samples + m * size + at, sum[m][n] * factor + shift); });
+    });
+  }
+
+  // `paired_codes` are those of combine_pairs, or null if that is not to be used.
+  void combine(const T* codes, const int32_t* paired_codes, int64_t rows, Stored* samples) const {
     constexpr int kVectors = kVectorRegisters == 32 ? 4 : 2, kWidth = kVectors * N;
     constexpr int64_t kStrip = 1024, kGroup = 16 * kRows, kDepth = 128;
+    // Between passes over the basis, partial sums wait in the samples. With 16 bits there is only one pass.
     const int64_t strips = ceil_div(size, kStrip),
-                  depth = ceil_div(count, std::max<int64_t>(ceil_div(count, kDepth), 1));
+                  depth = kIsNarrow ? count : ceil_div(count, std::max<int64_t>(ceil_div(count, kDepth), 1));
     const double cycles = std::min(kStrip, size) * (2.0 + std::min(kGroup, rows)) * (2 + count) / (2 * N);
     parallel_for(strips * ceil_div(rows, kGroup), cycles, [&](int64_t task) {
       const int64_t top = task / strips * kGroup, begin = task % strips * kStrip,
@@ -77,6 +117,11 @@ struct Basis {
         const int64_t last = std::min(first + depth, count);
         const auto columns = [&](int64_t column, auto vectors, auto lanes) {
           for_row_blocks(std::min(kGroup, rows - top), [&](int64_t row, auto height) {
+            if constexpr (kMayPair && vectors == kVectors) {
+              if (paired_codes)
+                return combine_pairs<height, vectors>(paired_codes + (top + row) * count, column,
+                                                      samples + (top + row) * size);
+            }
             combine_block<height, vectors>(codes + (top + row) * count, first, last, column, lanes,
                                            samples + (top + row) * size);
           });
@@ -94,28 +139,41 @@ struct Basis {
   static constexpr int kDirections = kVectorRegisters == 32 ? 4 : 3;
   static constexpr int kRun = 4096 / sizeof(T), kPitch = kRun + 64 / sizeof(T);
 
-  // Adds to `codes` the products of a block of prepared samples with basis rows k and on, over one run.
-  template <int Rows>
+  // Adds to `codes` the products of a block of prepared samples with basis rows k and on, over one run of
+  // columns. With `Pairs`, the samples were prepared as bfloat16.
+  template <int Rows, bool Pairs>
   __attribute__((noinline)) void project_block(const T* samples, int64_t k, int64_t column, int width,
-                                               const T* upcoming, T* codes) const {
+                                               const Stored* upcoming, T* codes) const {
     constexpr int kSums = round_up(Rows * kDirections, N);
     const int directions = std::min<int64_t>(kDirections, count - k);
-    const T* sources[kDirections];
+    const Stored* sources[kDirections];
     for (int n = 0; n < kDirections; ++n)
       sources[n] = values + (k + std::min(n, directions - 1)) * size + column;
     V sum[kSums];
     unroll<kSums>([&](auto i) GEOMOPS_LAMBDA { sum[i] = V{}; });
-    for_vectors<V>(width, [&](int64_t at, auto lanes) GEOMOPS_LAMBDA {
+    const auto step = [&](int64_t at, auto lanes) GEOMOPS_LAMBDA {
       V direction[kDirections];
       __builtin_prefetch(upcoming + at, 0, 2);
-      unroll<kDirections>([&](auto n)
-                              GEOMOPS_LAMBDA { direction[n] = load_first<V>(sources[n] + at, lanes); });
-      unroll<Rows>([&](auto m) GEOMOPS_LAMBDA {
-        const V sample = load<V>(samples + m * kPitch + at);
-        unroll<kDirections>([&](auto n)
-                                GEOMOPS_LAMBDA { sum[m * kDirections + n] += sample * direction[n]; });
+      unroll<kDirections>([&](auto n) GEOMOPS_LAMBDA {
+        if constexpr (Pairs) {
+          direction[n] = load_pairs(sources[n] + at, lanes);
+        } else {
+          direction[n] = load_widened<V>(sources[n] + at, lanes);
+        }
       });
-    });
+      unroll<Rows>([&](auto m) GEOMOPS_LAMBDA {
+        const V sample = load<V>(samples + m * kPitch + (Pairs ? at / 2 : at));
+        unroll<kDirections>([&](auto n) GEOMOPS_LAMBDA {
+          V& total = sum[m * kDirections + n];
+          if constexpr (Pairs) {
+            total = add_pair_products(total, sample, direction[n]);
+          } else {
+            total += sample * direction[n];
+          }
+        });
+      });
+    };
+    for_vectors<std::conditional_t<Pairs, Vec<uint16_t>, V>>(width, step);
     T totals[kSums];
     unroll<kSums / N>([&](auto i) GEOMOPS_LAMBDA { store(totals + i * N, sum_each<N>(sum + i * N)); });
     const auto add = [&](auto columns) GEOMOPS_LAMBDA {
@@ -126,9 +184,25 @@ struct Basis {
     directions == kDirections ? add(std::integral_constant<int, kDirections>{}) : add(directions);
   }
 
-  // Threads share the runs of a sample, and sum their parts; or the basis rows, where those are many.
-  template <class Stored>
-  void project_group(const Stored* samples, int rows, T* codes) const {
+  // Centres and scales one run of a sample. Its last vector is padded with zeros.
+  template <bool Pairs, class Given>
+  GEOMOPS_INLINE void prepare(const Given* sample, int64_t column, int width, T* target) const {
+    if constexpr (Pairs) store(target + (width - 1) / (2 * N) * N, V{});
+    for_vectors<V>(width, [&](int64_t at, auto lanes) GEOMOPS_LAMBDA {
+      const V shift = mean ? load_widened<V>(mean + column + at, lanes) : V{};
+      const V value = scaled(load_widened<V>(sample + column + at, lanes) - shift, column + at, lanes);
+      if constexpr (Pairs) {
+        store_pairs(target + at / 2, value);
+      } else {
+        store(target + at, value);
+      }
+    });
+  }
+
+  // Threads take runs of columns, and their sums are added afterwards. If the basis has more rows than a
+  // sample has runs, they take basis rows instead.
+  template <bool Pairs, class Given>
+  void project_group(const Given* samples, int rows, T* codes) const {
     const int64_t blocks = ceil_div(count, kDirections);
     const int workers = workers_for(std::max(blocks, size / 256), 1.0 * size * (2 + rows) * (2 + count) /
                                                                       (2 * N) / std::max(blocks, size / 256));
@@ -142,26 +216,15 @@ struct Basis {
       for (int64_t column = by_runs ? begin * run : 0; column < (by_runs ? std::min(end * run, size) : size);
            column += run) {
         const int width = std::min(run, size - column);
-        for (int m = 0; m < rows; ++m) {
-          const T* sample = &prepared[m * kPitch];
-          if constexpr (std::is_same_v<Stored, T>) {
-            sample = samples + m * size + column;
-          } else {
-            widen_row(samples + m * size + column, 1, width, &prepared[m * kPitch]);
-          }
-          for_vectors<V>(width, [&](int64_t at, auto lanes) GEOMOPS_LAMBDA {
-            const V shift = mean ? load_first<V>(mean + column + at, lanes) : V{};
-            store(&prepared[m * kPitch + at],
-                  scaled(load_first<V>(sample + at, lanes) - shift, column + at, lanes));
-          });
-        }
+        for (int m = 0; m < rows; ++m)
+          prepare<Pairs>(samples + m * size, column, width, &prepared[m * kPitch]);
         for (int64_t block = by_runs ? 0 : begin; block < (by_runs ? blocks : end); ++block) {
           for_row_blocks(rows, [&](int64_t row, auto height) {
-            // Each block of samples requests one of the next basis rows.
+            // Each block of samples prefetches one of the next basis rows.
             const int64_t upcoming =
                 std::min((block + 1) * kDirections + row / kRows % kDirections, count - 1);
-            project_block<height>(&prepared[row * kPitch], block * kDirections, column, width,
-                                  values + upcoming * size + column, sums + row * count);
+            project_block<height, Pairs>(&prepared[row * kPitch], block * kDirections, column, width,
+                                         values + upcoming * size + column, sums + row * count);
           });
         }
       }
@@ -170,29 +233,59 @@ struct Basis {
     std::copy_n(parts.data(), rows * count, codes);
   }
 
-  template <class Stored>
-  void project(const Stored* samples, int64_t rows, T* codes) const {
+  template <bool Pairs = false, class Given>
+  void project(const Given* samples, int64_t rows, T* codes) const {
+    if constexpr (kMayPair && !Pairs) {
+      if (multiplies_pairs()) return project<true>(samples, rows, codes);
+    }
     if (size == 0) return void(std::fill_n(codes, rows * count, 0));
     const int64_t groups = ceil_div(rows, 12 * kRows), group = round_up(ceil_div(rows, groups), kRows);
     parallel_ranges(groups, outer_workers(groups, 1.0 * size * group * (2 + count) / (2 * N)),
                     [&](int64_t begin, int64_t end, int) {
                       for (int64_t top = begin * group; top < std::min(end * group, rows); top += group)
-                        project_group(samples + top * size, std::min(group, rows - top), codes + top * count);
+                        project_group<Pairs>(samples + top * size, std::min(group, rows - top),
+                                             codes + top * count);
                     });
   }
 };
 
-// With `projects`: ((x - mean) scale) basis^T. Otherwise: (x basis) scale + mean. `divide` inverts the scale.
+template <class T, class Stored>
+void multiply(const Basis<T, Stored>& basis, const Tensor& x, bool projects, const Tensor& out) {
+  const int64_t rows = (projects ? out : x).items(1);
+  if constexpr (std::is_same_v<Stored, T>) {
+    if (!projects) return basis.combine(x.data<T>(), nullptr, rows, out.output<T>());
+    with_stored_type<T>(x, [&](auto* given) {
+      basis.project(x.data<std::decay_t<decltype(*given)>>(), rows, out.output<T>());
+    });
+  } else if (Buffer<T> codes(rows * basis.count); projects) {
+    basis.project(x.data<Stored>(), rows, codes.data());
+    narrow_row(codes.data(), out.numel(), out.output<Stored>(), 1);
+  } else {
+    const Stored* given = x.data<Stored>();
+    widen_row(given, 1, x.numel(), codes.data());
+    const bool uses_pairs = basis.kMayPair && multiplies_pairs();
+    Buffer<int32_t> pairs(uses_pairs ? x.numel() : 0);
+    for (int64_t row = 0; uses_pairs && row < rows; ++row) {
+      for (int64_t i = row * basis.count, end = i + basis.count; i < end; i += 2)
+        pairs[i] = given[i].bits | (i + 1 < end ? uint32_t{given[i + 1].bits} << 16 : 0);
+    }
+    basis.combine(codes.data(), uses_pairs ? pairs.data() : nullptr, rows, out.output<Stored>());
+  }
+}
+
+// With `projects`, this is ((x - mean) scale) basis^T, and otherwise (x basis) scale + mean. `divide` inverts
+// the scale.
 template <class T>
 void basis_product(const Tensor& x, const Tensor& values, const Tensor& mean, const Tensor& scale,
                    bool projects, bool divide, const Tensor& out) {
   if (out.numel() == 0) return;
   const int64_t size =
       std::accumulate(values.shape + 1, values.shape + values.ndim, int64_t{1}, std::multiplies<>());
-  const Basis<T> basis{values.data<T>(), mean.data<T>(), scale.data<T>(), values.size(0), size, divide};
-  if (!projects) return basis.combine(x.data<T>(), x.items(1), out.output<T>());
-  with_stored_type<T>(x, [&](auto* stored) {
-    basis.project(x.data<std::decay_t<decltype(*stored)>>(), out.items(1), out.output<T>());
+  with_stored_type<T>(values, [&](auto* given) {
+    using Stored = std::decay_t<decltype(*given)>;
+    const Basis<T, Stored> basis{
+        values.data<Stored>(), mean.data<Stored>(), scale.data<Stored>(), values.size(0), size, divide};
+    multiply(basis, x, projects, out);
   });
 }
 

@@ -14,7 +14,7 @@ from geomops.reference.skinning.basis_product import basis_product as reference
 
 
 class _Arguments(NamedTuple):
-    x: Tensor  # Samples may have 16 bits where the rest is float32.
+    x: Tensor  # In the basis's dtype, except that samples may have 16 bits where that is float32.
     basis: Tensor  # (K, *shape)
     mean: Tensor | None
     scale: Tensor | None
@@ -30,7 +30,7 @@ class _BasisProduct(Op[_Arguments]):
     batched = ("x",)
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
-        dtype = accumulation_dtype(a.x.dtype)
+        dtype = a.x.dtype if a.x.dtype == a.basis.dtype else accumulation_dtype(a.x.dtype)
         check_floating("x", a.x)
         check_exact("basis", a.basis, dtype, ..., "K", "N")
         count, *shape = a.basis.shape
@@ -56,23 +56,15 @@ class _BasisProduct(Op[_Arguments]):
 _op = _BasisProduct()
 
 
-def _multiply(
-    x: Tensor, basis: Tensor, mean: Tensor | None, scale: Tensor | None, *, projects: bool
-) -> Tensor:
-    # A model that was cast to 16 bits stays in them, where torch has the faster product.
-    if basis.dtype.itemsize == 2:
-        return reference(x, basis, mean, scale, projects=projects, divide=not projects)
-    (product,) = _op(x, basis, mean, scale, projects, not projects)
-    return product
-
-
 def project(
     samples: Tensor, basis: Tensor, mean: Tensor | None = None, scale: Tensor | None = None
 ) -> Tensor:
     """The products of (samples - mean) · scale with each of (K, *shape) directions, as (..., K)."""
-    return _multiply(samples, basis, mean, scale, projects=True)
+    (codes,) = _op(samples, basis, mean, scale, True, False)
+    return codes
 
 
 def combine(codes: Tensor, basis: Tensor, mean: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
     """mean + (codes @ basis) / scale, from (..., K) to (..., *shape)."""
-    return _multiply(codes, basis, mean, scale, projects=False)
+    (samples,) = _op(codes, basis, mean, scale, False, True)
+    return samples
