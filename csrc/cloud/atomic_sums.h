@@ -1,4 +1,4 @@
-// The GPU's sums of gradients: a thread for each query.
+// The GPU sums gradients with atomic additions, on one thread for each query.
 #pragma once
 
 #include "cloud/gradient.h"
@@ -33,36 +33,37 @@ GEOMOPS_INLINE bool gather_equal_rows([[maybe_unused]] int64_t row, [[maybe_unus
 }
 
 template <class T>
-struct AddPulls {
+struct AddGradients {
   static constexpr Team kTeam = Team::kThread;
   static constexpr int kThreads = 256;
-  Pulls<T> pulls;
-  Sink<T> from, to;
+  DistanceGradient<T> gradient;
+  GradientOutput<T> from, to;
   int64_t first_entry;
 
-  int64_t count() const { return pulls.direction.pairs() * pulls.direction.from.rows; }
+  int64_t count() const { return gradient.direction.pairs() * gradient.direction.from.rows; }
 
   GEOMOPS_INLINE void operator()(int64_t query) const {
-    const Clouds<T>& points = pulls.direction.from;
+    const Clouds<T>& points = gradient.direction.from;
     const Place place(query, points.rows);
-    const auto pair = pulls.pair(place.item);
+    const auto pair = gradient.pair(place.item);
     if (place.within >= pair.length) return;
-    const auto add = [&](const Sink<T>& sink, int64_t entry, int64_t row, Vec3<T> value) {
-      if (sink.rows) sink.rows[first_entry + entry] = row, row = first_entry + entry;
-      add_point(sink.values + row * points.ndim, value, points.ndim);
+    const auto add = [&](const GradientOutput<T>& output, int64_t entry, int64_t row, Vec3<T> value) {
+      if (output.rows) output.rows[first_entry + entry] = row, row = first_entry + entry;
+      add_point(output.values + row * points.ndim, value, points.ndim);
     };
-    const Vec3<T> own = pulls.of_query(pair, place.within, [&](int64_t entry, int64_t row, Vec3<T> value) {
+    const Vec3<T> own = gradient.of_query(pair, place.within, [&](int64_t entry, int64_t row, Vec3<T> value) {
       if (to.values && (to.rows || gather_equal_rows(row, value))) add(to, entry, row, value);
     });
-    if (from.values) add(from, query * pulls.k, pair.from * points.rows + place.within, own);
+    if (from.values) add(from, query * gradient.k, pair.from * points.rows + place.within, own);
   }
 };
 
 // `there` has the queries in cloud a, and `back` in cloud b.
 template <class T>
-void add_pulls(const Pulls<T>& there, const Pulls<T>& back, Sink<T> a, Sink<T> b) {
-  const AddPulls<T> first{there, a, b, 0};
-  launch_both(first, AddPulls<T>{back, b, a, first.count()});
+void add_gradients(const DistanceGradient<T>& there, const DistanceGradient<T>& back, GradientOutput<T> a,
+                   GradientOutput<T> b) {
+  const AddGradients<T> first{there, a, b, 0};
+  launch_both(first, AddGradients<T>{back, b, a, first.count()});
 }
 
 }  // namespace geomops::cloud

@@ -9,13 +9,12 @@
 
 namespace geomops::cloud {
 
-// A box in each lane.
 template <class T>
 struct LaneBoxes {
   Lanes<T> low[3], high[3];
-  Lanes<Integer<T>> lowest;
+  Lanes<Integer<T>> min_index;
 
-  GEOMOPS_INLINE LaneBoxes() : lowest(same_lanes(kLargest<T>)) {
+  GEOMOPS_INLINE LaneBoxes() : min_index(same_lanes(kLargest<T>)) {
     for (int axis = 0; axis < 3; ++axis)
       low[axis] = same_lanes(kInfinity<T>), high[axis] = same_lanes(-kInfinity<T>);
   }
@@ -24,7 +23,7 @@ struct LaneBoxes {
     each_part<T>([&](int p) GEOMOPS_LAMBDA {
       for (int axis = 0; axis < 3; ++axis)
         low[axis][p] = load_part(node.low[axis], p), high[axis][p] = load_part(node.high[axis], p);
-      lowest[p] = load_part(node.lowest, p);
+      min_index[p] = load_part(node.min_index, p);
     });
   }
 
@@ -33,12 +32,12 @@ struct LaneBoxes {
       const T from = least(low[axis]), to = greatest(high[axis]);
       if (is_leader()) parent.low[axis][child] = from, parent.high[axis][child] = to;
     }
-    const Integer<T> index = least(lowest);
-    if (is_leader()) parent.lowest[child] = index;
+    const Integer<T> index = least(min_index);
+    if (is_leader()) parent.min_index[child] = index;
   }
 };
 
-// Fills a node of level 1 and its leaves, and enters it in its parent.
+// Fills a node of level 1 and its leaves, and writes its box into its parent.
 template <class T>
 struct FillLeaves {
   static constexpr Team kTeam = Team::kBlock;
@@ -68,13 +67,13 @@ struct FillLeaves {
             boxes.high[axis][p] = finite ? point[axis] : boxes.high[axis][p];
           }
           const auto row = load_part(leaf.index, p);
-          boxes.lowest[p] = finite | (row == kLargest<T>) ? row : kSpoiled;
+          boxes.min_index[p] = finite | (row == kLargest<T>) ? row : kNonFinite;
         });
       }
       boxes.write_union(node, child);
     });
     if (tree.depth == 1) return;
-    by_warps(1, [&](int) GEOMOPS_LAMBDA { enter(tree, 1, place.within); });
+    by_warps(1, [&](int) GEOMOPS_LAMBDA { write_to_parent(tree, 1, place.within); });
   }
 
   GEOMOPS_INLINE void fill(Leaf<T>& leaf, int64_t item, int first, int length) const {
@@ -98,7 +97,7 @@ struct FillLeaves {
   }
 
   // Writes a node's box into its parent. The last node of a level also empties the boxes after its own.
-  static GEOMOPS_INLINE void enter(const Tree<T>& tree, int level, int index) {
+  static GEOMOPS_INLINE void write_to_parent(const Tree<T>& tree, int level, int index) {
     Node<T>* nodes = tree.node + tree.first_node(level);
     Node<T>& parent = nodes[tree.count(level) + index / kWidth];
     LaneBoxes<T>(nodes[index]).write_union(parent, index % kWidth);
@@ -107,12 +106,12 @@ struct FillLeaves {
       if (lane <= index % kWidth) return;
       for (int axis = 0; axis < 3; ++axis)
         parent.low[axis][lane] = kInfinity<T>, parent.high[axis][lane] = -kInfinity<T>;
-      parent.lowest[lane] = kLargest<T>;
+      parent.min_index[lane] = kLargest<T>;
     });
   }
 };
 
-// The levels above, which have one node for 32,768 points.
+// Fits the boxes above level 1. One block does for a cloud, since level 2 has only a node per 32,768 points.
 template <class T>
 struct FitTop {
   static constexpr Team kTeam = Team::kBlock;
@@ -126,7 +125,7 @@ struct FitTop {
     const Tree<T> tree = clouds.tree(item);
     for (int level = 2; level < tree.depth; ++level)
       by_warps(tree.count(level),
-               [&](int index) GEOMOPS_LAMBDA { FillLeaves<T>::enter(tree, level, index); });
+               [&](int index) GEOMOPS_LAMBDA { FillLeaves<T>::write_to_parent(tree, level, index); });
   }
 };
 

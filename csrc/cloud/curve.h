@@ -6,7 +6,7 @@
 
 namespace geomops::cloud {
 
-// From the high bits down: a frame, a place on its curve, and the row. So no two keys are equal.
+// From the high bits down, a key holds a frame, a place on its curve, and the row, which makes it unique.
 using Key = uint64_t;
 constexpr int kFrameBits = 4;
 
@@ -22,7 +22,8 @@ struct KeyFormat {
 };
 
 // The cubes that curves fill, chosen from a sample. One cube around everything would lose all its resolution
-// to a far outlier, or to a second cluster. A point belongs to the first that holds it. Any choice is exact.
+// to a far outlier, or to a second cluster. A point belongs to the first cube that holds it. The choice
+// affects only the speed.
 template <class T>
 struct Frames {
   static constexpr int kMost = (1 << kFrameBits) - 1;
@@ -40,7 +41,7 @@ struct Frames {
       return from_parts<T>([&](int p)
                                GEOMOPS_LAMBDA { return max_abs(samples[p] - splat3<Wide<T>>(point)); });
     };
-    Lanes<T> spacing = same_lanes(kInfinity<T>);  // To the nearest sample that differs.
+    Lanes<T> spacing = same_lanes(kInfinity<T>);  // The distance to the nearest other sample.
     for (int other = 0; other < kWidth; ++other) {
       const Lanes<T> distance = distances_to(samples.at(other));
       each_part<T>([&](int p) GEOMOPS_LAMBDA {
@@ -136,7 +137,7 @@ GEOMOPS_INLINE void write_keys(const Clouds<T>& clouds, int64_t item, const Fram
   });
 }
 
-// The building of a batch of trees. With no items, there is nothing to do.
+// The state for building a batch of trees. The default one has no items, and builds nothing.
 template <class T>
 struct Build {
   Clouds<T> clouds;

@@ -9,11 +9,11 @@ namespace geomops::cloud {
 
 // The farthest point in each child of a node. An empty child has the square -1.
 template <class T>
-struct Peaks {
+struct Maxima {
   Integer<T> square[kWidth], index[kWidth];
 
-  GEOMOPS_INLINE void set(int child, Found<T> peak) {
-    if (is_leader()) square[child] = peak.square, index[child] = peak.index;
+  GEOMOPS_INLINE void set(int child, Found<T> farthest) {
+    if (is_leader()) square[child] = farthest.square, index[child] = farthest.index;
   }
   GEOMOPS_INLINE Found<T> highest() const {
     const Lanes<Integer<T>> squares = load_lanes(square), indices = load_lanes(index);
@@ -45,13 +45,13 @@ struct Farthest {
   int64_t start;
   int samples;
   int64_t* chosen;
-  I (*all_squares)[kWidth];  // From each point to the nearest sample.
-  Peaks<T>* all_peaks;
+  I (*all_squares)[kWidth];  // Each point's squared distance to its nearest sample.
+  Maxima<T>* all_maxima;
   int* all_lists;  // The nodes of each level that the round touches, and then the leaves.
 
   void take_memory(Scratch& scratch) {
     all_squares = scratch.take<I[kWidth]>(clouds.items * clouds.count(0));
-    all_peaks = scratch.take<Peaks<T>>(clouds.items * clouds.nodes);
+    all_maxima = scratch.take<Maxima<T>>(clouds.items * clouds.nodes);
     all_lists = scratch.take<int>(clouds.items * (clouds.nodes + clouds.count(0)));
   }
 
@@ -77,10 +77,10 @@ struct Farthest {
     const Tree<T> tree = clouds.tree(item);
     const int leaves = tree.count(0), root = tree.nodes - 1;
     I(*squares)[kWidth] = all_squares + item * leaves;
-    Peaks<T>* peaks = all_peaks + item * tree.nodes;
+    Maxima<T>* maxima = all_maxima + item * tree.nodes;
     int *lists = all_lists + item * (tree.nodes + leaves), *leaf_list = lists + tree.nodes;
     int64_t* result = chosen + item * samples;
-    if (tree.is_spoiled() || clouds.length(item) < samples || first_row(item) < 0)
+    if (tree.has_non_finite() || clouds.length(item) < samples || first_row(item) < 0)
       return by_threads(samples, [&](int i) { result[i] = -1; });
 
     const auto start_at_infinity = [&](const I(&index)[kWidth], I(&square)[kWidth]) GEOMOPS_LAMBDA {
@@ -88,8 +88,8 @@ struct Farthest {
     };
     by_warps(leaves, [&](int leaf) { start_at_infinity(tree.leaves[leaf].index, squares[leaf]); });
     by_warps(tree.nodes, [&](int node) {
-      start_at_infinity(tree.node[node].lowest, peaks[node].square);
-      each_lane([&](int lane) { peaks[node].index[lane] = tree.node[node].lowest[lane]; });
+      start_at_infinity(tree.node[node].min_index, maxima[node].square);
+      each_lane([&](int lane) { maxima[node].index[lane] = tree.node[node].min_index[lane]; });
     });
 
     // `first` is where the nodes of the level start.
@@ -97,14 +97,14 @@ struct Farthest {
       const int below = tree.count(level - 1);
       const unsigned touched = ballot<T>([&](int p) GEOMOPS_LAMBDA {
         const Wide<T> square = tree.node[first + index].boxes(p).squared_distance(widen<T>({point, point}));
-        return (ordered(square) < load_part(peaks[first + index].square, p)) &
+        return (ordered(square) < load_part(maxima[first + index].square, p)) &
                (lane_numbers<I>(p) < below - index * kWidth);
       });
       append(touched, index * kWidth, level == 1 ? leaf_list : lists + first - below, listed[level - 1]);
     };
     for (int round = 0; round < samples; ++round) {
       by_warps(1, [&](int) GEOMOPS_LAMBDA {
-        const I best = round ? peaks[root].highest().index : first_row(item);
+        const I best = round ? maxima[root].highest().index : first_row(item);
         const int row = uint64_t(best) < uint64_t(tree.rows) ? best : 0;
         const Vec3<T> point = clouds.point(item, row);
         if (is_leader()) {
@@ -127,13 +127,13 @@ struct Farthest {
           square[p] = vmin(square[p], load_part(squares[leaf], p));
           store(squares[leaf] + first_lane<T>(p), square[p]);
         });
-        peaks[leaf / kWidth].set(leaf % kWidth, first_with(square, greatest(square), tree.leaves[leaf]));
+        maxima[leaf / kWidth].set(leaf % kWidth, first_with(square, greatest(square), tree.leaves[leaf]));
       });
       for (int level = 1; level < tree.depth; ++level) {
         const int parents = first + tree.count(level);
         by_warps(listed[level], [&](int i) GEOMOPS_LAMBDA {
           const int index = lists[first + i];
-          peaks[parents + index / kWidth].set(index % kWidth, peaks[first + index].highest());
+          maxima[parents + index / kWidth].set(index % kWidth, maxima[first + index].highest());
         });
         first = parents;
       }

@@ -1,15 +1,15 @@
-// The gradients of distances between paired points: each query and its neighbour pull on one another.
+// The gradients of distances between paired points. A query and its neighbour get opposite gradients.
 #pragma once
 
 #include "cloud/nearest.h"
 
 namespace geomops::cloud {
 
-// Whose upstream gradient is given: each distance, the mean over each pair of clouds, or the batch's mean.
+// The upstream gradient belongs to each distance, the mean over each pair of clouds, or the batch's mean.
 enum class Upstream { kOfEach, kOfPair, kOfBatch };
 
 template <class T>
-struct Pulls {
+struct DistanceGradient {
   Direction<T> direction;
   const int64_t* index = nullptr;
   int k = 1;
@@ -43,13 +43,15 @@ struct Pulls {
       const T weight = kind == Upstream::kOfEach ? upstream[entry] : pair.weight;
       const int64_t neighbor = index[entry];
       if (uint64_t(neighbor) >= uint64_t(cloud.rows)) {
-        if (weight != 0) sum = {kNaN<T>, kNaN<T>, kNaN<T>};  // A row that the loss leaves out spoils nothing.
+        // A query without an answer has a NaN gradient, unless the loss leaves it out.
+        if (weight != 0) sum = {kNaN<T>, kNaN<T>, kNaN<T>};
         continue;
       }
       const Vec3<T> offset = point - cloud.point(pair.to, neighbor);
-      const Vec3<T> pull = squared ? offset * (2 * weight) : offset * inverse_or_zero(norm(offset)) * weight;
-      sum += pull;
-      on_neighbor(entry, pair.to * cloud.rows + neighbor, -pull);
+      const Vec3<T> by_query =
+          squared ? offset * (2 * weight) : offset * inverse_or_zero(norm(offset)) * weight;
+      sum += by_query;
+      on_neighbor(entry, pair.to * cloud.rows + neighbor, -by_query);
     }
     return sum;
   }
@@ -57,11 +59,11 @@ struct Pulls {
 
 // A cloud's gradient. With `rows`, it is a list of additions that torch makes in a fixed order.
 template <class T>
-struct Sink {
+struct GradientOutput {
   T* values;
   int64_t* rows;
 
-  Sink(const Tensor& given_values, const Tensor& given_rows)
+  GradientOutput(const Tensor& given_values, const Tensor& given_rows)
       : values(given_values.output<T>()), rows(given_rows.data<int64_t>()) {
     clear(values, given_values.numel());
   }

@@ -20,7 +20,8 @@ void point_tree(const Tensor& cloud, const Tensor& lengths, const Tensor& tree, 
   build_trees<T>({clouds, scratch}, {});
 }
 
-// A slice shares work between its queries, but a GPU needs some thousands of warps.
+// The queries of a slice share one walk of the tree, so long slices save work. But a GPU needs some thousands
+// of warps to be busy, so it gets shorter ones.
 inline int slice_bits_for(int64_t queries, int k) {
   const int warps = k == 1 ? 4096 : 8192;
   int bits = kWidthBits;
@@ -70,9 +71,9 @@ void nearest_points_backward(const Tensor& points, const Tensor& cloud, const Te
                              const Tensor& upstream, const Tensor& by_points, const Tensor& points_rows,
                              const Tensor& by_cloud, const Tensor& cloud_rows) {
   const Clouds<T> queries(points, {}, {}), clouds(cloud, {}, {});
-  const Pulls<T> pulls{
+  const DistanceGradient<T> gradient{
       {queries, points, clouds, cloud}, index.data<int64_t>(), int(index.size(-1)), upstream.data<T>()};
-  add_pulls<T>(pulls, {}, {by_points, points_rows}, {by_cloud, cloud_rows});
+  add_gradients<T>(gradient, {}, {by_points, points_rows}, {by_cloud, cloud_rows});
 }
 
 template <class T>
@@ -82,9 +83,11 @@ void chamfer_distance_backward(const Tensor& a, const Tensor& a_lengths, const T
                                const Tensor& by_b, const Tensor& b_rows) {
   const Clouds<T> first(a, a_lengths, {}), second(b, b_lengths, {});
   const Upstream kind = upstream.ndim ? Upstream::kOfPair : Upstream::kOfBatch;
-  const Pulls<T> there{{first, a, second, b}, a_index.data<int64_t>(), 1, upstream.data<T>(), kind, squared};
-  const Pulls<T> back{{second, b, first, a}, b_index.data<int64_t>(), 1, upstream.data<T>(), kind, squared};
-  add_pulls<T>(there, back, {by_a, a_rows}, {by_b, b_rows});
+  const DistanceGradient<T> there{
+      {first, a, second, b}, a_index.data<int64_t>(), 1, upstream.data<T>(), kind, squared};
+  const DistanceGradient<T> back{
+      {second, b, first, a}, b_index.data<int64_t>(), 1, upstream.data<T>(), kind, squared};
+  add_gradients<T>(there, back, {by_a, a_rows}, {by_b, b_rows});
 }
 
 template <class T>

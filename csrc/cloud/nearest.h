@@ -17,7 +17,7 @@ struct Direction {
   GEOMOPS_INLINE int64_t pairs() const { return from_items.pairs; }
 };
 
-// What the searches share: a call takes one slice of a leaf of queries.
+// The base of both searches. Each call takes one slice of a leaf of queries.
 template <class T>
 struct SliceOfQueries {
   static constexpr Team kTeam = Team::kWarp;
@@ -46,15 +46,15 @@ struct SliceOfQueries {
       const Vec3<Wide<T>> zero = queries.points(p) * T{};
       return zero.x + zero.y + zero.z == 0;
     });
-    return {place.item, queries, tree, lanes, tree.is_spoiled() ? 0 : lanes & finite};
+    return {place.item, queries, tree, lanes, tree.has_non_finite() ? 0 : lanes & finite};
   }
 };
 
 template <class T>
 struct FindNearest : SliceOfQueries<T> {
-  T* distance;     // Of each query, if wanted.
+  T* distance;     // Null if the distances are not wanted.
   int64_t* index;  // Rows beyond a length are not written.
-  double* sums;    // Each slice's part of the mean, if wanted.
+  double* sums;    // Each slice's part of the mean, or null.
   bool squared;
 
   double cycles() const { return 5000; }
@@ -93,31 +93,31 @@ struct FindSeveral : SliceOfQueries<T> {
     const auto slice = this->slice(call);
     const int rows = this->direction.from.rows;
     const bool enough = this->direction.to.length(this->direction.to_items.item(slice.pair)) >= k;
-    T usual = kInfinity<T>;  // The recent squares of the k-th neighbour.
+    T typical_square = kInfinity<T>;  // A running mean for the k-th neighbour.
     for (unsigned lanes = slice.lanes; lanes; lanes &= lanes - 1) {
       const int query = lowest_bit(lanes);
       const uint64_t row = slice.queries.index[query];
       if (row >= uint64_t(rows)) continue;
       const bool answerable = enough && slice.answerable >> query & 1;
       Found<T> floor{-1, 0};
-      bool guesses = answerable;
+      bool uses_guess = answerable;
       for (int done = 0; done < k;) {
         const int wanted = vmin(k - done, int{kWidth});
         NearestMany<T> search{{slice.queries.point(query)}, wanted, floor};
-        // The square of the n-th neighbour on a surface grows as n, and varies as its root.
+        // On a surface, the n-th neighbour's squared distance grows as n, with a deviation of sqrt(n).
         const T reach = T(done + wanted);
-        if (guesses) search.limit.square = ordered(usual * ((reach + 2 * vsqrt(reach)) / k));
+        if (uses_guess) search.limit.square = ordered(typical_square * ((reach + 2 * vsqrt(reach)) / k));
         if (answerable) walk(slice.tree, search);
         const unsigned found =
             ballot<T>([&](int p) GEOMOPS_LAMBDA { return search.index[p] != kLargest<T>; });
-        const int settled = guesses ? vmin(count_bits(found), wanted) : wanted;
+        const int accepted = uses_guess ? vmin(count_bits(found), wanted) : wanted;
         const int64_t first = (slice.pair * rows + row) * k + done;
-        write(search, first, settled);
-        if (settled) floor = {search.square.at(settled - 1), search.index.at(settled - 1)};
-        guesses = guesses && settled == wanted, done += settled;
+        write(search, first, accepted);
+        if (accepted) floor = {search.square.at(accepted - 1), search.index.at(accepted - 1)};
+        uses_guess = uses_guess && accepted == wanted, done += accepted;
       }
       const T square = bit_cast<T>(floor.square);
-      if (answerable) usual = usual < 4 * square ? (usual + square) / 2 : square;
+      if (answerable) typical_square = typical_square < 4 * square ? (typical_square + square) / 2 : square;
     }
   }
 

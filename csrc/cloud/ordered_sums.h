@@ -40,20 +40,21 @@ class RecentSums {
   int ndim_, size_ = 1;
 };
 
-// on_query(row of the batch, gradient) for some queries of a pair.
+// Calls on_query(row of the batch, gradient) for some queries of a pair, and on_neighbor for their
+// neighbours.
 template <class T, class OnNeighbor, class OnQuery>
-__attribute__((flatten)) void pull_rows(const Pulls<T> pulls, int64_t number, int64_t begin, int64_t end,
-                                        OnNeighbor on_neighbor, OnQuery on_query) {
+__attribute__((flatten)) void visit_rows(const DistanceGradient<T> gradient, int64_t number, int64_t begin,
+                                         int64_t end, OnNeighbor on_neighbor, OnQuery on_query) {
   constexpr int kAhead = 24;
-  const Clouds<T>&points = pulls.direction.from, &cloud = pulls.direction.to;
-  const auto pair = pulls.pair(number);
+  const Clouds<T>&points = gradient.direction.from, &cloud = gradient.direction.to;
+  const auto pair = gradient.pair(number);
   end = std::min<int64_t>(end, pair.length);
   for (int row = begin; row < end; ++row) {
     const uint32_t later =
-        pulls.index[(number * points.rows + std::min<int>(row + kAhead, end - 1)) * pulls.k];
+        gradient.index[(number * points.rows + std::min<int>(row + kAhead, end - 1)) * gradient.k];
     __builtin_prefetch(cloud.coordinates +
                        (pair.to * cloud.rows + std::min<int64_t>(later, cloud.rows)) * cloud.ndim);
-    on_query(pair.from * points.rows + row, pulls.of_query(pair, row, on_neighbor));
+    on_query(pair.from * points.rows + row, gradient.of_query(pair, row, on_neighbor));
   }
 }
 
@@ -61,17 +62,17 @@ __attribute__((flatten)) void pull_rows(const Pulls<T> pulls, int64_t number, in
 inline int64_t pairs_per_task(int64_t pairs, int64_t items) { return pairs == items ? 1 : pairs; }
 
 template <class T>
-void add_to_queries(const Pulls<T>& pulls, T* values) {
+void add_to_queries(const DistanceGradient<T>& gradient, T* values) {
   constexpr int kRows = 2048;
-  const Clouds<T>& points = pulls.direction.from;
-  const int64_t pairs = pulls.direction.pairs(), blocks = ceil_div(points.rows, kRows);
+  const Clouds<T>& points = gradient.direction.from;
+  const int64_t pairs = gradient.direction.pairs(), blocks = ceil_div(points.rows, kRows);
   if (!values || pairs * blocks == 0) return;
   const int64_t each = pairs_per_task(pairs, points.items);
-  launch(pairs / each * blocks, 10.0 * each * std::min(points.rows, kRows) * pulls.k, [&](int64_t task) {
+  launch(pairs / each * blocks, 10.0 * each * std::min(points.rows, kRows) * gradient.k, [&](int64_t task) {
     const int64_t first = task / blocks * each, row = task % blocks * kRows;
     for (int64_t pair = first; pair < first + each; ++pair) {
-      pull_rows(
-          pulls, pair, row, row + kRows, [](int64_t, int64_t, Vec3<T>) {},
+      visit_rows(
+          gradient, pair, row, row + kRows, [](int64_t, int64_t, Vec3<T>) {},
           [&](int64_t own, Vec3<T> value) { add_point(values + own * points.ndim, value, points.ndim); });
     }
   });
@@ -79,20 +80,20 @@ void add_to_queries(const Pulls<T>& pulls, T* values) {
 
 template <class T>
 struct AddToNeighbors {
-  const Pulls<T>& pulls;
+  const DistanceGradient<T>& gradient;
   T* values;
-  int64_t pairs = pulls.direction.pairs(), each = pairs_per_task(pairs, pulls.direction.to.items);
+  int64_t pairs = gradient.direction.pairs(), each = pairs_per_task(pairs, gradient.direction.to.items);
 
-  int64_t count() const { return values && pairs && pulls.direction.from.rows ? pairs / each : 0; }
-  int64_t additions() const { return each * pulls.direction.from.rows * pulls.k; }
+  int64_t count() const { return values && pairs && gradient.direction.from.rows ? pairs / each : 0; }
+  int64_t additions() const { return each * gradient.direction.from.rows * gradient.k; }
   double cycles() const { return 100 + 20.0 * additions(); }
 
   void operator()(int64_t task) const {
-    const Clouds<T>& cloud = pulls.direction.to;
+    const Clouds<T>& cloud = gradient.direction.to;
     RecentSums<T> sums(values, cloud.ndim, task * cloud.rows, additions());
     for (int64_t pair = task * each; pair < (task + 1) * each; ++pair) {
-      pull_rows(
-          pulls, pair, 0, pulls.direction.from.rows,
+      visit_rows(
+          gradient, pair, 0, gradient.direction.from.rows,
           [&](int64_t, int64_t row, Vec3<T> value) { sums.add(row, value); }, [](int64_t, Vec3<T>) {});
     }
   }
@@ -100,7 +101,8 @@ struct AddToNeighbors {
 
 // `there` has the queries in cloud a, and `back` in cloud b.
 template <class T>
-void add_pulls(const Pulls<T>& there, const Pulls<T>& back, Sink<T> a, Sink<T> b) {
+void add_gradients(const DistanceGradient<T>& there, const DistanceGradient<T>& back, GradientOutput<T> a,
+                   GradientOutput<T> b) {
   launch_both(AddToNeighbors<T>{there, b.values}, AddToNeighbors<T>{back, a.values});
   add_to_queries(there, a.values), add_to_queries(back, b.values);
 }

@@ -9,7 +9,6 @@ constexpr int kFewestInPacket = 8;
 // A leaf that this many queries want is compared with all of them at once, and any other with one at a time.
 constexpr int kManyLanes = 12;
 
-// One neighbour in each lane.
 template <class T>
 struct LaneNeighbors {
   using I = Integer<T>;
@@ -55,7 +54,7 @@ class Packet {
 
   GEOMOPS_INLINE Packet(const Leaf<T>& queries, unsigned lanes, int given_budget)
       : budget(given_budget), queries_(queries) {
-    // Other lanes copy a query, and have a best that nothing beats.
+    // Unused lanes copy a query, so as not to widen the region, and get a best that nothing beats.
     const Vec3<T> any = queries.point(lowest_bit(lanes));
     each_part<T>([&](int p) GEOMOPS_LAMBDA {
       const auto used = (splat<Wide<I>>(lanes) >> lane_numbers<I>(p) & 1) != 0;
@@ -74,9 +73,9 @@ class Packet {
       return false;
     }
     const Box<Wide<T>> box = widen(node.box(child));
-    const Wide<I> lowest = splat<Wide<I>>(node.lowest[child]);
+    const Wide<I> min_index = splat<Wide<I>>(node.min_index[child]);
     wanting_ = ballot<T>([&](int p) GEOMOPS_LAMBDA {
-      return WideFound<T>{ordered(box.squared_distance({points_[p], points_[p]})), lowest} < best[p];
+      return WideFound<T>{ordered(box.squared_distance({points_[p], points_[p]})), min_index} < best[p];
     });
     return wanting_;
   }

@@ -66,10 +66,11 @@ GEOMOPS_INLINE void walk(const Tree<T>& tree, Search& search) {
     }
     const Node<T>& node = tree.node[first + index];
     if (next >= (search.limit.square & ~kLaneBits)) {
-      // Too close to call. One exact test drops all the boxes that only tie, as those of repeated points do.
+      // The rounded priority cannot decide this. One exact test drops all the boxes that only tie, as those
+      // of repeated points do.
       each_part<T>([&](int p) GEOMOPS_LAMBDA {
         const WideFound<T> best{ordered(node.boxes(p).squared_distance(widen(search.region()))),
-                                load_part(node.lowest, p)};
+                                load_part(node.min_index, p)};
         waiting[p] = best < widen<T>(search.limit) ? waiting[p] : kLargest<T>;
       });
       if (least(waiting) != next) continue;
@@ -104,7 +105,7 @@ template <class T>
 struct PointSearch {
   Vec3<T> query;
   Found<T> limit = nothing_found<T>();
-  int boxes = 0;  // How many it has entered.
+  int boxes = 0;  // The number of boxes entered so far.
 
   GEOMOPS_INLINE Box<T> region() const { return {query, query}; }
   GEOMOPS_INLINE bool wants(const Node<T>&, int) {

@@ -9,7 +9,7 @@
 
 namespace geomops::cloud {
 
-// Who runs one call of a step. Its `kThreads` gives the size of a CUDA block.
+// The threads that run one call of a step. The step's `kThreads` gives the size of a CUDA block.
 enum class Team { kThread, kWarp, kBlock };
 
 #ifdef __CUDA_ARCH__
@@ -23,7 +23,7 @@ enum class Team { kThread, kWarp, kBlock };
 __device__ inline int warp_in_block() { return __shfl_sync(kAllLanes, threadIdx.x / kWidth, 0); }
 #endif
 
-// Within a block's step: body(i) for each i below count on one thread each, and then a barrier.
+// Within a block's step, runs body(i) on one thread for each i below count, and then waits at a barrier.
 template <class Body>
 GEOMOPS_INLINE void by_threads(int count, Body body) {
 #ifdef __CUDA_ARCH__
@@ -34,7 +34,7 @@ GEOMOPS_INLINE void by_threads(int count, Body body) {
 #endif
 }
 
-// The same on one warp each.
+// Works as by_threads, with a whole warp for each i.
 template <class Body>
 GEOMOPS_INLINE void by_warps(int count, Body body) {
 #ifdef __CUDA_ARCH__
@@ -99,7 +99,7 @@ void launch_both(const Step& first, const Step& second) {
 
 #else
 
-// A step's `cycles()` estimates one call.
+// A step's `cycles()` estimates the cost of one call, which decides how many threads share the work.
 template <class Step>
 void launch_both(const Step& first, const Step& second) {
   const int64_t count = first.count();

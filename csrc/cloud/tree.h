@@ -1,7 +1,7 @@
 // The tree over a cloud. Points lie in leaves of 32, and each node holds the boxes of 32 children.
 //
-// Its shape depends only on the number of rows, so nothing in it points anywhere. geomops/prepared/
-// point_tree.py allocates it, and it is the same on every device.
+// Its shape depends only on the number of rows, so it needs no pointers, and is the same on every device.
+// geomops/prepared/point_tree.py allocates it.
 #pragma once
 
 #include "cloud/steps.h"
@@ -10,10 +10,11 @@
 namespace geomops::cloud {
 
 constexpr int kMaxDepth = 6;
-// The `lowest` of a box that holds a point which is not finite.
-constexpr int kSpoiled = -1;
+// A box that holds a point which is not finite has this as its `min_index`.
+constexpr int kNonFinite = -1;
 
-// Indices ascend, so the first of equally near points wins. Unused lanes lie at infinity, with the largest.
+// Indices ascend, so the first of equally near points wins. Unused lanes lie at infinity, and have the
+// largest index.
 template <class T>
 struct alignas(16) Leaf {
   T position[3][kWidth];
@@ -48,7 +49,7 @@ struct Box {
 template <class T>
 struct Node {
   T low[3][kWidth], high[3][kWidth];
-  Integer<T> lowest[kWidth];  // The lowest index in each box, which settles ties without a visit.
+  Integer<T> min_index[kWidth];  // This breaks ties between boxes without a visit to them.
 
   GEOMOPS_INLINE Box<Wide<T>> boxes(int p) const {
     return {{load_part(low[0], p), load_part(low[1], p), load_part(low[2], p)},
@@ -84,8 +85,8 @@ struct Tree : TreeShape {
   Node<T>* node;
 
   GEOMOPS_INLINE const Node<T>& root() const { return node[nodes - 1]; }
-  GEOMOPS_INLINE bool is_spoiled() const {
-    return ballot<T>([&](int p) GEOMOPS_LAMBDA { return load_part(root().lowest, p) < 0; });
+  GEOMOPS_INLINE bool has_non_finite() const {
+    return ballot<T>([&](int p) GEOMOPS_LAMBDA { return load_part(root().min_index, p) < 0; });
   }
 };
 

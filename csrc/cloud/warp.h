@@ -57,7 +57,7 @@ GEOMOPS_INLINE void each_part(Body body) {
   for (int p = 0; p < kParts<T>; ++p) body(p);
 }
 
-// Part p is source(p).
+// Builds lanes whose part p is source(p).
 template <class T, class Source>
 GEOMOPS_INLINE Lanes<T> from_parts(Source source) {
   Lanes<T> result;
@@ -70,7 +70,7 @@ GEOMOPS_INLINE Lanes<T> same_lanes(T value) {
   return from_parts<T>([&](int) GEOMOPS_LAMBDA { return splat<Wide<T>>(value); });
 }
 
-// body(lane), for scalar work. Afterwards each lane sees what the others wrote.
+// Calls body(lane) for each lane, for scalar work. Afterwards each lane sees what the others wrote.
 template <class Body>
 GEOMOPS_INLINE void each_lane(Body body) {
 #ifdef __CUDA_ARCH__
@@ -130,7 +130,6 @@ GEOMOPS_INLINE To bit_cast(From value) {
   return result;
 }
 
-// A point in each lane.
 template <class T>
 struct LanePoints {
   Lanes<T> axis[3];
@@ -186,7 +185,7 @@ GEOMOPS_INLINE T combine_lanes(const Lanes<T>& lanes, Combine combine) {
   return reduce(value, combine);
 }
 
-// Between the bits of a float and an integer that orders as it does, in either direction.
+// Turns the bits of a float into an integer that orders as the float does, and back again.
 GEOMOPS_INLINE int32_t flip_if_negative(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
 
 template <class T>

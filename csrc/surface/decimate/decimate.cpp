@@ -8,7 +8,8 @@
 namespace geomops::decimation {
 namespace {
 
-// The weight of the distance to the merged vertices, beside that to their planes. It keeps flat parts even.
+// Beside the distance to the merged vertices' planes, that to the vertices themselves gets this weight, so
+// that flat parts keep evenly spaced vertices.
 constexpr double kEvenness = 1e-5;
 constexpr double kBoundaryWeight = 4;
 // A refused collapse is tried again at twice its cost, and may then turn faces further. A firm limit would
@@ -38,7 +39,7 @@ struct Quadric {
 // The given vertices that have merged into one.
 struct Cluster {
   Quadric quadric;
-  std::vector<Index> places;  // Where it may lie: its members of the most constrained kind.
+  std::vector<Index> places;  // It may lie on any of its members of the most constrained kind.
   int version = 0;
 };
 

@@ -8,9 +8,12 @@ namespace geomops::decimation {
 namespace {
 
 constexpr int kSweeps = 4;
-constexpr double kLeastCosine = 0.3;  // Of the angle that one step may turn a face by.
-constexpr double kThin = 0.05;        // A step may not lower the least roundness to below this.
-constexpr size_t kMostPairs = 8192;   // Of a sample and a face in one step. It passes over the tips of cones.
+// One step may turn a face by at most the angle with this cosine.
+constexpr double kLeastCosine = 0.3;
+// A step may not lower the least roundness of its faces to below this.
+constexpr double kThin = 0.05;
+// A step that would compare more pairs of a sample and a face, as at the tip of a cone, is skipped.
+constexpr size_t kMostPairs = 8192;
 
 struct Triangle {
   Point corner[3], side[3], inward[3], normal;
@@ -70,7 +73,7 @@ class Fitter {
  private:
   const EditableMesh& fine_;
   EditableMesh& mesh_;
-  std::vector<std::vector<Point>> samples_;  // Those nearest to each face.
+  std::vector<std::vector<Point>> samples_;  // The samples nearest to each face.
   std::vector<double> errors_;               // The sum of their distances.
   std::vector<bool> is_taken_;               // Whether a coarse vertex lies on each fine one.
 
@@ -86,17 +89,17 @@ class Fitter {
     return {mesh_.position(face[0]), mesh_.position(face[1]), mesh_.position(face[2])};
   }
 
-  // Whether `shapes_` lie closer to the samples of these faces. If so, the samples are shared out among them.
+  // Whether `shapes_` lie closer to the samples of these faces. If so, the samples move to their nearest.
   bool adopt_if_closer(const std::vector<Index>& faces) {
-    double gain = 0, roundness = kThin;
+    double improvement = 0, roundness = kThin;
     size_t count = 0;
-    for (Index f : faces) gain += errors_[f], count += samples_[f].size();
+    for (Index f : faces) improvement += errors_[f], count += samples_[f].size();
     if (count * faces.size() > kMostPairs) return false;
     for (const Triangle& shape : shapes_) roundness = std::min(roundness, shape.roundness);
     const auto is_thinner = [&](Index f) { return triangle(mesh_.faces[f]).roundness < roundness; };
     if (roundness < kThin && std::none_of(faces.begin(), faces.end(), is_thinner)) return false;
 
-    gain -= 1e-9 * count;  // On a flat part, rounding must not decide.
+    improvement -= 1e-9 * count;  // On a flat part, rounding must not decide.
     matches_.clear();
     for (size_t own = 0; own < faces.size(); ++own) {
       for (Point sample : samples_[faces[own]]) {
@@ -107,7 +110,7 @@ class Fitter {
           if (square < best) best = square, nearest = i;
         }
         matches_.push_back({sample, faces[nearest], std::sqrt(best)});
-        if ((gain -= matches_.back().distance) <= 0) return false;
+        if ((improvement -= matches_.back().distance) <= 0) return false;
       }
     }
     for (Index f : faces) samples_[f].clear(), errors_[f] = 0;

@@ -15,7 +15,7 @@ using Index = int32_t;
 using Point = Vec3<double>;
 using Face = std::array<Index, 3>;
 
-// From the freest vertex to the most constrained.
+// The kinds are ordered from the freest vertex to the most constrained.
 enum class Kind { Interior, Boundary, NonManifold };
 
 inline Point unit(Point x) { return x * inverse_or_zero(norm(x)); }
