@@ -1,1 +1,1 @@
-"""One reader per mesh format. Each turns a file's bytes into `Polygons`, or raises ValueError with the cause."""
+"""Files of meshes, clouds, sampled fields and bodies."""

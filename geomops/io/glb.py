@@ -48,7 +48,7 @@ def _unread_features(gltf: Json) -> Iterator[str]:
 
 
 def _world_matrices(nodes: list[Json], roots: list[int]) -> dict[int, Array]:
-    """Of each node under these roots, depth first."""
+    """The world matrix of each node under these roots, in depth-first order."""
     rotate = optional_module("trimesh.transformations", "reading GLB").quaternion_matrix
     worlds: dict[int, Array] = {}
     stack = [(index, np.eye(4)) for index in reversed(roots)]

@@ -30,10 +30,8 @@ from .writing import PathLike, write_whole
 
 MOST_FILE_BYTES = 2**32
 _READERS = {"obj": read_obj, "ply": read_ply, "stl": read_stl, "off": read_off, "glb": read_glb}
-_FORCED_APART = (
-    "stl",
-    "glb",
-)  # STL has no shared vertices, and glTF splits them wherever a normal or UV differs.
+# STL has no shared vertices, and glTF splits them wherever a normal or UV differs.
+_FORCED_APART = ("stl", "glb")
 
 
 def load_mesh(
@@ -41,8 +39,18 @@ def load_mesh(
 ) -> tuple[Tensor, Tensor]:
     """(V, 3) vertices and (F, 3) int64 faces, both in the file's order, from OBJ, PLY, STL, OFF or GLB.
 
-    Polygons are split into triangles, and the parts of a scene are placed and concatenated. `weld` merges
-    vertices of equal position. By default it does so for STL and GLB, which force vertices apart.
+    Polygons are split into triangles, and the parts of a scene are placed and concatenated. A file that is cut
+    short, or holds a bad index or number, raises ValueError with the cause.
+
+    Args:
+        path: the file, whose extension gives its format.
+        dtype: the dtype of the vertices. Survey coordinates need float64.
+        weld: whether to merge vertices of equal position. None does so for STL and GLB, which force them apart.
+
+    Example:
+        >>> geomops.save_mesh("sphere.stl", *geomops.icosphere(0))
+        >>> [len(geomops.load_mesh("sphere.stl", weld=weld)[0]) for weld in (None, False)]
+        [12, 60]
     """
     kind = Path(path).suffix[1:].lower()
     check_option(f"the extension of {path}", kind, _READERS)
@@ -68,7 +76,17 @@ def load_mesh(
 
 
 def save_mesh(path: PathLike, vertices: Any, faces: Any) -> None:
-    """Write OBJ, PLY, STL, OFF or GLB, by the extension. All but STL keep the vertex order."""
+    """Write (V, 3) vertices and (F, 3) faces, or a `Topology`, as OBJ, PLY, STL, OFF or GLB.
+
+    The extension of `path` gives the format. All but STL keep the vertex order. OBJ and OFF keep the digits of
+    float64, and the others hold float32. A failure leaves any old file as it was.
+
+    Example:
+        >>> vertices, faces = geomops.icosphere(1)
+        >>> geomops.save_mesh("sphere.obj", vertices, faces)
+        >>> geomops.load_mesh("sphere.obj")[0].equal(vertices)
+        True
+    """
     trimesh = optional_module("trimesh", "save_mesh")
     kind, vertices = Path(path).suffix[1:].lower(), as_tensor(vertices).detach().cpu()
     check_option(f"the extension of {path}", kind, _READERS)

@@ -1,6 +1,7 @@
 """Wavefront OBJ, as tables for `np.loadtxt`.
 
-Mesh libraries drop unused vertices, misplace relative indices, or read `nan` and `0,5` as 0.
+Of the mesh libraries, only tinyobjloader keeps polygons, unused vertices and relative indices, and it reads `nan`,
+`0,5` and a missing coordinate as 0.
 """
 
 import itertools
@@ -20,26 +21,28 @@ class Statements:
     def __init__(self, content: bytes) -> None:
         self.rows: dict[str, list[str]] = {"v": [], "vn": [], "f": []}
         self.numbers: dict[str, list[int]] = {keyword: [] for keyword in self.rows}
-        parts: list[str] = []
+        sizes, continued = [], ""
         for number, line in enumerate(text_lines(content), 1):
-            statement = line.partition("#")[0].strip()
-            if not parts:
-                keyword = statement.split(maxsplit=1)[0] if statement else ""
-            if keyword in self.rows:
-                parts.append(statement.removesuffix("\\"))
-                if not statement.endswith("\\") and (line.endswith("\n") or len(" ".join(parts).split()) > 3):
-                    self.rows[keyword].append(" ".join(parts))
-                    self.numbers[keyword].append(number)
-                    parts = []
-        if parts:
+            statement, continued = continued + line.partition("#")[0], ""
+            words = statement.split()
+            if not words or words[0] not in self.rows:
+                continue
+            if words[-1][-1] == "\\" or (len(words) < 4 and line[-1] != "\n"):
+                continued = statement.rstrip().removesuffix("\\") + " "
+                continue
+            self.rows[words[0]].append(statement)
+            self.numbers[words[0]].append(number)
+            if words[0] == "f":
+                sizes.append(len(words) - 1)
+        if continued:
             raise cut_short(f"line {number}")
-        self.sizes = np.array([len(row.split()) - 1 for row in self.rows["f"]], np.int64)
+        self.sizes = np.array(sizes, np.int64)
 
     def coordinates(self, keyword: str) -> NDArray[Any]:
         return read_table(self.rows[keyword], f"{keyword} lines", np.float64, range(1, 4))
 
     def corners(self) -> Iterator[str]:
-        return (word for row in self.rows["f"] for word in row.split()[1:])
+        return itertools.chain.from_iterable(row.split()[1:] for row in self.rows["f"])
 
     def indices(self, keyword: str, mask: Any = ...) -> NDArray[Any]:
         """The "v" or "vn" of each corner, or of those in `mask`, counted from 0."""

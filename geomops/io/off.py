@@ -1,4 +1,4 @@
-"""Geomview's OFF, as tables for `np.loadtxt`. Mesh libraries refuse or misread its comments and polygons."""
+"""Geomview's OFF, as tables for `np.loadtxt`. Each mesh library refuses or misreads either colours or polygons."""
 
 import numpy as np
 

@@ -1,12 +1,13 @@
 """Stanford PLY. A text body is first turned into a binary one of doubles, so that one walk reads both.
 
-No permissively licensed library reads mixed polygons and doubles, and also notices a file that is cut short.
+No permissively licensed library reads all ordinary files. trimesh and tinyply refuse binary polygons of mixed
+sizes, miniply rounds doubles and folds concave quads, happly accepts a cut file, and meshio refuses face colours.
 """
 
 import itertools
 import struct
 from array import array
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,10 +46,9 @@ class Element(NamedTuple):
 
 
 class Column(NamedTuple):
-    """Where one property's values lie in the body."""
+    """The values of one property, row after row, and how many each row holds."""
 
-    dtype: str
-    starts: NDArray[Any]
+    values: NDArray[Any]
     lengths: NDArray[Any]
 
 
@@ -120,38 +120,29 @@ def _gather(body: bytes, dtype: str, places: NDArray[Any]) -> NDArray[Any]:
     return at_every_byte[places]
 
 
-def _locate(body: bytes, at: int, element: Element, wanted: Container[str]) -> tuple[dict[str, Column], int]:
-    """The element's columns, and where it ends. Rows are walked one by one only if their lengths differ."""
+def _read_element(
+    body: bytes, at: int, element: Element, wanted: Container[str]
+) -> tuple[dict[str, Column], int]:
+    """The element's wanted columns, and where it ends. Rows are walked one by one only if their lengths differ."""
     starts, lengths, end = _walk(body, at, element, 1)
     stride, end = end - at, at + (end - at) * element.rows
-    is_even = end <= len(body)
-    if is_even:
-        rows = stride * np.arange(element.rows)
-        is_even = all(
-            (_gather(body, length.format, rows + (starts[0, k] - length.size)) == lengths[0, k]).all()
-            for k, (_, _, length) in enumerate(element.properties)
-            if length is not None
-        )
-    if not is_even:
-        starts, lengths, end = _walk(body, at, element, element.rows)
-    return {
-        name: Column(
-            dtype=value.format,
-            starts=starts[:, k] + rows if is_even else starts[:, k],
-            lengths=np.broadcast_to(lengths[:, k], element.rows),
-        )
-        for k, (name, value, _) in enumerate(element.properties)
-        if name in wanted
-    }, end
+    rows: Any = stride * np.arange(element.rows) if end <= len(body) else None
+    if rows is None or any(
+        length and (_gather(body, length.format, rows + (starts[0, k] - length.size)) != lengths[0, k]).any()
+        for k, (_, _, length) in enumerate(element.properties)
+    ):
+        rows, (starts, lengths, end) = 0, _walk(body, at, element, element.rows)
+    columns = {}
+    for k, (name, value, _) in enumerate(element.properties):
+        if name in wanted:
+            sizes = np.broadcast_to(lengths[:, k], element.rows)
+            places = np.repeat(starts[:, k] + rows, sizes) + value.size * ranks_in(sizes)
+            columns[name] = Column(values=_gather(body, value.format, places), lengths=sizes)
+    return columns, end
 
 
-def column_values(body: bytes, column: Column) -> NDArray[Any]:
-    steps = np.dtype(column.dtype).itemsize * ranks_in(column.lengths)
-    return _gather(body, column.dtype, np.repeat(column.starts, column.lengths) + steps)
-
-
-def read_columns(content: bytes, wanted: Container[str]) -> tuple[bytes, dict[str, dict[str, Column]]]:
-    """The body, and where the wanted properties of each element lie in it."""
+def read_columns(content: bytes, wanted: Container[str]) -> dict[str, dict[str, Column]]:
+    """The wanted properties of each element that has rows."""
     header, body = _split(content)
     elements, is_text = _read_header(header)
     if is_text:
@@ -160,28 +151,30 @@ def read_columns(content: bytes, wanted: Container[str]) -> tuple[bytes, dict[st
     columns, at = {}, 0
     for element in elements:
         if element.rows and element.properties:
-            columns[element.name], at = _locate(body, at, element, wanted)
+            columns[element.name], at = _read_element(body, at, element, wanted)
     if at < len(body) and (is_text or body[at:].strip(b"\0\r\n ")):
         raise ValueError("it holds more data than its header declares")
-    return body, columns
+    return columns
+
+
+def vertex_table(elements: dict[str, dict[str, Column]], names: Sequence[str]) -> NDArray[Any] | None:
+    """These properties of the vertices side by side, or None if one is missing."""
+    columns = elements.get("vertex", {})
+    if not columns.keys() >= set(names):
+        return None
+    return np.stack([columns[name].values for name in names], 1, dtype=np.float64)
 
 
 def read_ply(content: bytes) -> Polygons:
-    body, columns = read_columns(content, ("x", "y", "z", "vertex_indices", "vertex_index"))
+    columns = read_columns(content, ("x", "y", "z", "vertex_indices", "vertex_index"))
     if "tristrips" in columns:
         raise ValueError("its faces are triangle strips (tristrips), which are not read; export triangles")
     if "face" not in columns:
         raise ValueError("it holds no faces")
     faces = columns["face"].get("vertex_indices") or columns["face"].get("vertex_index")
-    if faces is None or not columns.get("vertex", {}).keys() >= set("xyz"):
+    vertices = vertex_table(columns, "xyz")
+    if faces is None or vertices is None:
         raise ValueError("it needs a vertex element with x, y and z, and a face element with vertex_indices")
-    corners = column_values(body, faces)
-    if corners.dtype.kind == "f" and not (corners % 1 == 0).all():
+    if faces.values.dtype.kind == "f" and not (faces.values % 1 == 0).all():
         raise ValueError("a face holds an index that is not a whole number")
-    return Polygons(
-        vertices=np.stack(
-            [column_values(body, columns["vertex"][axis]) for axis in "xyz"], 1, dtype=np.float64
-        ),
-        corners=corners.astype(np.int64),
-        sizes=faces.lengths,
-    )
+    return Polygons(vertices=vertices, corners=faces.values.astype(np.int64), sizes=faces.lengths)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from .text import read_table, text_lines
 
 Arrays = tuple[NDArray[Any], NDArray[Any] | None]  # Points, and normals if there are any.
 _NORMAL_NAMES = ("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z")
+# A row that names the columns in any other order stays in the table, where it is an error.
+_XYZ_HEADER = re.compile(r"\W*x[^,;yz]*[,;\s]\W*y", re.IGNORECASE)
 _UNIT_TOLERANCE = 0.02  # Text files round normals to as few as two decimals.
 
 
@@ -33,18 +36,12 @@ class Points(NamedTuple):
 
 
 def _read_ply(content: bytes) -> Arrays:
-    body, elements = ply.read_columns(content, {"x", "y", "z"}.union(*_NORMAL_NAMES))
-    columns = elements.get("vertex", {})
-
-    def table(names: tuple[str, ...]) -> NDArray[Any] | None:
-        if not columns.keys() >= set(names):
-            return None
-        return np.stack([ply.column_values(body, columns[name]) for name in names], 1, dtype=np.float64)
-
-    points = table(("x", "y", "z"))
+    elements = ply.read_columns(content, {"x", "y", "z"}.union(*_NORMAL_NAMES))
+    points = ply.vertex_table(elements, "xyz")
     if points is None:
         raise ValueError("it holds no vertices with x, y and z")
-    return points, next((found for names in _NORMAL_NAMES if (found := table(names)) is not None), None)
+    normals = (ply.vertex_table(elements, names) for names in _NORMAL_NAMES)
+    return points, next((found for found in normals if found is not None), None)
 
 
 def _read_obj(content: bytes) -> Arrays:
@@ -76,8 +73,10 @@ def _split_table(table: NDArray[Any]) -> Arrays:
 
 
 def _read_xyz(content: bytes) -> Arrays:
-    rows = (line.partition("#")[0].strip() for line in text_lines(content))
-    lines = [row for row in rows if row and not row.startswith(("//", "x", "X"))]
+    rows = (line.partition("#")[0].strip().rstrip(",;") for line in text_lines(content))
+    lines = [row for row in rows if row and not row.startswith("//")]
+    if lines and _XYZ_HEADER.match(lines[0]):
+        del lines[0]
     # One delimiter holds for the whole file, so that "0,5 1,5" is an error and not four columns.
     delimiter = next((mark for mark in ";," if mark in "".join(lines[:1])), None)
     if delimiter == ";":  # Then a comma is a decimal point.
@@ -110,10 +109,16 @@ def load_points(path: str | os.PathLike[str], *, dtype: torch.dtype = torch.floa
     """The points of a PLY, OBJ, XYZ or NPY file, with their normals if it has any. A mesh gives its vertices.
 
     Args:
-        dtype: of both results. Survey coordinates need float64.
+        path: the file, whose extension gives its format.
+        dtype: the dtype of both results. Survey coordinates need float64.
 
     Returns:
         `.points` (N, 3), and `.normals` (N, 3) or None.
+
+    Example:
+        >>> geomops.save_mesh("sphere.ply", *geomops.icosphere(0))
+        >>> geomops.load_points("sphere.ply").points.shape
+        torch.Size([12, 3])
     """
     kind = Path(path).suffix[1:].lower()
     check_option(f"the extension of {path}", kind, READERS)

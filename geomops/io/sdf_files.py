@@ -23,13 +23,27 @@ def write_sdf(file: BinaryIO, values: Tensor, grid: Grid) -> None:
 
 
 def save_sdf(path: PathLike, values: Tensor, grid: Grid) -> None:
-    """Write (..., *grid.shape) values as a NumPy .npz with `values`, `lower`, `upper` and `format_version`."""
+    """Write (..., *grid.shape) values and their `Grid` to `path`, as a NumPy .npz file.
+
+    It holds `values` in at least float32, the grid's `lower` and `upper`, and `format_version`.
+
+    Example:
+        >>> grid = geomops.Grid((-1, -1), (1, 1), (5, 9))
+        >>> geomops.save_sdf("disc.npz", grid.points().norm(dim=-1) - 0.5, grid)
+    """
     with write_whole(path) as file:
         write_sdf(file, values, grid)
 
 
 def load_sdf(path: PathLike) -> tuple[Tensor, Grid]:
-    """The values and grid in a file from `save_sdf` or `python -m geomops sdf`."""
+    """The (..., *grid.shape) values, on CPU, and the grid that `save_sdf` or `python -m geomops sdf` wrote to `path`.
+
+    Example:
+        >>> geomops.save_sdf("zero.npz", torch.zeros(5, 9), geomops.Grid((-1, -1), (1, 1), (5, 9)))
+        >>> values, grid = geomops.load_sdf("zero.npz")
+        >>> grid.shape
+        (5, 9)
+    """
     with np.load(path) as file:
         check_version(
             "SDF file", int(file["format_version"]) if "format_version" in file else None, SDF_FILE_VERSION

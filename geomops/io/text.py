@@ -15,7 +15,7 @@ def is_utf16(content: bytes) -> bool:
 
 
 def text_lines(content: bytes) -> Iterator[str]:
-    """Lines that end in a line feed, whatever ended them. Only names and comments hold more than ASCII."""
+    """The lines, with line feeds for any line ends. Only names and comments go beyond ASCII, and those are unused."""
     if is_utf16(content):
         raise ValueError("it is UTF-16 text; save it as UTF-8")
     return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace")
@@ -32,7 +32,7 @@ def read_table(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # The caller reports a table without rows.
-            return np.loadtxt(rows, dtype, delimiter=delimiter, usecols=columns, ndmin=2)
+            return np.loadtxt(rows, dtype, delimiter=delimiter, usecols=columns, ndmin=2, quotechar='"')
     except ValueError as error:
         raise ValueError(f"a number is missing or malformed among its {what}: {error}") from error
 

@@ -47,6 +47,7 @@ FILES = {
     "plain.xyz": (b"# a scan\n0.5 1 2\n\n3\t4 -5", None),
     "normals.xyz": (b"//X,Y,Z,Nx,Ny,Nz\r\n0.5,1,2,0,0,1\r\n3,4,-5,0,-1,0\r\n", NORMALS),
     "colours.xyz": (b"x;y;z;r;g;b\n0,5;1;2;255;0;0\n3;4;-5;0;128;0\n", None),
+    "spreadsheet.xyz": (b'"X (m)","Y (m)","Z (m)",\n"0.5","1","2",\n,,,\n3,4,-5,\n', None),
     "plain.npy": (np.asfortranarray(POINTS, ">f4"), None),
     "normals.npy": (np.hstack([POINTS, NORMALS]), NORMALS),
 }
@@ -80,6 +81,7 @@ BAD_FILES = {
     "empty.xyz": (b"", "no points"),
     "ragged.xyz": (b"1 2 3\n4 5\n", "columns"),
     "commas.xyz": (b"0,5 1,5 2,5\n", "malformed"),
+    "swapped.xyz": (b"x z y\n1 2 3\n", "malformed"),
     "nan.xyz": (b"1 2 3\n4 nan 6\n", "point 1 is"),
     "huge.xyz": (b"1 2 1e60\n", "too large"),
     "volume.npy": (np.zeros((2, 3, 3)), "table"),
