@@ -74,6 +74,7 @@ class _Arguments(NamedTuple):
 class _PlaceVertices(Op[_Arguments]):
     name = "place_vertices"
     Arguments = _Arguments
+    exportable = False
     kernel = native.Kernel(name)
     differentiable = ("values",)
 

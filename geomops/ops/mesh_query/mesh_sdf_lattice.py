@@ -31,6 +31,7 @@ class _MeshSDFLattice(Op[_Arguments]):
 
     name = "mesh_sdf_lattice"
     Arguments = _Arguments
+    exportable = False
 
     def describe(self, a: _Arguments) -> Sequence[Spec]:
         check_meshes(a, may_build=False)
