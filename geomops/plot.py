@@ -1,13 +1,15 @@
-"""Pictures of fields, through matplotlib."""
+"""Pictures of fields and meshes, through matplotlib."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ._runtime.checks import check_floating, check_option, check_shape, check_type
 from ._runtime.optional import optional_module
 from .prepared.grid import Grid
+from .prepared.topology import as_faces
 from .reference.field.marching_cubes import index_grid
 
 
@@ -22,7 +24,16 @@ def plot_field(
 ) -> Any:
     """Draw a 2D field, or one slice of a 3D one, from red (negative) to blue (positive) with its zero contour.
 
-    The slice is node `index` (by default the middle one) along `axis`. Returns the matplotlib axes.
+    Args:
+        values: (X, Y) or (X, Y, Z).
+        grid: where the values lie. By default, their indices are their coordinates.
+        axis, index: the slice of a 3D field is at node `index` along `axis`, by default the middle one.
+        ax: the matplotlib axes to draw on, which are returned. By default, those of a new figure.
+
+    Example:
+        >>> grid = geomops.Grid((-1, -1, -1), (1, 1, 1), (9, 9, 9))
+        >>> geomops.plot_field(grid.points().norm(dim=-1) - 0.5, grid, axis=0).get_title()
+        'x = 0'
     """
     check_floating("values", values)
     if values.dim() not in (2, 3):
@@ -37,9 +48,9 @@ def plot_field(
         index = values.shape[axis] // 2 if index is None else index
         values = values.select(axis, index)
         ax.set_title(f"{'xyz'[axis]} = {axes.pop('xyz'[axis])[index]:.3g}")
-    (across, columns), (up, rows) = axes.items()
-    image = values.detach().cpu().double().T
-    finite = image[image.isfinite()]
+    across, up = axes
+    image, columns, rows = (x.detach().cpu().double().numpy() for x in (values.T, axes[across], axes[up]))
+    finite = image[np.isfinite(image)]
     low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
     size = max(-low, high) or 1.0
     # Each sign gets its own scale, since the inside of a shape is usually far shallower than the outside.
@@ -55,10 +66,26 @@ def plot_field(
     return ax
 
 
-def plot_mesh(vertices: Tensor, faces: Tensor, colors: Tensor | None = None, *, ax: Any = None) -> Any:
-    """Draw a mesh seen from +z: shaded, or coloured by one value per vertex. Returns the matplotlib axes."""
+def plot_mesh(vertices: Tensor, faces: Any, colors: Tensor | None = None, *, ax: Any = None) -> Any:
+    """Draw a shaded mesh, as seen from +z.
+
+    Args:
+        vertices: (V, 3).
+        faces: (F, 3), or a `Topology`.
+        colors: (V,) values, shown from purple at the lowest to yellow at the 98th percentile.
+        ax: the matplotlib axes to draw on, which are returned. By default, those of a new figure.
+
+    Example:
+        >>> vertices, faces = geomops.icosphere(1)
+        >>> geomops.plot_mesh(vertices, faces, vertices[:, 1]).figure.savefig("sphere.png")
+    """
+    check_floating("vertices", vertices)
+    check_shape("vertices", vertices, "V", 3)
+    if colors is not None:
+        check_shape("colors", colors, len(vertices))
+    vertices, faces = vertices.detach().cpu().double(), as_faces(faces, len(vertices))[0].cpu()
     ax = ax or optional_module("matplotlib.pyplot", "plot_mesh").subplots()[1]
-    vertices, faces = vertices.detach().cpu().double(), faces.cpu()
+    # Faces are painted from back to front.
     faces = faces[vertices[faces, 2].sum(1).argsort()]
     corners = vertices[faces]
     normals = torch.linalg.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])

@@ -30,7 +30,15 @@ def _icosahedron() -> tuple[Tensor, Tensor]:
 def icosphere(
     subdivisions: int = 3, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The unit sphere as 10·4ⁿ + 2 vertices and 20·4ⁿ outward faces, for n subdivisions."""
+    """The unit sphere as 10·4ⁿ + 2 vertices and 20·4ⁿ outward faces, for n subdivisions.
+
+    The vertices have this dtype, and both results are on this device. Each subdivision appends its new vertices.
+
+    Example:
+        >>> vertices, faces = geomops.icosphere(1)
+        >>> vertices.shape, faces.shape
+        (torch.Size([42, 3]), torch.Size([80, 3]))
+    """
     if as_count("subdivisions", subdivisions) > MAX_SUBDIVISIONS:
         raise ValueError(
             f"subdivisions must be at most {MAX_SUBDIVISIONS} (21 million faces), got {subdivisions}"

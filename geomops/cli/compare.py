@@ -20,14 +20,14 @@ from geomops.plot import new_figure
 from .folders import find_files
 
 _EXTENSIONS = {".obj", ".ply", ".stl", ".off", ".glb", ".xyz", ".npy"}
-_THRESHOLD_SHARE = 0.01
+_THRESHOLD_FRACTION = 0.01
 _MOST_DRAWN = 50_000
 Row = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("predicted", type=Path, metavar="PREDICTED", help="a mesh or cloud file, or a folder")
-    parser.add_argument("target", type=Path, metavar="TARGET", help="likewise")
+    parser.add_argument("target", type=Path, metavar="TARGET", help="a file or folder of the same kind")
     parser.add_argument(
         "--threshold",
         type=float,
@@ -111,7 +111,9 @@ def _draw(path: Path, sides: dict[str, Errors], threshold: float) -> None:
 
 def _compare(predicted: Path, target: Path, picture: Path | None, options: argparse.Namespace) -> Row:
     surfaces = _load(predicted, options.device), _load(target, options.device)
-    threshold = _THRESHOLD_SHARE * _diagonal(*surfaces[1]) if options.threshold is None else options.threshold
+    threshold = (
+        _THRESHOLD_FRACTION * _diagonal(*surfaces[1]) if options.threshold is None else options.threshold
+    )
     try:
         metrics, there, back = measure_surfaces(*surfaces, threshold, options.samples, 0)
     except ValueError as error:

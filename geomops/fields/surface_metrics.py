@@ -24,15 +24,15 @@ SAMPLES = 100_000
 
 
 class SurfaceMetrics(NamedTuple):
-    """Plain numbers. Distances are in the units of the inputs, and are not squared.
+    """The scores, as plain numbers. Distances are in the units of the inputs, and are not squared.
 
     Attributes:
         chamfer: the mean of accuracy and completeness.
         accuracy: the mean distance from the predicted surface to the target.
         completeness: the mean distance from the target to the predicted surface.
         hausdorff: the largest distance in either direction, over the samples and the vertices.
-        precision: the share of the predicted surface within the threshold of the target.
-        recall: the share of the target within the threshold of the predicted surface.
+        precision: the fraction of the predicted surface within the threshold of the target.
+        recall: the fraction of the target within the threshold of the predicted surface.
         f_score: the harmonic mean of those two, or 0 if both are.
         normal_consistency: the mean |cosine| between the normals of a point and its closest, over both
             directions. None unless both sides have normals.
@@ -52,7 +52,7 @@ class SurfaceMetrics(NamedTuple):
 
 
 class Errors(NamedTuple):
-    """From the points of one surface to the other."""
+    """The distances from the points of one surface to the other, their maximum, and the normals' mean |cosine|."""
 
     points: Tensor
     distance: Tensor
@@ -86,8 +86,8 @@ class _Mesh:
         found = self.sdf.closest(points, signed=False)
         return found.distance, self._face_normals[found.face]
 
-    def share_inside(self, other: "_Mesh", unit_points: Tensor) -> float | None:
-        """The share of this mesh's volume that lies in the other, or None if it has no volume."""
+    def fraction_inside(self, other: "_Mesh", unit_points: Tensor) -> float | None:
+        """The fraction of this mesh's volume that lies in the other, or None if it has no volume."""
         low, high = self.extra_points.aminmax(dim=0)
         if (low == high).any():
             return None
@@ -147,7 +147,7 @@ def _iou(a: _Cloud | _Mesh, b: _Cloud | _Mesh, samples: int, seed: int) -> float
         return None
     sobol = torch.quasirandom.SobolEngine(3, scramble=True, seed=seed)
     unit_points = sobol.draw(samples, dtype=torch.float64).to(a.points.device)
-    of_a, of_b = a.share_inside(b, unit_points), b.share_inside(a, unit_points)
+    of_a, of_b = a.fraction_inside(b, unit_points), b.fraction_inside(a, unit_points)
     if of_a is None or of_b is None:
         return None
     return of_a * of_b / (of_a + of_b - of_a * of_b) if of_a and of_b else 0.0

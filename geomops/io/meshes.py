@@ -75,11 +75,20 @@ def load_mesh(
         raise ValueError(f"cannot read {path} as a mesh: {error}") from error
 
 
+def _check_rounding(path: PathLike, corners: Tensor) -> None:
+    error, edge = (corners - corners.float()).abs().max(), (corners - corners.roll(1, 1)).norm(dim=-1).mean()
+    if error > 0.01 * edge > 0:
+        raise ValueError(
+            f"cannot write {path}: it holds float32, which would move vertices by {error:.3g} where edges are "
+            f"{edge:.3g} long. Write OBJ or OFF, or move the mesh to the origin."
+        )
+
+
 def save_mesh(path: PathLike, vertices: Any, faces: Any) -> None:
     """Write (V, 3) vertices and (F, 3) faces, or a `Topology`, as OBJ, PLY, STL, OFF or GLB.
 
     The extension of `path` gives the format. All but STL keep the vertex order. OBJ and OFF keep the digits of
-    float64, and the others hold float32. A failure leaves any old file as it was.
+    float64. The others hold float32, and refuse a mesh that this would distort. A failure keeps any old file.
 
     Example:
         >>> vertices, faces = geomops.icosphere(1)
@@ -96,8 +105,11 @@ def save_mesh(path: PathLike, vertices: Any, faces: Any) -> None:
     triangles = as_faces(faces, len(vertices))[0].cpu()
     if len(triangles) == 0:
         raise ValueError(f"cannot write {path}: faces is empty")
-    # Text formats count decimal places, so a tiny mesh needs more of them.
-    digits = max(17 - math.floor(math.log10(float(vertices.abs().max()) or 1)), 1)
+    options = {}
+    if kind in ("obj", "off"):  # Text formats count decimal places, so a tiny mesh needs more of them.
+        options["digits"] = max(17 - math.floor(math.log10(float(vertices.abs().max()) or 1)), 1)
+    elif vertices.dtype == torch.float64:
+        _check_rounding(path, vertices[triangles])
     mesh = trimesh.Trimesh(vertices.double().numpy(), triangles.numpy(), process=False)
     with write_whole(path) as file:
-        mesh.export(file, file_type=kind, **({"digits": digits} if kind in ("obj", "off") else {}))
+        mesh.export(file, file_type=kind, **options)

@@ -27,13 +27,13 @@ def expected_codes(directions: Tensor, offsets: Tensor, known: Tensor) -> Tensor
         torch.arange(steps, dtype=offsets.dtype, device=offsets.device) * (-2 / _LEVELS_PER_OCTAVE)
     ).exp2()
     variances = singular.square().unsqueeze(-2) + noise.unsqueeze(-1)
-    # One power of the level makes its prior uniform, though the levels are spaced by ratios.
+    # The levels are spaced by ratios, so one degree of freedom less makes their prior uniform.
     freedom = known.sum(-1, keepdim=True) - singular.shape[-1] - 1
-    surprise = (
+    deviance = (  # This is -2 log likelihood, for each level.
         torch.einsum("...lk,...k->...l", 1 / variances, along.square())
         + variances.log().sum(-1)
         + freedom * noise.log()
         + unexplained / noise
     )
-    gains = singular * torch.einsum("...l,...lk->...k", (surprise / -2).softmax(-1), 1 / variances)
-    return torch.einsum("...jk,...j->...k", right, gains * along)
+    factors = singular * torch.einsum("...l,...lk->...k", (deviance / -2).softmax(-1), 1 / variances)
+    return torch.einsum("...jk,...j->...k", right, factors * along)

@@ -9,7 +9,7 @@ from geomops.ops.skinning.basis_product import combine, project
 
 _BAND = 72  # Rows of a symmetric product that are computed at once, up to the diagonal.
 _OVERSAMPLING = 8
-_TOLERANCE = 2e-3  # Iteration stops when no eigenvalue is expected to be short by more than this share.
+_TOLERANCE = 2e-3  # Iteration stops when no eigenvalue is expected to be short by more than this fraction.
 _RESOLUTION = 1e-10  # The least ratio to the largest eigenvalue at which one keeps three digits.
 
 
@@ -32,7 +32,7 @@ def orthonormal(rows: Tensor) -> Tensor:
 
 
 def from_gram(wide: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For few samples, in float64: the eigenvectors of XXᵀ, carried over by X."""
+    """The leading eigenpairs for few samples, in float64. X maps the eigenvectors of XXᵀ to those of XᵀX."""
     gram = wide.new_zeros(len(wide), len(wide))
     for top in range(0, len(wide), _BAND):
         gram[top : top + _BAND, : top + _BAND] = project(wide[top : top + _BAND], wide[: top + _BAND])
@@ -41,9 +41,9 @@ def from_gram(wide: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def by_block_krylov(multiply: Callable[[Tensor], Tensor], like: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`multiply` takes rows Q to Q XᵀX, and `like` is one sample.
+    """The leading eigenpairs by block Krylov iteration. `multiply` takes rows Q to Q XᵀX.
 
-    The start is fixed and lies in feature space, so the order of the samples does not matter.
+    `like` is one sample. The start is fixed and lies in feature space, so the order of the samples does not matter.
     """
     size = len(like)
     start = torch.randn(

@@ -17,13 +17,25 @@ _SAMPLES_PER_FACE = 32
 
 
 class MeshHierarchy(NamedTuple):
-    vertices: list[Tensor]  # Per level, the finest first.
+    """The levels of a mesh, the finest first, and the matrices between each level and the next.
+
+    Attributes:
+        vertices: (V, 3) for each level.
+        faces: (F, 3) int64 for each level.
+        down: sparse (V_coarse, V_fine). Each coarse vertex is one of the fine vertices.
+        up: sparse (V_fine, V_coarse). Each row holds the barycentric weights of the closest coarse point.
+    """
+
+    vertices: list[Tensor]
     faces: list[Tensor]
-    down: list[Tensor]  # Sparse (V_coarse, V_fine): each coarse vertex is one fine vertex.
-    up: list[Tensor]  # Sparse (V_fine, V_coarse): the barycentric weights of the closest coarse point.
+    down: list[Tensor]
+    up: list[Tensor]
 
     def spirals(self, length: int = 9, *, order: str, dilation: int = 1) -> list[Tensor]:
-        """The spirals of every level but the coarsest, as `nn.MeshAutoencoder` takes them."""
+        """The spirals of every level but the coarsest, as `nn.MeshAutoencoder` takes them.
+
+        `length`, `order` and `dilation` are those of `spiral_indices`.
+        """
         levels = zip(self.vertices[:-1], self.faces, strict=False)
         return [
             spiral_indices(vertices, faces, length, order=order, dilation=dilation)
@@ -67,11 +79,16 @@ def _matrix(columns: Tensor, values: Tensor, width: int) -> Tensor:
 
 
 def mesh_hierarchy(vertices: Any, faces: Any, factors: Sequence[float] = (4, 4, 4, 4)) -> MeshHierarchy:
-    """One coarser level per factor, by quadric decimation of (V, 3) vertices and (F, 3) faces or a Topology.
+    """One coarser level for each of the factors, by quadric decimation of (V, 3) vertices and (F, 3) faces.
 
     A level has round(n / factor) of the n vertices that the faces of the level before use. It keeps the mesh's
     pieces, holes and handles, so a manifold stays one; where that takes more vertices, this raises ValueError.
-    The result is on CPU.
+    The faces may be a `Topology`. The result is on CPU.
+
+    Example:
+        >>> levels = geomops.mesh_hierarchy(*geomops.icosphere(2), factors=(3, 2))
+        >>> [len(vertices) for vertices in levels.vertices], levels.down[0].shape
+        ([162, 54, 27], torch.Size([54, 162]))
     """
     vertices = as_tensor(vertices).detach().cpu()
     check_floating("vertices", vertices)
@@ -79,8 +96,8 @@ def mesh_hierarchy(vertices: Any, faces: Any, factors: Sequence[float] = (4, 4, 
     check_finite_vertices(vertices)
     if not all(factor > 1 for factor in factors):
         raise ValueError(f"each of factors must be above 1, got {tuple(factors)}")
-    faces = as_faces(faces.faces if isinstance(faces, Topology) else faces, len(vertices))[0].cpu().long()
-    levels = MeshHierarchy([vertices], [faces], [], [])
+    faces = as_faces(faces, len(vertices))[0].cpu().long()
+    levels = MeshHierarchy(vertices=[vertices], faces=[faces], down=[], up=[])
     triangles = faces[(faces != faces.roll(1, 1)).all(1)]
     if len(triangles) == 0:
         raise ValueError("faces must hold a triangle of three different vertices")

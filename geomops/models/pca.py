@@ -22,14 +22,14 @@ from .sample_stream import SampleStream, as_samples
 
 
 def _signs(components: Tensor) -> Tensor:
-    """By the product with one fixed, irregular vector. The largest entry would tie on a symmetric shape."""
+    """The signs of the products with one fixed, irregular vector. The largest entry would tie on a symmetric shape."""
     index = torch.arange(1, components.shape[1] + 1, device=components.device)
     probe = (index * 2654435761 % 65521 * index % 65521).to(components) / 65521 - 0.5
     return torch.where(components @ probe < 0, -1, 1).unsqueeze(1)
 
 
 class VersionedModule(torch.nn.Module):
-    """Its state dict carries a format version, which loading checks."""
+    """A module whose state dict carries a format version, which loading checks."""
 
     version: Tensor
     newest_version = 1
@@ -55,14 +55,32 @@ def _lost_in_float32(variance: Tensor, total_variance: Tensor) -> Tensor:
 
 
 class PCA(VersionedModule):
-    """sample ≈ mean + (codes @ components) / scale. Build one with `fit`, `fit_batches` or `from_state_dict`."""
+    """sample ≈ mean + (codes @ components) / scale. Build one with `fit`, `fit_batches` or `from_state_dict`.
 
-    mean: Tensor  # The shape of one sample.
-    scale: Tensor  # The same shape: what each element is multiplied by before the analysis.
-    components: Tensor  # (K, *shape), orthonormal.
-    variance: Tensor  # (K,), descending, with N - 1 as the divisor.
+    The arguments become buffers of the same names.
+
+    Args:
+        mean: in the shape of one sample.
+        scale: in the same shape. Each element is multiplied by it before the analysis.
+        components: (K, *shape), orthonormal.
+        variance: (K,) variances of the codes, descending, with N - 1 as the divisor.
+        total_variance: the sum of the variances of all scaled elements.
+        empty: (K,) booleans that mark the components which hold only the samples' rounding noise.
+
+    Example:
+        >>> pca = geomops.PCA.fit(torch.tensor([[0.0, 1.0], [2.0, 1.0], [4.0, 1.0]]), 1)
+        >>> pca.mean, pca.variance
+        (tensor([2., 1.]), tensor([4.]))
+        >>> pca(torch.tensor([3.0, 7.0]))
+        tensor([3., 1.])
+    """
+
+    mean: Tensor
+    scale: Tensor
+    components: Tensor
+    variance: Tensor
     total_variance: Tensor
-    empty: Tensor  # (K,) bool: the components that hold only the samples' rounding noise.
+    empty: Tensor
     newest_version = 2
 
     def __init__(
@@ -107,11 +125,17 @@ class PCA(VersionedModule):
     def fit(
         cls, samples: Any, num_components: int, *, weights: Any = None, standardize: bool = False
     ) -> "PCA":
-        """From (N, ...) samples, or a list of them.
+        """The leading components of some samples. Each variance is within 1% of an SVD's.
 
         Args:
+            samples: (N, *shape), or a list of N samples.
+            num_components: at most N - 1, and at most the size of a sample.
             weights: positive factors that broadcast to one sample. Larger ones make an element count for more.
             standardize: also divide each element by its standard deviation.
+
+        Example:
+            >>> geomops.PCA.fit(torch.randn(50, 20, 3), 4).components.shape
+            torch.Size([4, 20, 3])
         """
         return cls.fit_batches(
             [as_samples(samples)], num_components, weights=weights, standardize=standardize
@@ -131,6 +155,10 @@ class PCA(VersionedModule):
         """`fit` on (n, ...) batches that need not fit in memory together. They are read several times.
 
         With `distributed`, each rank of torch.distributed gives its own batches, and all get the same model.
+
+        Example:
+            >>> geomops.PCA.fit_batches(torch.randn(50, 20, 3).split(16), 4).variance.shape
+            torch.Size([4])
         """
         wanted = as_count("num_components", num_components, 1)
         with (
@@ -162,16 +190,18 @@ class PCA(VersionedModule):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "PCA":
+        """The model whose `state_dict()` this is, from this release or an earlier one."""
         cls.check_state(state)
         names = "mean", "scale", "components", "variance", "total_variance"
         return cls(**{name: state[name] for name in names}, empty=state.get("empty"))
 
     @property
     def explained_variance_ratio(self) -> Tensor:
+        """(K,): each component's fraction of the total variance."""
         return self.variance * safe_inverse(self.total_variance)
 
     def _deviations(self) -> Tensor:
-        """Zero for a component that holds only rounding noise, which whitening would blow up."""
+        """The codes' standard deviations. An empty component gets zero, since whitening would magnify its noise."""
         return self.variance.sqrt().masked_fill(self.empty, 0)
 
     def _arrays_for(self, name: str, x: Tensor) -> tuple[Any, ...]:
@@ -183,10 +213,15 @@ class PCA(VersionedModule):
         return tuple(as_dtype(array, torch.promote_types(x.dtype, arrays[0].dtype)) for array in arrays)
 
     def encode(self, samples: Tensor, *, whiten: bool = False, mask: Tensor | None = None) -> Tensor:
-        """(..., *shape) to (..., K) codes; with `whiten`, of unit variance.
+        """The (..., K) codes ((samples - mean) · scale) @ componentsᵀ. With `whiten`, they have unit variance.
 
         A boolean `mask` marks the known elements. The codes are then the expected ones, given the variances as
         a prior and noise on those elements, whose level each sample shows by how well the model can fit it.
+
+        Example:
+            >>> pca = geomops.PCA.fit(torch.tensor([[0.0, 0.0], [1.0, 2.0], [2.0, 4.0]]), 1)
+            >>> pca.encode(torch.tensor([3.0, 6.0]), whiten=True).abs()
+            tensor([2.])
         """
         check_floating("samples", samples)
         basis, mean, scale = self._arrays_for("samples", samples)
@@ -210,7 +245,7 @@ class PCA(VersionedModule):
         return as_dtype(whitened.masked_fill(self.empty, 0) if whiten else whitened * deviations, basis.dtype)
 
     def decode(self, codes: Tensor, *, whiten: bool = False) -> Tensor:
-        """(..., K or fewer) codes to (..., *shape)."""
+        """The (..., *shape) samples of (..., K or fewer) codes. `whiten` says that those have unit variance."""
         check_floating("codes", codes)
         basis, mean, scale = self._arrays_for("codes", codes)
         codes, count = as_dtype(codes, basis.dtype), basis.shape[0]
@@ -220,7 +255,7 @@ class PCA(VersionedModule):
         return combine(codes, basis if used == count else basis[:used], mean, scale)
 
     def forward(self, samples: Tensor) -> Tensor:
-        """The projection on the model."""
+        """The projection of (..., *shape) samples on the model: `decode(encode(samples))`."""
         return self.decode(self.encode(samples))
 
 

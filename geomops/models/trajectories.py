@@ -30,7 +30,15 @@ def dct_basis(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
 ) -> Tensor:
-    """The first orthonormal DCT-II vectors, (frames, components). The first is constant."""
+    """The first orthonormal DCT-II vectors, as (num_frames, num_components) of this dtype and device.
+
+    For T frames, entry (t, k) is √(2/T) cos(π k (t + ½) / T), and the constant first column is √(1/T).
+
+    Example:
+        >>> geomops.dct_basis(4, 2).T
+        tensor([[ 0.5000,  0.5000,  0.5000,  0.5000],
+                [ 0.6533,  0.2706, -0.2706, -0.6533]])
+    """
     frames, count = _check_count(num_frames, num_components)
     times, frequencies = (torch.arange(n, dtype=torch.float64, device="cpu") for n in (frames, count))
     basis = torch.cos(math.pi / frames * torch.outer(times + 0.5, frequencies)) * math.sqrt(2 / frames)
@@ -39,10 +47,14 @@ def dct_basis(
 
 
 def trajectory_basis(clips: Iterable[Any], num_frames: int, num_components: int) -> Tensor:
-    """An orthonormal (frames, components) basis learned from every window of every coordinate of the clips.
+    """An orthonormal (num_frames, num_components) basis, learned from all windows of each coordinate of the clips.
 
     Each clip is (T, ...), with T at least `num_frames`. The first vector is constant, and the others are the
     principal components of what remains, each signed to agree with its DCT vector.
+
+    Example:
+        >>> geomops.trajectory_basis([torch.randn(100, 20, 3).cumsum(0)], 16, 4).shape
+        torch.Size([16, 4])
     """
     dct, scatter, like = dct_basis(num_frames, num_frames, dtype=torch.float64), None, None
     _check_count(num_frames, num_components)
@@ -58,7 +70,7 @@ def trajectory_basis(clips: Iterable[Any], num_frames: int, num_components: int)
     if scatter is None or like is None:
         raise ValueError("clips is empty")
     constant, varying = dct.to(scatter.device).split([1, num_frames - 1], dim=1)
-    of_steps = varying[:-1].cumsum(0)  # Row i: what a step after frame i takes from each coefficient.
+    of_steps = varying[:-1].cumsum(0)  # Row i is what a step after frame i subtracts from each coefficient.
     mixtures = leading(of_steps.T @ scatter @ of_steps, num_components - 1)[1]
     mixtures = mixtures * torch.where(mixtures.diagonal() < 0, -1, 1).unsqueeze(1)
     return torch.cat([constant, varying @ mixtures.T], dim=1).to(like)
@@ -82,7 +94,13 @@ def _window_scatter(rows: Tensor, length: int) -> Tensor:
 class BilinearModel(VersionedModule):
     """A sequence of shapes as S ≈ Θ C Bᵀ (Akhter et al. 2012), about the mean shape.
 
-    Θ is `trajectories`, an orthonormal (frames, K_t) basis, and B the K_s components of `shapes`.
+    Θ is `trajectories`, an orthonormal (frames, K_t) basis, and B the K_s components of the PCA `shapes`.
+
+    Example:
+        >>> clip = torch.randn(100, 20, 3).cumsum(0)
+        >>> model = geomops.BilinearModel(geomops.dct_basis(16, 4), geomops.PCA.fit(clip, 5))
+        >>> model.encode(clip[:16]).shape, model(clip[:16]).shape
+        (torch.Size([4, 5]), torch.Size([16, 20, 3]))
     """
 
     trajectories: Tensor
@@ -104,7 +122,10 @@ class BilinearModel(VersionedModule):
         *,
         basis: str = "dct",
     ) -> "BilinearModel":
-        """From (T, *shape) clips. `basis` is "dct", or "pca" for one learned from them."""
+        """A model of `num_frames` frames, with K_t = `num_trajectories` and K_s = `num_shapes`.
+
+        `clips` are (T, *shape). `basis` is "dct", or "pca" for a `trajectory_basis` that is learned from them.
+        """
         check_option("basis", basis, ("dct", "pca"))
         clips = [as_samples(clip) for clip in clips]
         shapes = PCA.fit_batches(clips, num_shapes)
@@ -114,12 +135,13 @@ class BilinearModel(VersionedModule):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "BilinearModel":
+        """The model whose `state_dict()` this is, from this release or an earlier one."""
         cls.check_state(state)
         shapes = {name.removeprefix("shapes."): x for name, x in state.items() if name.startswith("shapes.")}
         return cls(state["trajectories"], PCA.from_state_dict(shapes))
 
     def encode(self, sequences: Tensor) -> Tensor:
-        """(..., frames, *shape) to the coefficients C, (..., K_t, K_s)."""
+        """The (..., K_t, K_s) coefficients C of (..., frames, *shape) sequences."""
         check_floating("sequences", sequences)
         trajectories, shapes = self.trajectories, self.shapes
         check_shape("sequences", sequences, ..., trajectories.shape[0], *shapes.mean.shape)
@@ -127,11 +149,12 @@ class BilinearModel(VersionedModule):
         return as_dtype(trajectories, codes.dtype).T @ codes
 
     def decode(self, coefficients: Tensor) -> Tensor:
+        """The (..., frames, *shape) sequences of (..., K_t, K_s) coefficients."""
         check_floating("coefficients", coefficients)
         trajectories, shapes = self.trajectories, self.shapes
         check_shape("coefficients", coefficients, ..., trajectories.shape[1], shapes.variance.shape[0])
         return shapes.decode(as_dtype(trajectories, coefficients.dtype) @ coefficients)
 
     def forward(self, sequences: Tensor) -> Tensor:
-        """The projection on the model."""
+        """The projection of sequences on the model: `decode(encode(sequences))`."""
         return self.decode(self.encode(sequences))

@@ -8,7 +8,6 @@ import torch
 import geomops
 from geomops import load_mesh, save_mesh
 from geomops.cli.main import main
-from geomops.io import meshes as files
 from geomops.shapes import blob
 from tests.meshes import box_distance, cube, unwelded
 from tests.support import assert_close
@@ -139,6 +138,18 @@ def test_saving_keeps_every_digit(tmp_path, extension, scale):
     loaded, triangles = load_mesh(tmp_path / f"mesh.{extension}", weld=False)
     assert torch.equal(loaded[triangles], vertices[faces])
     assert extension == "stl" or (torch.equal(loaded, vertices) and torch.equal(triangles, faces))
+
+
+@pytest.mark.parametrize("extension", ["obj", "ply", "off", "glb", "stl"])
+def test_survey_coordinates_are_saved_exactly_or_not_at_all(tmp_path, extension):
+    (vertices, faces), path = cube(torch.float64), tmp_path / f"site.{extension}"
+    save_mesh(path, vertices + 1000.1, geomops.Topology(faces))
+    if extension in ("obj", "off"):
+        save_mesh(path, vertices + 5.4e6 + 0.1, faces)
+        assert torch.equal(load_mesh(path, dtype=torch.float64)[0], vertices + 5.4e6 + 0.1)
+    else:
+        with pytest.raises(ValueError, match=r"float32, which would move vertices by 0\.1 "):
+            save_mesh(path, vertices + 5.4e6 + 0.1, faces)
 
 
 def test_relative_indices_count_back_from_the_vertices_read_so_far(tmp_path):
@@ -313,7 +324,7 @@ def test_a_failed_command_says_why_and_leaves_the_old_file(tmp_path, monkeypatch
         raise KeyboardInterrupt
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(files.np, "savez", interrupt)
+    monkeypatch.setattr(np, "savez", interrupt)
     save_mesh("cube.obj", *cube())
     (tmp_path / "out.npz").write_text("old")
     assert main(["sdf", *arguments]) != 0

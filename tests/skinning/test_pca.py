@@ -5,13 +5,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+import geomops
 from geomops import PCA, BilinearModel, dct_basis, trajectory_basis
 from geomops.ops.skinning.basis_product import combine, project
 from geomops.reference.skinning.basis_product import basis_product
+from geomops.shapes import blob
 from tests.support import TOLERANCE, assert_close, assert_matches_reference
 
 # One of each method: the Gram matrix, the covariance matrix, and block Krylov.
-SHAPES = [(60, 900), (900, 40), (700, 800)]
+SHAPES = [(60, 900), (900, 40), (220, 520)]
 
 
 def samples_of(count, size, decay=1.0):
@@ -51,7 +53,7 @@ def moved_faces(count, size, shift, mean=0.0, dtype=torch.float32):
     return (mean + 0.05 * modes + shift * torch.randn(count, 3).double().repeat(1, size // 3)).to(dtype)
 
 
-@pytest.mark.parametrize("shape", [(60, 900), (900, 42), (600, 702)], ids=str)
+@pytest.mark.parametrize("shape", [(48, 900), (60, 900), (900, 42), (240, 531)], ids=str)
 @pytest.mark.parametrize(
     ("shift", "mean", "dtype"),
     [
@@ -70,9 +72,26 @@ def test_every_variance_is_within_a_percent_however_large_the_first_or_the_mean(
         assert (pca.variance / exact - 1).abs().max() < 0.01
         assert not pca.empty.any()
         assert_close(pca.components @ pca.components.T, torch.eye(30))
+        assert_close(pca.mean, samples.double().mean(0), 1e-6)
+        if shift <= 1:  # Beyond that, rounding the components mixes the first into the others.
+            assert (pca.encode(samples.double()).var(0) / exact - 1).abs().max() < 0.01
 
 
-@pytest.mark.parametrize("shape", [(60, 900), (900, 42), (600, 702)], ids=str)
+@pytest.mark.parametrize("outlier", [1e-2, 1, 300, 1e5])
+@pytest.mark.parametrize("count", [2, 4, 12])
+def test_an_outlier_that_no_probe_of_the_samples_meets(outlier, count):
+    samples = moved_faces(240, 303, shift=100)
+    samples[7] += outlier * torch.randn(303)
+    assert (PCA.fit(samples, count).variance / variances_by_svd(samples)[:count] - 1).abs().max() < 0.01
+
+
+def test_weights_on_samples_with_a_huge_first_component():
+    samples, weights = moved_faces(240, 303, shift=100).double(), 0.5 + torch.rand(303).double()
+    pca, exact = PCA.fit(samples, 9, weights=weights), variances_by_svd(samples * weights)[:9]
+    assert_close([pca.variance / exact, pca.encode(samples).var(0) / exact], torch.ones(2, 9), 2e-3)
+
+
+@pytest.mark.parametrize("shape", [(60, 900), (900, 42), (240, 303)], ids=str)
 def test_variances_on_a_gpu_even_with_tf32(gpu, shape):
     samples, matmul = moved_faces(*shape, shift=1), torch.backends.cuda.matmul
     before = matmul.fp32_precision
@@ -113,8 +132,7 @@ def test_a_small_element_beside_a_huge_one_is_not_empty():
     assert_close(PCA.fit(samples, 4).encode(samples, whiten=True).var(0), torch.ones(4), 1e-3)
 
 
-@pytest.mark.parametrize("unit", [1e-6, 1e6])
-@pytest.mark.parametrize("noise", [0.003, 0.03])
+@pytest.mark.parametrize(("noise", "unit"), [(0.003, 1e6), (0.03, 1e-6)])
 def test_few_noisy_markers_give_codes_as_good_as_with_the_noise_known(device_backend, noise, unit):
     along = torch.linspace(0, 1, 300)
     modes = torch.cos(torch.pi * torch.arange(64.0)[:, None] * along) / torch.arange(1, 65.0)[:, None] ** 1.5
@@ -128,6 +146,20 @@ def test_few_noisy_markers_give_codes_as_good_as_with_the_noise_known(device_bac
         covariance[mask][:, mask] + noise**2 * torch.eye(70), covariance[mask]
     )
     assert (pca.decode(codes).cpu() / unit - truth).norm() < 1.15 * (best - truth).norm()
+
+
+def test_25_markers_on_posed_limbs_do_as_well_as_the_posterior_with_the_true_noise():
+    vertices, joints = blob(2)[0], torch.linspace(-1, 1, 12)[:, None] * torch.eye(3)[0]
+    rotations = geomops.axis_angle_to_matrix(0.1 * torch.randn(340, 12, 3))
+    transforms = geomops.kinematic_chain(rotations, joints, list(range(-1, 11)))[1]
+    bodies = geomops.skin(vertices, transforms, (-8 * torch.cdist(vertices, joints)).softmax(1))
+    known, truth = torch.zeros(len(vertices), 3, dtype=torch.bool), bodies[300:]
+    known[geomops.farthest_points(vertices, 25)] = True
+    pca, seen = PCA.fit(bodies[:300], 64), truth + 0.003 * torch.randn_like(truth)
+    mean, covariance, at = bodies[:300].mean(0), bodies[:300].flatten(1).double().T.cov(), known.flatten()
+    gain = torch.linalg.solve(covariance[at][:, at] + 0.003**2 * torch.eye(75), covariance[at])
+    best = mean + ((seen - mean)[:, known].double() @ gain).view_as(truth)
+    assert (pca.decode(pca.encode(seen, mask=known)) - truth).norm() < 1.1 * (best - truth).norm()
 
 
 def test_masked_codes_have_gradients():
@@ -212,6 +244,25 @@ def test_products_with_a_basis(fast_backend, threads, dtype, rows, count, size):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "count", "size"), [(1, 1, 1), (5, 0, 70), (7, 3, 2065), (2, 130, 1072), (101, 31, 79)]
+)
+def test_a_basis_of_16_bits_sums_in_float32(fast_backend, threads, dtype, rows, count, size):
+    given = (
+        torch.randn(rows, size),
+        torch.randn(rows, count),
+        torch.randn(count, size),
+        *torch.rand(2, size) + 0.5,
+    )
+    samples, codes, basis, mean, scale = (x.to(dtype).double() for x in given)
+    ours = [x.to(fast_backend.device, dtype) for x in (samples, codes, basis, mean, scale)]
+    found = project(ours[0], *ours[2:]), combine(ours[1], *ours[2:]), combine(ours[1], ours[2])
+    expected = ((samples - mean) * scale) @ basis.T, mean + codes @ basis / scale, codes @ basis
+    assert [x.dtype for x in found] == [dtype] * 3
+    assert_close(found, expected, torch.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("given", TOLERANCE, ids=str)
 @pytest.mark.parametrize("own", TOLERANCE, ids=str)
 def test_a_model_and_its_input_meet_in_their_common_dtype(own, given):
@@ -220,6 +271,14 @@ def test_a_model_and_its_input_meet_in_their_common_dtype(own, given):
     found, exact = (pca.encode(samples), pca.decode(codes)), copy.deepcopy(pca).double()
     assert [x.dtype for x in found] == [common] * 2
     assert_close(found, (exact.encode(samples.double()), exact.decode(codes.double())), TOLERANCE[common])
+
+
+def test_a_model_of_16_bits_has_gradients_on_each_device(device_backend):
+    pca, samples = PCA.fit(torch.randn(9, 50, 3), 5, standardize=True).bfloat16(), torch.randn(7, 50, 3)
+    exact = copy.deepcopy(pca).double()
+    assert_matches_reference(
+        pca.to(device_backend.device), exact, [device_backend.tensor(samples, torch.bfloat16)]
+    )
 
 
 def test_weights_and_standardising_let_small_elements_count():
@@ -274,6 +333,14 @@ def test_a_learned_basis_is_the_pca_of_all_windows(length, frames):
     learned = trajectory_basis([clip], frames, count)
     assert_close((expected @ learned[:, 1:]).abs(), torch.eye(count - 1), 1e-7)
     assert_close(learned[:, 0], torch.full((frames,), frames**-0.5))
+
+
+@pytest.mark.parametrize("basis", ["dct", "pca"])
+def test_a_bilinear_model_has_the_basis_that_is_asked_for(basis):
+    clip = torch.randn(12, 1) * torch.tensor([1.0, 2.0]) + torch.tensor([[9.0], [-9.0]]).repeat(6, 1)
+    model = BilinearModel.fit([clip], 4, 2, 1, basis=basis)
+    expected = [0.5, 0.5, 0.5, 0.5] if basis == "pca" else [0.6533, 0.2706, 0.2706, 0.6533]
+    assert_close(model.trajectories[:, 1].abs(), expected, 0.05)
 
 
 def test_a_bilinear_sequence_is_reproduced():

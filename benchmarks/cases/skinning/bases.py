@@ -51,7 +51,7 @@ LABEL, LARGE, MOVED = "{} × {}, {} components", [(2000, 15_069, 64)], [(600, 14
     tiny=(9, 36, 3),
     sizes=LARGE,
     odd=(333, 7035, 17),
-    more=[(20_000, 15_069, 64)],
+    more=[(20_000, 15_069, 64), (5000, 300, 20)],
     gpu=LARGE,
     **FITS,
 )
@@ -59,7 +59,15 @@ def fit(setting, count, size, wanted):
     return fitting(samples_of(count, size), wanted)
 
 
-@case("PCA.fit, moved far", LABEL, tiny=(40, 30, 4), sizes=MOVED, gpu=MOVED, **FITS)
+@case(
+    "PCA.fit, moved far",
+    LABEL,
+    tiny=(40, 30, 4),
+    sizes=MOVED,
+    more=[(300, 15_069, 32), *LARGE],
+    gpu=MOVED,
+    **FITS,
+)
 def fit_moved(setting, count, size, wanted):
     """Each sample is also moved by a random translation, 100 times the size of the first component."""
     return fitting(samples_of(count, size) + 100 * torch.randn(count, 3).repeat(1, size // 3), wanted)
@@ -84,10 +92,16 @@ def encode(setting, batch, count, wanted):
 
 
 @case("PCA.decode", SHAPES, **BATCHES)
-def decode(setting, batch, count, wanted):
+def decode(setting, batch, count, wanted, cast=False):
     model, mean, basis = shape_model(setting, count, wanted)
     peers = plain(lambda z: torch.addmm(mean, z, basis).view(len(z), -1, 3))
-    return Problem([torch.randn(batch, wanted)], model.decode, peers)
+    return Problem([torch.randn(batch, wanted)], (model.to(setting.dtype) if cast else model).decode, peers)
+
+
+@case("PCA.decode, cast model", SHAPES, tiny=(1, 12, 3), odd=(256, 6890, 64), variants=("bfloat16",))
+def decode_cast(setting, batch, count, wanted):
+    """The model has the dtype of the codes, as the peer's arrays do."""
+    return decode(setting, batch, count, wanted, cast=True)
 
 
 @case(
