@@ -8,9 +8,8 @@ from torch import Tensor
 
 from ._runtime.checks import check_floating, check_option, check_shape, check_type
 from ._runtime.optional import optional_module
-from .prepared.grid import Grid
+from .prepared.grid import Grid, index_grid
 from .prepared.topology import as_faces
-from .reference.field.marching_cubes import index_grid
 
 
 def new_figure(columns: int = 1, rows: int = 1, *, size: float = 4) -> Any:

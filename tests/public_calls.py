@@ -117,6 +117,12 @@ BUILDS = {
     "sample_grid-host-grid": lambda s: geomops.sample_grid(s.sdf, geomops.Grid.around(s.rest.cpu(), 6)),
     "marching_cubes": lambda s: geomops.marching_cubes(s.volume, GRID),
     "extract_surface": lambda s: geomops.extract_surface(s.sdf, geomops.Grid.around(s.rest.cpu(), 9)),
+    "marching_cubes-mask": lambda s: geomops.marching_cubes(
+        (s.volume < 0).to(torch.int16), level=0.5, inside="above", close=True
+    ),
+    "extract_surface-coarse": lambda s: geomops.extract_surface(
+        ball(s), geomops.Grid(-0.5, 1.5, (20, 19, 18), device=s.device), coarse=5, close=True
+    ),
     "extract_surface-band": lambda s: geomops.extract_surface(
         ball(s), geomops.Grid(-1.5, 1.5, (20, 19, 18), device=s.device), lipschitz=2
     ),

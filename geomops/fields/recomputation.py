@@ -17,7 +17,7 @@ from geomops._runtime import torch_private as private
 from geomops._runtime.dtypes import at_least_float32
 
 _EXCERPT_SIDE = 16
-_ROUNDINGS = 16  # Atomic sums come in another order each time.
+_ROUNDINGS = 16  # Two evaluations may differ by this many roundings, since atomic sums have no fixed order.
 _CHANGED = (
     "the field gave another result in the backward than in the forward, so recompute=True cannot give its "
     "gradient. Keep what it reads (closure variables, parameters, a MeshSDF's vertices) unchanged until the "
@@ -51,7 +51,7 @@ def _layout(values: Tensor, slots: list[_Slot]) -> list[object]:
 
 
 def _evidence(values: Tensor, slots: list[_Slot]) -> list[Tensor]:
-    """The values, and excerpts of weights and activations: behind a zero layer, only those show a change."""
+    """The values, and excerpts of weights and activations, since a layer of zeros can hide a change from the values."""
     found = [values.detach().clone()]
     for slot in slots:
         x = slot.tensor
@@ -73,7 +73,7 @@ def _differ(first: Tensor, second: Tensor) -> Tensor:
 
 
 def can_recompute(device: torch.device) -> bool:
-    """Compilers and transforms keep what they need themselves, and a capture could not read the check."""
+    """Compilers and transforms choose what to keep themselves, and a CUDA graph could not read the comparison."""
     return torch.is_grad_enabled() and not (
         torch.compiler.is_compiling()
         or private.transforms_active()

@@ -24,8 +24,8 @@ from .recomputation import Recomputation, can_recompute
 
 Field = Callable[[Tensor], Tensor]
 CHUNK_SIZE = 2**16
-_NODES_PER_RELEASE = 2**18
-_LATTICE_NODES = 2**22  # A fraction of a second of work, so that Ctrl-C is heard.
+_NODES_PER_RELEASE = 2**18  # With recompute=True, freed memory goes back to the system this often.
+_LATTICE_NODES = 2**22  # A call on this many takes a fraction of a second, so Ctrl-C stays responsive.
 
 
 def evaluate(field: Field, points: Tensor) -> Tensor:
@@ -72,11 +72,14 @@ def _peak_host_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _check_activations_fit(used: int, share_done: float) -> None:
-    """A host that runs out of memory kills the process. Small growth may be another thread's, and is let pass."""
-    if used > 2**27 and used > max(share_done, 1 / 8) * host_memory():
+def _check_activations_fit(used: int, fraction_done: float) -> None:
+    """Raises before the host runs out of memory and kills the process.
+
+    Small growth may be another thread's, so it is not extrapolated.
+    """
+    if used > 2**27 and used > max(fraction_done, 1 / 8) * host_memory():
         raise MemoryError(
-            f"the field's activations on this grid need about {used / share_done / 1e9:,.1f} GB, but cpu has "
+            f"the field's activations on this grid need about {used / fraction_done / 1e9:,.1f} GB, but cpu has "
             f"{host_memory() / 1e9:,.1f} GB in all. Pass recompute=True, or sample under torch.no_grad()"
         )
 
@@ -114,7 +117,7 @@ def fill_grid(
         elif whole is not None and (tracked or piece.dtype != whole.dtype):
             # The field was a constant so far. A backward through writes in place would copy the grid for each.
             pieces, whole = [whole[..., :begin]], None
-        if tracked and not recompute and end < total and piece.is_cpu and private.is_plain_eager():
+        if tracked and not recompute and end < total and piece.is_cpu and not torch.compiler.is_compiling():
             # The first run's peak includes temporaries, which later runs use again.
             peak_before = peak_before or _peak_host_bytes()
             _check_activations_fit(_peak_host_bytes() - peak_before, end / total)
@@ -155,16 +158,22 @@ def sample_grid(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
 ) -> Tensor:
-    """The field at every node, (..., *grid.shape). Gradients reach whatever the field depends on.
+    """The field at every node, as (..., *grid.shape). Gradients reach whatever the field depends on.
 
     Args:
         field: any callable from (P, ndim) points to (..., P) or (..., P, 1) values. A MeshSDF takes a faster
             path that stores no coordinates.
+        grid: the nodes.
         recompute: keep no activations, and evaluate each chunk again in the backward. That raises if the field
             has changed since. Without it the field runs once, and may change freely before the backward.
         chunk_size: how many points the field is given at once.
         progress: show a bar (needs tqdm).
-        dtype, device: those of the points. They default to a MeshSDF's or a module's own, else to the grid's.
+        dtype, device: those of the points. They default to a MeshSDF's or a module's own, else to torch's
+            default dtype and the grid's device.
+
+    >>> geomops.sample_grid(lambda p: p[:, 0] + 10 * p[:, 1], geomops.Grid(0, 1, (2, 3)))
+    tensor([[ 0.,  5., 10.],
+            [ 1.,  6., 11.]])
     """
     dtype, place = point_format(field, grid, dtype, device)
     items = math.prod(field.batch_shape) if isinstance(field, MeshSDF) else 1

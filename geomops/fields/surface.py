@@ -1,7 +1,6 @@
 """From a field to a mesh."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,21 +8,25 @@ from torch import Tensor
 from geomops._runtime.dtypes import at_least_float32
 from geomops._runtime.indices import as_count
 from geomops._runtime.torch_private import may_be_differentiated
-from geomops.ops.field.marching_cubes import find_surface, place_vertices, values_at
+from geomops.common.marching_cubes import as_level_set
+from geomops.ops.field.marching_cubes import find_surface, marching_cubes, values_at
+from geomops.ops.field.place_vertices import place_vertices
 from geomops.prepared.grid import Grid, NodePoints
-from geomops.reference.field.marching_cubes import triangulate_cells
 
+from .following import Following, coarse_shape
 from .mesh_sdf import MeshSDF
 from .narrow_band import NarrowBand
+from .node_samples import NodeSamples
 from .sampling import CHUNK_SIZE, Field, evaluate, point_format, sample_grid, with_progress
 
 
 class _Sampler:
-    """Evaluates a field at nodes, and notes whether its values anywhere have a gradient."""
+    """Evaluates a field at nodes, and records whether its values anywhere have a gradient."""
 
     def __init__(self, field: Field, points_of: NodePoints, chunk_size: int, progress: bool) -> None:
         self.field, self.points_of, self.chunk_size, self.progress = field, points_of, chunk_size, progress
-        # No values, in the format of the field's; and the same in the graph of the first that had a gradient.
+        # Both are empty. One has the dtype and device of the field's values, and the other is part of the graph
+        # of the first values that had a gradient.
         self.empty = torch.empty(0)
         self.tracked: Tensor | None = None
 
@@ -53,6 +56,35 @@ class _Sampler:
         shown = self.progress and len(runs) > 1
         return torch.cat([field(self.points_of(run)) for run in with_progress(runs, shown, "sampling")])
 
+    def everywhere(self) -> Tensor:
+        points_of = self.points_of
+        field: Field = self.detached
+        if isinstance(self.field, MeshSDF):
+            # A mesh has a faster path, and any point tells whether it has a gradient.
+            self.detached(points_of(range(2)))
+            field = self.field
+        with torch.set_grad_enabled(torch.is_grad_enabled() and field is not self.field):
+            return sample_grid(
+                field,
+                points_of.grid,
+                chunk_size=self.chunk_size,
+                progress=self.progress,
+                dtype=points_of.dtype,
+                device=points_of.device,
+            )
+
+    def with_gradient(self, values: Tensor, ends: Tensor, level: float) -> Tensor:
+        """The (V, 2) values at the ends of edges, which stay as they are, with the gradient of a new evaluation."""
+        if self.tracked is None:
+            return values
+        distinct, places = ends.unique(return_inverse=True)
+        again = values_at(self.at(distinct, attached=True), places)
+        if len(distinct):
+            _check_repeated(values, again.detach(), self.points_of.grid, level)
+        if not (len(distinct) and may_be_differentiated(again)):
+            again = again + self.tracked.sum()  # The gradient is zero, and a backward still runs.
+        return values + (again - again.detach()).nan_to_num(0)
+
 
 def _check_repeated(first: Tensor, second: Tensor, grid: Grid, level: float) -> None:
     """Raises unless two evaluations at the (V, 2) ends of edges agree, but for the rounding of other batches."""
@@ -76,55 +108,72 @@ def extract_surface(
     grid: Grid,
     *,
     level: float = 0.0,
+    inside: str = "below",
+    close: bool = False,
     lipschitz: float | None = None,
+    coarse: int | None = None,
     chunk_size: int = CHUNK_SIZE,
     progress: bool = False,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`marching_cubes` of `sample_grid`: (V, 3) vertices and (F, 3) faces. Gradients reach the field.
+    """The mesh of `marching_cubes(sample_grid(field, grid), grid)`, from fewer evaluations if you allow it.
 
-    The nodes next to the surface are evaluated again for the gradient, which raises if their values differ.
+    Gradients reach whatever the field depends on. For them the nodes next to the surface are evaluated a second
+    time, which raises if their values differ.
 
-    `lipschitz` promises that |f(a) - f(b)| ≤ lipschitz · |a - b|. The field is then sampled on a coarse lattice
-    and near the surface, with no dense volume, and the mesh is the same. A broken promise raises an error.
+    Args:
+        field: any callable from (P, 3) points to (P,) or (P, 1) floating values.
+        grid: the nodes, at least two along each of three axes.
+        level, inside, close: as in `marching_cubes`.
+        lipschitz: a promise that |f(a) - f(b)| ≤ lipschitz · |a - b|. The field is then sampled on a coarse
+            lattice and near the surface, and the mesh is the same. If any two samples break the promise, it
+            raises.
+        coarse: for a field with no such bound, the number of nodes along the longest side of a first lattice.
+            The surface is followed from where it crosses that lattice, so each part found is whole. A part that
+            lies between the lattice's nodes can be missed.
+        chunk_size, progress, dtype, device: as in `sample_grid`.
+
+    Returns:
+        (V, 3) vertices and (F, 3) int64 faces, on the device of the field's values.
+
+    >>> def occupancy(points):
+    ...     return torch.sigmoid(50 * (0.5 - points.norm(dim=-1)))
+    >>> grid = geomops.Grid(-1, 1, (65, 65, 65))
+    >>> vertices, faces = geomops.extract_surface(occupancy, grid, level=0.5, inside="above", coarse=9)
+    >>> round(vertices.norm(dim=1).mean().item(), 2), len(vertices) - len(faces) // 2
+    (0.5, 2)
     """
     dtype, place = point_format(field, grid, dtype, device)
-    chunk_size, level = as_count("chunk_size", chunk_size, 1), float(level)
-    if grid.ndim != 3 or min(grid.shape) < 2 or math.prod(grid.shape) > 2**60:
+    level_set = as_level_set(level, inside, close)
+    if grid.ndim != 3 or not all(2 <= n < 2**31 for n in grid.shape) or math.prod(grid.shape) > 2**60:
         raise ValueError(
-            f"grid must have 3 axes of at least 2 nodes, and under 2⁶⁰ in all; got shape {grid.shape}"
+            f"grid must have 3 axes of at least 2 nodes and under 2³¹, and under 2⁶⁰ in all; got shape {grid.shape}"
         )
-    if not (math.isfinite(level) and (lipschitz is None or 0 < lipschitz < math.inf)):
-        raise ValueError(f"level must be finite and lipschitz positive, got {level} and {lipschitz}")
-    sampler = _Sampler(field, NodePoints(grid, dtype, place), chunk_size, progress)
-    if lipschitz is None:
-        options: dict[str, Any] = {
-            "chunk_size": chunk_size,
-            "progress": progress,
-            "dtype": dtype,
-            "device": place,
-        }
-        if isinstance(field, MeshSDF):
-            # A mesh has a faster path, and any point tells whether it has a gradient.
-            sampler.detached(sampler.points_of(range(2)))
-            with torch.no_grad():
-                values = sample_grid(field, grid, **options)
-        else:
-            values = sample_grid(sampler.detached, grid, **options)
-        edges, nodes, faces = find_surface(at_least_float32(values), level)
-        ends = values_at(values, nodes).detach()
+    if lipschitz is not None and coarse is not None:
+        raise ValueError("give lipschitz or coarse, not both")
+    if lipschitz is not None and not 0 < lipschitz < math.inf:
+        raise ValueError(f"lipschitz must be positive and finite, got {lipschitz}")
+    lattice = grid.shape if coarse is None else coarse_shape(grid, as_count("coarse", coarse, 2))
+    sampler = _Sampler(field, NodePoints(grid, dtype, place), as_count("chunk_size", chunk_size, 1), progress)
+    samples = NodeSamples(sampler.at)
+    if lipschitz is not None:
+        crossings, values = NarrowBand(samples, grid, level_set, float(lipschitz), dtype, place).surface()
+        ends = crossings.ends[: len(values)]
+    elif lattice != grid.shape:
+        crossings = Following(samples, grid, level_set).surface(lattice, place)
+        ends = crossings.crossed_ends(close)
+        values = samples.at(ends)
     else:
-        band = NarrowBand(sampler.at, grid, level, lipschitz, dtype, place)
-        edges, nodes, faces = triangulate_cells(*band.crossed_cells(), grid.shape)
-        ends = band.values_at(nodes)
-    if sampler.tracked is not None:
-        # Only these nodes move the vertices. The values that chose the faces stay, whatever rounding does.
-        distinct, places = nodes.unique(return_inverse=True)
-        again = sampler.at(distinct, attached=True)[places]
-        if len(distinct):
-            _check_repeated(ends, again.detach(), grid, level)
-        if not (len(distinct) and may_be_differentiated(again)):
-            again = again + sampler.tracked.sum()  # The gradient is zero, and a backward still runs.
-        ends = ends + (again - again.detach()).nan_to_num(0)
-    return place_vertices(ends, edges, grid, level), faces
+        volume = sampler.everywhere().detach()
+        if sampler.tracked is None:
+            return marching_cubes(volume, grid, level=level, inside=inside, close=close)
+        crossings = find_surface(at_least_float32(volume), *level_set)
+        ends = crossings.crossed_ends(close)
+        values = values_at(volume, ends)
+        del volume
+    del samples  # The activations of the second evaluation need the room.
+    values = sampler.with_gradient(values, ends, level_set.level)
+    if close:
+        values = torch.nn.functional.pad(values, (0, 0, 0, len(crossings.edges) - len(values)))
+    return place_vertices(values, crossings.edges, grid, level_set.level), crossings.faces

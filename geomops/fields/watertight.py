@@ -10,7 +10,8 @@ from geomops._runtime.checks import as_tensor, check_finite_vertices, check_floa
 from geomops._runtime.dtypes import accumulation_dtype
 from geomops._runtime.indices import as_count
 from geomops._runtime.memory import check_memory
-from geomops.ops.field.marching_cubes import find_surface, place_vertices, values_at
+from geomops.ops.field.marching_cubes import find_surface, values_at
+from geomops.ops.field.place_vertices import place_vertices
 from geomops.prepared.grid import Grid
 from geomops.prepared.topology import as_faces
 

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomops._runtime import torch_private as private
 from geomops._runtime.checks import check_floating
 from geomops._runtime.dtypes import accumulation_dtype, as_dtype
 from geomops._runtime.indices import as_count
-from geomops._runtime.native import run_cpu
+from geomops._runtime.untraced import fill_constant
 
 _CPU = torch.device("cpu")
 
@@ -26,10 +25,19 @@ def _per_axis(name: str, value: Any) -> list[Any]:
 
 @dataclass(frozen=True, init=False)
 class Grid:
-    """Nodes from `lower` to `upper`, both included: values[i, j, k] lies at (x_i, y_j, z_k).
+    """A regular lattice with nodes on both bounds: values[i, j, k] lies at (x_i, y_j, z_k).
 
-    Each argument has one entry per axis (1 to 3), or is one number for all axes. An axis with a single
-    node has equal bounds.
+    Along each axis, x_i = lower + (upper - lower) · i / (n - 1).
+
+    Args:
+        lower, upper: the positions of the first and the last node. On an axis of one node they are equal.
+        shape: the number of nodes n. Like the bounds, it has one entry for each of 1 to 3 axes, or is one
+            number for all of them.
+        device: where the grid's points are made unless a call says otherwise. The default is the CPU.
+
+    >>> grid = geomops.Grid(0, (1, 4), (2, 3))
+    >>> grid.spacing, grid.points()[1, 1].tolist()
+    ((1.0, 2.0), [1.0, 2.0])
     """
 
     lower: tuple[float, ...]
@@ -61,7 +69,13 @@ class Grid:
 
     @classmethod
     def around(cls, points: Tensor, resolution: int, *, padding: float = 0.05) -> "Grid":
-        """A cube of `resolution` nodes per axis around (..., ndim) points, padded by a share of their size."""
+        """A cube of `resolution` nodes per axis, centred on the box of (..., P, ndim) points, on their device.
+
+        It is larger on each side by `padding` times the box's longest side.
+
+        >>> geomops.Grid.around(torch.tensor([[0.0, 0], [4, 2]]), 7, padding=0.25).lower
+        (-1.0, -2.0)
+        """
         check_floating("points", points)
         if points.numel() == 0 or points.dim() < 2:
             raise ValueError(f"points must have a non-empty shape (..., P, ndim), got {tuple(points.shape)}")
@@ -71,6 +85,7 @@ class Grid:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -81,21 +96,33 @@ class Grid:
         )
 
     def to(self, device: torch.device | str) -> "Grid":
-        """The same grid, whose points are made on `device`."""
+        """The same grid, whose points are made on `device`.
+
+        >>> geomops.Grid(0, 1, (2, 3)).to("meta").points().device
+        device(type='meta')
+        """
         return Grid(self.lower, self.upper, self.shape, device=device)
 
     def axes(
         self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
     ) -> list[Tensor]:
-        """The node coordinates along each axis, rounded once from float64."""
+        """The node coordinates along each axis, rounded once from float64 to `dtype` (torch's default).
+
+        >>> geomops.Grid(0, 1, (2, 3)).axes()
+        [tensor([0., 1.]), tensor([0.0000, 0.5000, 1.0000])]
+        """
         dtype, place = self._format(dtype, device)
         return [_axis(*axis, dtype, place) for axis in zip(self.lower, self.upper, self.shape, strict=True)]
 
     def points(self, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> Tensor:
-        """Every node's position, (*shape, ndim)."""
+        """Every node's position, as (*shape, ndim) of `dtype` (torch's default) on `device` (the grid's).
+
+        >>> geomops.Grid(0, 1, (2, 3)).points().shape
+        torch.Size([2, 3, 2])
+        """
         dtype, place = self._format(dtype, device)
-        if _has_kernel(place):
-            return _by_kernel(self.shape, self.lower, self.upper, self.shape, dtype)
+        if (points := _by_kernel(self.shape, self.lower, self.upper, self.shape, dtype, place)) is not None:
+            return points
         return torch.stack(torch.meshgrid(self.axes(dtype=dtype, device=place), indexing="ij"), dim=-1)
 
     def _format(
@@ -104,8 +131,9 @@ class Grid:
         return dtype or torch.get_default_dtype(), torch.device(device) if device else self.device or _CPU
 
 
-def _has_kernel(device: torch.device) -> bool:
-    return device == _CPU and private.is_plain_eager()
+def index_grid(shape: Sequence[int]) -> Grid:
+    """The grid whose positions are its indices."""
+    return Grid(0, [n - 1 for n in shape], tuple(shape))
 
 
 def _by_kernel(
@@ -114,18 +142,22 @@ def _by_kernel(
     upper: Sequence[float],
     shape: Sequence[int],
     dtype: torch.dtype,
+    device: torch.device,
     nodes: int | Tensor = 0,
-) -> Tensor:
-    """(*leading, ndim) positions: of the listed nodes, or of consecutive ones from the given index."""
-    points = torch.empty(*leading, len(shape), dtype=accumulation_dtype(dtype), device=_CPU)
-    chosen = (0, nodes.contiguous()) if isinstance(nodes, Tensor) else (nodes, None)
-    run_cpu("grid_points", points, lower, upper, shape, *chosen)
-    return as_dtype(points, dtype)
+) -> Tensor | None:
+    """(*leading, ndim) positions of the listed nodes, or of consecutive ones from the given index.
+
+    It gives None where the kernel cannot run.
+    """
+    first, listed = (0, nodes.contiguous()) if isinstance(nodes, Tensor) else (nodes, None)
+    size, wide = (*leading, len(shape)), accumulation_dtype(dtype)
+    points = fill_constant("grid_points", size, wide, device, lower, upper, shape, first, listed)
+    return None if points is None else as_dtype(points, dtype)
 
 
 def _axis(low: float, high: float, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if _has_kernel(device):
-        return _by_kernel((count,), (low,), (high,), (count,), dtype).squeeze(1)
+    if (points := _by_kernel((count,), (low,), (high,), (count,), dtype, device)) is not None:
+        return points.squeeze(1)
     exact_on = _CPU if device.type == "mps" else device  # MPS has no float64.
     index = torch.arange(count, dtype=torch.float64, device=exact_on)
     return (
@@ -140,13 +172,17 @@ class NodePoints:
 
     def __init__(self, grid: Grid, dtype: torch.dtype, device: torch.device) -> None:
         self.grid, self.dtype, self.device = grid, dtype, device
-        self.axes = None if _has_kernel(device) else grid.axes(dtype=dtype, device=device)
+        self.axes: list[Tensor] = []
 
     def __call__(self, nodes: range | Tensor) -> Tensor:
         grid = self.grid
-        if self.axes is None:
-            chosen = nodes.start if isinstance(nodes, range) else nodes
-            return _by_kernel((len(nodes),), grid.lower, grid.upper, grid.shape, self.dtype, chosen)
+        count, chosen = (
+            (nodes.stop - nodes.start, nodes.start) if isinstance(nodes, range) else (len(nodes), nodes)
+        )
+        points = _by_kernel((count,), grid.lower, grid.upper, grid.shape, self.dtype, self.device, chosen)
+        if points is not None:
+            return points
+        self.axes = self.axes or grid.axes(dtype=self.dtype, device=self.device)
         rest = (
             torch.arange(nodes.start, nodes.stop, device=self.device) if isinstance(nodes, range) else nodes
         )

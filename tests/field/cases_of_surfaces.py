@@ -1,8 +1,8 @@
 import torch
 
 import geomops
-from geomops.ops.field.marching_cubes import place_vertices
-from geomops.reference.field.marching_cubes import formula
+from geomops.ops.field.place_vertices import place_vertices
+from geomops.reference.field import marching_cubes as reference
 from tests.case import Case, uniform
 
 
@@ -13,7 +13,7 @@ def crossed_edges(api, edges, values):
     vertices = (
         place_vertices(flat, edges, grid, 0.25)
         if api is geomops
-        else formula(flat, edges, grid.lower, grid.spacing, 0.25)
+        else reference.place_vertices(flat, edges, grid.lower, grid.spacing, 0.25)
     )
     return vertices.view(*values.shape[:-1], 3)
 
@@ -24,8 +24,7 @@ CASES = [
         "edges",
         lambda batch: [uniform(0.5, 2, *batch, 7, 2) * torch.tensor([-1, 1])],
         crossed_edges,
-        lambda: torch.randint(3, (7, 4), dtype=torch.int32),
-        kernels=("place_vertices",),
+        lambda: torch.randint(4, (7, 4), dtype=torch.int32),
         cuda_module=True,
         main=True,
     ),

@@ -38,7 +38,7 @@ def test_the_kernels_points_are_those_of_the_formula(fast_backend, threads, monk
 
     found = everything()
     assert fast_backend.is_gpu or "grid_points" in fast_backend.ran
-    monkeypatch.setattr("geomops.prepared.grid._has_kernel", lambda device: False)
+    monkeypatch.setattr("geomops.prepared.grid.fill_constant", lambda *arguments: None)
     assert all(map(torch.equal, found, everything()))
 
 

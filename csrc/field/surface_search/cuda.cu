@@ -1,0 +1,2 @@
+#include "field/surface_search/following.h"
+#include "field/surface_search/steep_pairs.h"
