@@ -31,7 +31,7 @@ def register(op: "Op[Any]") -> Any:
         # Compiled code arrives here, and needs none of the dispatcher's lower layers.
         if private.is_plain_eager() and native.signature(arguments):
             return schema.as_returned(op(*arguments))
-        if private.is_exporting_to_onnx():
+        if private.is_exporting_to_onnx():  # A program that was exported earlier holds the op itself.
             return op.decompose(*given)
         return schema.as_returned(op.recorder.dispatch(keys, arguments))
 

@@ -30,8 +30,10 @@ def group_positions(keys: Tensor, num_keys: int) -> tuple[Tensor, Tensor]:
 
 def entry_rows(starts: Tensor, num_entries: int) -> Tensor:
     """The row of each entry."""
-    entries = torch.arange(num_entries, dtype=starts.dtype, device=starts.device)
-    return torch.searchsorted(starts[1:], entries, right=True, out_int32=True)
+    # Each later row adds one from its start on. torch.searchsorted has no ONNX operator.
+    later = starts[1:-1].long().clamp(0, num_entries)
+    steps = later.new_zeros(num_entries + 1).scatter_add(0, later, torch.ones_like(later))
+    return steps[:-1].cumsum(0).int()
 
 
 class Rows(Prepared):

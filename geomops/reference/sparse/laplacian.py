@@ -5,6 +5,7 @@ from torch import Tensor
 
 from geomops._runtime.dtypes import accumulation_dtype
 from geomops.common.numerics import safe_inverse, safe_norm
+from geomops.common.row_sums import sum_entries
 from geomops.common.sparse import needs_vertices, required_vertices
 from geomops.common.surface import inverse_areas
 from geomops.prepared.topology import Topology, check_has_faces
@@ -13,11 +14,9 @@ from geomops.reference.surface import face_geometry
 
 def formula(x: Tensor, rows: Tensor, columns: Tensor, weights: Tensor | None, scale: Tensor | None) -> Tensor:
     """scale_i Σ weights (x_i - x_j) over the entries (i, j), in at least float32."""
-    x = x.to(accumulation_dtype(x.dtype))
-    terms = x.index_select(-2, rows) - x.index_select(-2, columns)
-    if weights is not None:
-        terms = terms * weights.unsqueeze(-1)
-    total = terms.new_zeros((*terms.shape[:-2], *x.shape[-2:])).index_add(-2, rows, terms)
+    total = sum_entries(
+        x.to(accumulation_dtype(x.dtype)), rows, columns, weights, x.shape[-2], differences=True
+    )
     return total if scale is None else total * scale.unsqueeze(-1)
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from geomops._runtime.dtypes import accumulation_dtype
+from geomops.common.row_sums import take_rows
 from geomops.common.spiral import check_convolution
 from geomops.prepared.spirals import Spirals
 
@@ -13,7 +14,7 @@ def formula(
     x: Tensor, indices: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, depthwise: bool
 ) -> Tensor:
     dtype = accumulation_dtype(x.dtype)
-    gathered = functional.pad(x.to(dtype), (0, 0, 1, 0))[..., indices + 1, :]  # (..., V_out, S, C)
+    gathered = take_rows(functional.pad(x.to(dtype), (0, 0, 1, 0)), indices + 1)  # (..., V_out, S, C)
     if depthwise:
         result = (gathered * weight.to(dtype).T).sum(-2)
     else:

@@ -5,12 +5,13 @@ from torch import Tensor
 
 from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
 from geomops.common.numerics import safe_inverse, safe_norm, unit_vectors
+from geomops.common.row_sums import sum_entries, take_rows
 from geomops.prepared.topology import Topology, check_has_faces
 
 
 def formula(vertices: Tensor, faces: Tensor, quantity: str) -> Tensor:
     """The "half_cotangents", "normal" or "area_vector" of each face, (..., F, 3), or its "area", (..., F, 1)."""
-    corners = vertices.to(accumulation_dtype(vertices.dtype))[..., faces, :]
+    corners = take_rows(vertices.to(accumulation_dtype(vertices.dtype)), faces)
     sides = corners.roll(1, -2) - corners.roll(-1, -2)
     if quantity == "area_vector":
         return torch.linalg.cross(sides[..., 1, :], sides[..., 2, :]) / 2
@@ -28,15 +29,15 @@ def formula(vertices: Tensor, faces: Tensor, quantity: str) -> Tensor:
 
 
 def _sum_around_vertices(per_face: Tensor, faces: Tensor, count: int) -> Tensor:
-    total = per_face.new_zeros((*per_face.shape[:-2], count, per_face.shape[-1]))
-    return total.index_add(-2, faces.flatten().long(), per_face.repeat_interleave(3, dim=-2))
+    owners = torch.arange(faces.numel(), device=faces.device) // 3
+    return sum_entries(per_face, faces.flatten(), owners, None, count)
 
 
 def normals_at_vertices(vertices: Tensor, faces: Tensor) -> Tensor:
     """A normal is zero where the faces cancel, which leaves a sum no larger than its rounding error."""
     vertices, count = at_least_float32(vertices), vertices.shape[-2]
     sums = _sum_around_vertices(2 * formula(vertices, faces, "area_vector"), faces, count)
-    corners = vertices.detach()[..., faces, :]
+    corners = take_rows(vertices.detach(), faces)
     lengths = (corners - corners.roll(1, -2)).abs().amax(-1)
     noise = _sum_around_vertices((lengths * lengths.roll(1, -1)).amin(-1, keepdim=True), faces, count)
     cancels = sums.detach().abs().amax(-1, keepdim=True) <= 8 * torch.finfo(sums.dtype).eps * noise
