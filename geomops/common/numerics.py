@@ -3,9 +3,9 @@
 from torch import Tensor
 
 
-def safe_norm(vectors: Tensor) -> Tensor:
-    """The norm over the last axis, with derivatives of every order finite (zero) at zero."""
-    square = vectors.square().sum(-1)
+def safe_norm(vectors: Tensor, dim: int = -1) -> Tensor:
+    """The norm over an axis, with derivatives of every order finite (zero) at zero."""
+    square = vectors.square().sum(dim)
     return square.masked_fill(square == 0, 1).sqrt().masked_fill(square == 0, 0)
 
 

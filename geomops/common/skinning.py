@@ -13,4 +13,4 @@ def check_method(method: str) -> None:
 def dense_weights(starts: Tensor, columns: Tensor, values: Tensor, joints: int) -> Tensor:
     """The (V, J) matrix of weights that are given as compressed rows."""
     places = entry_rows(starts, columns.shape[0]).long() * joints + columns
-    return values.new_zeros((starts.shape[0] - 1) * joints).index_add(0, places, values).view(-1, joints)
+    return values.new_zeros((starts.shape[0] - 1) * joints).scatter_add(0, places, values).view(-1, joints)

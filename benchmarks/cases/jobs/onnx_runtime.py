@@ -105,7 +105,7 @@ def grid_sdf(setting, count, side):
 
     def sampled(points):
         found = functional.grid_sample(volume, points[None, None], padding_mode="border", align_corners=True)
-        return found[0, 0, 0]
+        return found[0, 0, 0] + (points - points.clamp(-1, 1)).norm(dim=-1)
 
     points = 2 * torch.rand(1, count, 3) - 1
     return exported([points], lambda p: geomops.grid_sdf(p, values, grid), grid_sample=sampled)

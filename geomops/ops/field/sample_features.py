@@ -1,6 +1,5 @@
 """Feature maps, looked up at points."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -114,11 +113,7 @@ class _SampleFeatures(InterpolationOp[_Arguments]):
         return gradient.copy_(grad_maps)
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
-        items = a.features.shape[: _channel_axis(a)]
-        index = (
-            torch.arange(math.prod(items), device=a.points.device).view(items) if a.index is None else a.index
-        )
-        return (formula(a.points, index, a.features, a.coords, a.grid, a.cubic, a.zeros),)
+        return (formula(a.points, a.index, a.features, a.coords, a.grid, a.cubic, a.zeros),)
 
 
 _sample_features = _SampleFeatures()

@@ -24,7 +24,8 @@ def gaussian_field(
         x if x is None else x.to(dtype) for x in (covariances, scales, rotations)
     )
     factors = factors_of(means.shape[-1], covariances, scales, rotations)
-    offsets = points.to(dtype).unsqueeze(-2) - means.to(dtype).unsqueeze(-3)  # (..., P, G, D)
-    whitened = (factors.unsqueeze(-4) * offsets.unsqueeze(-2)).sum(-1)
-    densities = torch.exp(-whitened.square().sum(-1) / 2)
-    return (densities if weights is None else weights.to(dtype).unsqueeze(-2) * densities).sum(-1)
+    # The points come last, as (..., G, D, P), since a last axis of two or three is slow in exported models.
+    offsets = points.to(dtype).mT.unsqueeze(-3) - means.to(dtype).unsqueeze(-1)
+    whitened = sum(factors[..., axis, None] * offsets[..., axis, None, :] for axis in range(means.shape[-1]))
+    densities = torch.exp(torch.as_tensor(whitened).square().sum(-2) / -2)
+    return (densities if weights is None else weights.to(dtype).unsqueeze(-1) * densities).sum(-2)

@@ -13,25 +13,26 @@ from geomops.prepared.grid import Grid
 
 
 def _taps(position: Tensor, count: int, cubic: bool) -> tuple[Tensor, Tensor]:
-    """The nodes along one axis, and their weights, for positions in units of the spacing."""
-    cell = position.detach().nan_to_num(0).floor().clamp(0, max(count - 2, 0))
+    """The nodes along one axis, and their weights, as (..., taps, P), for positions in units of the spacing."""
+    cell = position.detach().floor().clamp_max(max(count - 2, 0))
     t = position - cell
+    lowest = cell.long().clamp(0, max(count - 2, 0))  # A NaN becomes an arbitrary integer.
     if not cubic:
-        nodes = torch.stack([cell, cell + 1], dim=-1).long().clamp_max(count - 1)
-        return nodes, torch.stack([1 - t, t], dim=-1)
+        nodes = torch.stack([lowest, lowest + min(count - 1, 1)], dim=-2)
+        return nodes, torch.stack([1 - t, t], dim=-2)
     first, second, third, fourth = cubic_weights(t, -0.5)
     # A node beyond the border is twice the border's node less its neighbour.
     before, after = first * (cell == 0), fourth * (cell >= count - 2)
     weights = first - before, second + 2 * before - after, third + 2 * after - before, fourth - after
-    nodes = torch.stack([cell - 1, cell, cell + 1, cell + 2], dim=-1).long().clamp(0, count - 1)
-    return nodes, torch.stack(weights, dim=-1)
+    nodes = torch.stack([lowest + step for step in range(-1, 3)], dim=-2).clamp(0, count - 1)
+    return nodes, torch.stack(weights, dim=-2)
 
 
 def formula(
     points: Tensor, index: Tensor, values: Tensor, lower: Sequence[float], upper: Sequence[float], cubic: bool
 ) -> Tensor:
     """`values` is (items, *shape), and `index` says in which item each set of points is looked up."""
-    nodes, weights, outside = index[..., None, None], torch.ones_like(points[..., :1]), []
+    nodes, weights, outside = index[..., None, None], points.new_ones(1, 1), []
     for coordinate, low, high, count in zip(
         points.unbind(-1), lower, upper, values.shape[-len(lower) :], strict=True
     ):
@@ -40,9 +41,10 @@ def formula(
         taps, axis_weights = _taps(
             (inside - low) * ((count - 1) / (high - low) if count > 1 else 0), count, cubic
         )
-        nodes = (nodes.unsqueeze(-1) * count + taps.unsqueeze(-2)).flatten(-2)
-        weights = (weights.unsqueeze(-1) * axis_weights.unsqueeze(-2)).flatten(-2)
-    return (values.flatten()[nodes] * weights).sum(-1) + safe_norm(torch.stack(outside, dim=-1))
+        nodes = (nodes.unsqueeze(-2) * count + taps.unsqueeze(-3)).flatten(-3, -2)
+        weights = (weights.unsqueeze(-2) * axis_weights.unsqueeze(-3)).flatten(-3, -2)
+    found = values.flatten().index_select(0, nodes.flatten()).view_as(nodes)
+    return (found * weights).sum(-2) + safe_norm(torch.stack(outside), dim=0)
 
 
 def grid_sdf(points: Tensor, values: Tensor, grid: Grid, *, mode: str = "linear") -> Tensor:

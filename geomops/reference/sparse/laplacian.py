@@ -42,7 +42,9 @@ def _apply(
     if normalize == "area":
         scale = inverse_areas(mesh, lambda v: face_geometry.vertex_areas(v, topology))
     else:
-        degrees = values.new_zeros((*values.shape[:-1], topology.num_vertices)).index_add(-1, rows, values)
+        degrees = values.new_zeros((*values.shape[:-1], topology.num_vertices)).scatter_add(
+            -1, rows.long().expand_as(values), values
+        )
         scale = safe_inverse(degrees)
     return formula(x, rows, columns, values, scale)
 

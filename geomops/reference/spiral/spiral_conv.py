@@ -17,12 +17,10 @@ def formula(
     gathered = take_rows(functional.pad(x.to(dtype), (0, 0, 1, 0)), indices + 1)  # (..., V_out, S, C)
     if depthwise:
         result = (gathered * weight.to(dtype).T).sum(-2)
-        result = result if bias is None else result + bias
     else:
-        # A product of plain matrices exports with its bias, as one operator.
-        rows = gathered.flatten(-2).flatten(0, -2)
-        result = functional.linear(rows, weight.to(dtype), bias if bias is None else bias.to(dtype))
-        result = result.unflatten(0, gathered.shape[:-2])
+        result = torch.matmul(gathered.flatten(-2), weight.to(dtype).T)
+    if bias is not None:
+        result = result + bias
     return (result if activation is None else getattr(functional, activation)(result)).to(x.dtype)
 
 
