@@ -69,12 +69,12 @@ test-wheel: $(VENV)/test.installed
 	ls dist/*.whl || { $(PY) -m pip install -q build && $(PY) -m build; }
 	rm -rf build/wheel && mkdir -p build/wheel
 	$(PY) -m pip install -q --no-deps --target build/wheel dist/*.whl
-	cp -R tests benchmarks examples docs README.md pyproject.toml build/wheel
+	cp -R tests benchmarks examples tools docs README.md pyproject.toml build/wheel
 	cd build/wheel && GEOMOPS_MESHES="$${GEOMOPS_MESHES:-$(CURDIR)/../shared/data}" "$(abspath $(VENV))/bin/python" \
 		$(PYTEST) -m "not exhaustive" --ignore tests/test_tooling.py
 
 # A copy of the sources keeps modules that are built differently apart from the usual ones.
-COPY_TO = mkdir -p $(1) && tar -c --exclude '*.so' benchmarks csrc docs geomops kernels tests setup.py pyproject.toml README.md LICENSE | tar -x -C $(1)
+COPY_TO = mkdir -p $(1) && tar -c --exclude '*.so' benchmarks csrc docs geomops kernels tests tools setup.py pyproject.toml README.md LICENSE | tar -x -C $(1)
 IN_COPY = GEOMOPS_REHEARSAL=0 GEOMOPS_MESHES="$${GEOMOPS_MESHES:-$(CURDIR)/../shared/data}" "$(abspath $(VENV))/bin/python"
 
 # Needs clang. Its build has no OpenMP, so this also tests the threads that macOS gets.

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import geomops
+from tools import api_index
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,3 +44,7 @@ def test_links_lead_somewhere_and_every_public_name_is_documented():
         if not hasattr(getattr(module, name), "_fields")
     ]
     assert [name for name in functions if not any(name in text for text in texts)] == []
+
+
+def test_the_api_index_is_up_to_date():
+    assert (ROOT / "docs" / "api.md").read_text("utf-8") == api_index.index(), "run python -m tools.api_index"
