@@ -1,5 +1,6 @@
 // soft_argmax: the mean position under a map's weights.
 #include "heatmap/backward.h"
+#include "heatmap/short_maps.h"
 #include "heatmap/weighting.h"
 
 namespace geomops {
@@ -110,6 +111,8 @@ void soft_argmax(const Tensor& logits, const Tensor& betas, double beta, int ndi
   const Options options{from_logits, debias, window};
   const Frame frame{affine, ndim, reversed};
   T* const means = mean.output<T>();
+  const bool are_short = ShortMaps<T>::suit(maps, betas, beta, options);
+  const ShortMaps<T> short_maps(maps, beta, frame);
   if (options.plain()) {
     MeanRecord* const records = records_in<MeanRecord>(statistics);
     return with_constant<1, 3>(tiling.split + 1, [&](auto axes) {
@@ -117,14 +120,17 @@ void soft_argmax(const Tensor& logits, const Tensor& betas, double beta, int ndi
         records[i].set(softmax_moments<axes, false, T>(tiling, map, {betas, beta, i}), frame,
                        means + i * ndim);
       };
-      for_maps(tiling, reduce, maps);
+      are_short ? short_maps.template reduce<axes, true>(records, means, reduce)
+                : for_maps(tiling, reduce, maps);
     });
   }
   OptionsRecord* const records = records_in<OptionsRecord>(statistics);
   const auto reduce = [&](int64_t i, const Map<T>& map) {
     reduce_with_options<T>(tiling, map, {betas, beta, i}, options, frame, records[i], means + i * ndim);
   };
-  for_maps(tiling, reduce, maps);
+  if (!are_short) return for_maps(tiling, reduce, maps);
+  with_constant<1, 3>(ndim,
+                      [&](auto axes) { short_maps.template reduce<axes, false>(records, means, reduce); });
 }
 
 template <class T>
@@ -136,6 +142,16 @@ void soft_argmax_backward(const Tensor& logits, const Tensor& betas, double beta
   const Options options{from_logits, debias, window};
   const Frame frame{affine, ndim, reversed};
   const T* const grad_means = grad_mean.data<T>();
+  if (ShortMaps<T>::suit(backward.maps, betas, beta, options) && backward.gradients.is_contiguous) {
+    const ShortMaps<T> maps(backward.maps, beta, frame);
+    return with_constant<1, 3>(ndim, [&](auto axes) {
+      if (from_logits)
+        return maps.template pull_back<axes, true>(records_in<MeanRecord>(statistics), grad_means,
+                                                   backward.gradients);
+      maps.template pull_back<axes, false>(records_in<OptionsRecord>(statistics), grad_means,
+                                           backward.gradients);
+    });
+  }
   if (options.plain()) {
     const MeanRecord* const records = records_in<MeanRecord>(statistics);
     return with_constant<1, 3>(backward.tiling.split + 1, [&](auto axes) {

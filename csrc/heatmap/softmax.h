@@ -28,10 +28,17 @@ class Exponential {
   GEOMOPS_INLINE Exponential(T top, T size)
       : top_(top), quarters_(size * T(4 * kLog2e)), floor_(-4 * 127 / quarters_) {}
 
+  // The same function below another top, without the constructor's division.
+  GEOMOPS_INLINE Exponential with_top(T top) const {
+    Exponential other = *this;
+    other.top_ = top;
+    return other;
+  }
+
   GEOMOPS_INLINE V operator()(V h) const {
 #if defined(__AVX2__) && defined(GEOMOPS_X86)
-    // Every op here is bound by this arithmetic. A table of 2^(j/4) leaves a cubic, with a relative error of
-    // 4e-7, and the floor gives a power whose bits are all zero, which saves a comparison.
+    // This arithmetic limits the speed of every heatmap op. A table of 2^(j/4) leaves a cubic, with a
+    // relative error of 4e-7, and the floor gives a power whose bits are all zero, which saves a comparison.
     if constexpr (std::is_same_v<T, float>) {
       constexpr float kRounder = (3 << 22) + 4 * 127;  // Adding it leaves the biased exponent above j.
       const V below = vmax(splat<V>(floor_), h - top_), rounded = below * quarters_ + kRounder;

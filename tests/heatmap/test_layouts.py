@@ -12,7 +12,7 @@ from tests.support import assert_close, assert_matches_reference, with_gradients
 
 
 def test_random_shapes_against_numpy(fast_backend):
-    shapes = [(n,) for n in (15, 16, 31, 32, 33, 63, 257, 4096)] + [
+    shapes = [(n,) for n in (15, 16, 31, 32, 33, 63, 384, 385, 4096)] + [
         (3, 2048),
         (3, 2049),
         (2, 32, 64),
@@ -24,8 +24,9 @@ def test_random_shapes_against_numpy(fast_backend):
         p = np.exp(logits.double().numpy().ravel())
         p, positions = p / p.sum(), np.indices(shape)[::-1].reshape(len(shape), -1).T
         away = positions - p @ positions
-        x = fast_backend.tensor(logits, grad=True)
-        found = soft_argmax(x, len(shape))
+        # Short maps have a path of their own, unless beta is a tensor.
+        x, beta = fast_backend.tensor(logits, grad=True), fast_backend.tensor(1)
+        found = (soft_argmax(x, len(shape)) + soft_argmax(x, len(shape), beta=beta)) / 2
         assert_close(found, p @ positions, 2e-6)
         (gradient,) = torch.autograd.grad(found, x, weights.to(found))
         assert_close(gradient.flatten(), p * (away @ weights.numpy()))
@@ -54,6 +55,23 @@ def test_debias_on_both_sides_of_a_nearly_flat_map(fast_backend, gap):
     logits *= 2 * gap / (logits.amax((1, 2), keepdim=True) - logits.mean((1, 2), keepdim=True))
     functions = [lambda x, api=api: api.soft_argmax(x, 2, debias=True) for api in (geomops, reference)]
     assert_matches_reference(*functions, [fast_backend.tensor(logits)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("from_logits", [True, False])
+@pytest.mark.parametrize("sizes", [(3,), (33,), (16, 24), (7, 55), (2, 3, 5)], ids=str)
+def test_degenerate_maps_in_a_batch_of_short_ones(fast_backend, sizes, from_logits, dtype, threads):
+    maps, lowest = 3 * torch.rand(37, math.prod(sizes)), -math.inf if from_logits else 0
+    maps[2], maps[9, 1], maps[15, :2], maps[36, -1] = lowest, math.inf, lowest, 1e38
+    options = {"from_logits": from_logits, "beta": 1.5 if from_logits else 1, "coords": "centers"}
+    functions = [lambda x, api=api: api.soft_argmax(x, len(sizes), **options) for api in (geomops, reference)]
+    assert_matches_reference(*functions, [fast_backend.tensor(maps.view(37, *sizes), dtype)])
+    maps[20, 1] = math.nan
+    (position,), (gradient,) = with_gradients(
+        functions[0], [fast_backend.tensor(maps.view(37, *sizes), dtype)]
+    )
+    for found in position, gradient:
+        assert found.flatten(1).isnan().any(1).nonzero().tolist() == [[20]]
 
 
 def every_op(logits, target):
