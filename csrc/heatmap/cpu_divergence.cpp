@@ -111,11 +111,12 @@ struct Divergence {
   }
 
   // Calls body(p, q, shifted logits, distances from the Gaussian's nearest pixel, first, count) over a tile.
-  // `Axes` is the Gaussian's number of axes, or 0 for a target map.
+  // `Axes` is the Gaussian's number of axes, or 0 for a target map. `weights` is nullptr, or holds the tile's
+  // exp(beta * (entry - top)).
   template <int Axes, class Body>
   GEOMOPS_INLINE void for_pairs(const Map<T>& map, const Map<T>& target_map, const Tile& tile,
                                 Sharpness<T> sharpness, const Gaussian gaussian,
-                                const DivergenceRecord& record, Body body) const {
+                                const DivergenceRecord& record, const T* weights, Body body) const {
     alignas(64) T logit_buffer[kTilePadded], target_buffer[Axes ? 1 : kTilePadded];
     const T* values = map.read(tile, logit_buffer, sharpness.negate());
     const T* target = Axes ? nullptr : target_map.read(tile, target_buffer);
@@ -123,9 +124,13 @@ struct Divergence {
     const T uniform = norm == 0 ? 1.0 / tiling.entries : 0, divisor = norm == 0 ? 1 : norm;
     const V masked = splat<V>(-kInfinity<T>);
     const Exponential<T> exponential(0, 1);
+    const T inverse_total = std::exp(-record.log_total);
+    const int64_t ahead = tile.count;
     T shift[3];
     for (int i = 0; i < 3; ++i) shift[i] = tile.origin[i] - gaussian.nearest[i];
     for_entries(values, 0, tile.count, -kInfinity<T>, [&](V h, int64_t first, auto count) GEOMOPS_LAMBDA {
+      __builtin_prefetch(values + first + ahead);
+      if (Axes == 0) __builtin_prefetch(target + first + ahead);
       const V shifted = h == top ? V{} : h - top;
       Probability<V> p, q;
       V away[3] = {};
@@ -141,7 +146,8 @@ struct Divergence {
         });
         q.value = exponential(q.log);
       }
-      p.value = keep_first(exponential(p.log), count), q.value = keep_first(q.value, count);
+      p.value = weights ? load<V>(weights + first) * inverse_total : exponential(p.log);
+      p.value = keep_first(p.value, count), q.value = keep_first(q.value, count);
       body(p, q, shifted, away, first, count);
     });
   }
@@ -168,7 +174,16 @@ void heatmap_divergence(const Tensor& logits, const Tensor& betas, double beta, 
   const auto compare = [&](int64_t index, const Map<T>& map, const Map<T>& target_map) {
     const Sharpness<T> sharpness(betas, beta, index);
     const Gaussian gaussian = pairs.gaussian(index);
-    const auto softmax = softmax_moments<0, false>(pairs.tiling, map, sharpness);
+    // A map of one tile keeps its weights for the second pass, which then needs no exponential for p.
+    alignas(64) T weights[kTilePadded];
+    T* const kept = pairs.tiling.tiles == 1 ? weights : nullptr;
+    const auto sum_weights = [&](const Tile& tile, const T* values, T top, auto weigh) GEOMOPS_LAMBDA {
+      WeightedSums<0, T> sums;
+      kept ? sums.add_tile(pairs.tiling, tile, values, weigh, kept)
+           : sums.add_tile(pairs.tiling, tile, values, weigh);
+      return sums.moments(top);
+    };
+    const Moments<false> softmax = reduce_softmax(pairs.tiling, map, sharpness, sum_weights);
     DivergenceRecord& record = records[index];
     record.top = softmax.top, record.log_total = std::log(softmax.total);
     record.target_norm = pairs.target_norm(target_map, gaussian);
@@ -176,11 +191,12 @@ void heatmap_divergence(const Tensor& logits, const Tensor& betas, double beta, 
       Sums<3> sums;
       dispatch(kind, ndim, target, [&](auto kind, auto axes) {
         V value{}, by_p{}, by_q{};
-        pairs.template for_pairs<axes>(
-            map, target_map, tile, sharpness, gaussian, record, [&](auto p, auto q, auto...) GEOMOPS_LAMBDA {
-              const Terms<V> term = terms<Kind(kind.value)>(p, q);
-              value += term.value, by_p += p.value * term.by_p, by_q += term.q_by_q;
-            });
+        pairs.template for_pairs<axes>(map, target_map, tile, sharpness, gaussian, record, kept,
+                                       [&](auto p, auto q, auto...) GEOMOPS_LAMBDA {
+                                         const Terms<V> term = terms<Kind(kind.value)>(p, q);
+                                         value += term.value, by_p += p.value * term.by_p,
+                                             by_q += term.q_by_q;
+                                       });
         sums = {{reduce_sum(value), reduce_sum(by_p), reduce_sum(by_q)}};
       });
       return sums;
@@ -233,7 +249,7 @@ void heatmap_divergence_backward(const Tensor& logits, const Tensor& betas, doub
         const T target_factor = record.target_norm == 0 ? 0 : upstream[index] / record.target_norm;
         V by_beta{}, by_sigma{}, by_center[3] = {};
         pairs.template for_pairs<axes>(
-            map, target_map, tile, sharpness, gaussian, record,
+            map, target_map, tile, sharpness, gaussian, record, nullptr,
             [&](auto p, auto q, V shifted, const V* away, int64_t first, auto count) GEOMOPS_LAMBDA {
               const Terms<V> term = terms<Kind(kind.value)>(p, q);
               const V gradient = is_constant ? V{} : p.value * (term.by_p - expected_p);
