@@ -41,12 +41,18 @@ class Parents:
         return self.tensor[index] if isinstance(index, slice) else self.parents[index]
 
 
+def smooth_directions(template, count):
+    """(V, 3, count) waves, so that a posed mesh is still a surface."""
+    waves = 4 * template @ torch.randn(3, 3 * count).to(template) + 7 * torch.rand(3 * count).to(template)
+    return waves.sin().unflatten(1, (3, count))
+
+
 class Body:
     """One model's arrays as a BodyModel, as smplx takes them, and for a formula in plain PyTorch."""
 
     def __init__(self, setting, template, weights, regressor, parents, betas):
-        shapes = 0.01 * torch.randn(len(template), 3, betas).to(template)
-        poses = 0.003 * torch.randn(len(template), 3, 9 * len(parents) - 9).to(template)
+        shapes = 0.01 * smooth_directions(template, betas)
+        poses = 0.003 * smooth_directions(template, 9 * len(parents) - 9)
         arrays = template, shapes, poses, regressor
         self.model = geomops.nn.BodyModel(*(x.to(setting.wide) for x in arrays), parents, weights)
         self.template, self.shapes, self.poses, self.regressor = map(setting.put, arrays)
@@ -72,12 +78,15 @@ class Body:
         )
         return one_pass, one_pass
 
+    def smplx_arrays(self):
+        poses, parents = self.poses.flatten(0, 1).T.contiguous(), Parents(self.parents, self.template.device)
+        return self.template, self.shapes, poses, self.regressor, parents, self.weights
+
     def smplx(self, pick, matrices):
         """`pick` takes what the case wants from smplx's vertices and joints."""
         from smplx.lbs import lbs
 
-        poses, parents = self.poses.flatten(0, 1).T.contiguous(), Parents(self.parents, self.template.device)
-        arrays = self.template, self.shapes, poses, self.regressor, parents, self.weights
+        arrays = self.smplx_arrays()
         return lambda betas, turns, shift: (
             pick(*lbs(betas, turns, *arrays, pose2rot=not matrices)) + shift[:, None]
         )
