@@ -14,13 +14,18 @@ from .meshes import unwelded
 ROOT = Path(__file__).parents[1]
 
 
-def figures(tmp_path, name, *arguments, launcher=()):
-    """Runs an example, and returns the number in each line that it prints."""
+def run_example(tmp_path, name, *arguments, launcher=()):
     command = [sys.executable, *launcher, ROOT / "examples" / f"{name}.py", *arguments, "--output", tmp_path]
     environment = os.environ | {"PYTHONPATH": str(Path(geomops.__file__).parents[1]), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr[-3000:]
     assert (tmp_path / f"{name}.png").stat().st_size > 10_000
+    return done
+
+
+def figures(tmp_path, name, *arguments, launcher=()):
+    """Runs an example, and returns the number in each line that it prints."""
+    done = run_example(tmp_path, name, *arguments, launcher=launcher)
     return [float(number) for number in re.findall(r": (-?[\d.]+)", done.stdout)]
 
 
@@ -45,6 +50,31 @@ def test_two_ranks_train_the_autoencoders_as_one_process_does(tmp_path):
     assert shared[:4] == pytest.approx(
         alone[:4], rel=1e-3
     )  # The last two draw noise of the size of their part.
+
+
+def test_the_autoencoder_on_a_folder_names_the_meshes_that_differ(tmp_path):
+    (vertices, faces), data = geomops.shapes.blob(3), tmp_path / "data"
+    for index in range(14):
+        (data / f"subject {index % 2}").mkdir(parents=True, exist_ok=True)
+        geomops.save_mesh(
+            data / f"subject {index % 2}" / f"{index}.ply", (90 + index) * vertices + 500, faces
+        )
+    geomops.save_mesh(data / "a first.obj", vertices, faces.flip(1))
+    geomops.save_mesh(data / "coarse.obj", *geomops.shapes.blob(2))
+    done = run_example(tmp_path, "autoencoder", data, "--quick")
+    assert re.findall(r"data.(.*) is left out", done.stderr) == ["a first.obj", "coarse.obj"]
+    model = geomops.nn.MeshAutoencoder.load(tmp_path / "autoencoder.pt")
+    assert model.faces.equal(faces)
+    shape = 100 * vertices + 500
+    assert (model(shape) - shape).norm(dim=1).mean() < 10
+
+
+@pytest.mark.exhaustive
+def test_fit_body(tmp_path):
+    pytest.importorskip("anny")
+    start, from_keypoints, from_scan = figures(tmp_path, "fit_body", "--quick")
+    assert from_keypoints < start / 3
+    assert from_scan < from_keypoints / 2
 
 
 def test_neural_sdf_on_a_users_soup(tmp_path):

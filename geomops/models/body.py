@@ -158,7 +158,7 @@ def pose_body(arrays: BodyArrays, inputs: BodyInputs, method: str) -> tuple[Tens
     if inputs.offsets is not None:
         rest = rest + inputs.offsets
     vertices = skin_checked(rest, transforms, arrays.weights, method)
-    if inputs.translation is not None and arrays.weight_error > 4 * torch.finfo(dtype).eps:
+    if inputs.translation is not None and arrays.misses_translation(dtype):
         missed = _missed_translation(arrays, method, dtype)
         vertices = torch.addcmul(vertices, missed, inputs.translation.unsqueeze(-2))
     return vertices, joints, transforms

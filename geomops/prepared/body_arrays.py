@@ -82,13 +82,12 @@ class BodyArrays(Prepared):
         end = self.num_expressions + self.num_pose_features + num_betas
         return as_dtype(basis if end - first == basis.shape[0] else basis[first:end], dtype)
 
-    def of_vertices(self, indices: Tensor) -> "BodyArrays":
-        """The same skeleton with only these vertices, and no faces."""
-        weights = self.weights.to("cpu").to_sparse_coo().to_dense()[indices.cpu()]
-        own = {
-            "template": self.template.index_select(0, indices),
-            "basis": self.basis.index_select(1, indices),
-            "weights": SparseMatrix(weights).to(self.device),
-            "faces": None,
-        }
-        return BodyArrays(**self._fields() | own)
+    def misses_translation(self, dtype: torch.dtype) -> bool:
+        """Whether some weights are too far from summing to one for skinning to carry a whole translation."""
+        return self.weight_error > 4 * torch.finfo(dtype).eps
+
+    def with_vertices(self, template: Tensor, basis: Tensor, weights: SparseMatrix) -> "BodyArrays":
+        """The same skeleton with other vertices, and no faces."""
+        return BodyArrays(
+            **self._fields() | {"template": template, "basis": basis, "weights": weights, "faces": None}
+        )

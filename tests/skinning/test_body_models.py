@@ -194,6 +194,24 @@ def test_keypoints_follow_the_paper(device_backend, form):
     )
 
 
+@pytest.mark.parametrize("weight_scale", [1, -0.7])
+@pytest.mark.parametrize("method", ["linear", "dual_quaternion"])
+def test_a_dense_regressor_poses_a_point_per_joint_and_sign(device_backend, method, weight_scale):
+    arrays, matrix = model_arrays(count=200), torch.randn(3, 200).double()
+    arrays["weights"][:9] *= weight_scale
+    matrix[0] -= matrix[0].mean()  # Its masses cancel.
+    matrix[1] = matrix[1].abs()
+    model = from_arrays(arrays, method=method).to(device_backend.device)
+    shapes = {"betas": (4,), "pose": (2, 18), "translation": (3,), "offsets": (200, 3)}
+    inputs = [device_backend.tensor(torch.randn(shape), torch.float64) for shape in shapes.values()]
+    keypoints, rows = by_name(model.keypoints(matrix), shapes), matrix.to(device_backend.device)
+    expected = with_gradients(by_name(lambda **x: rows @ model(**x).vertices, shapes), inputs)
+    with Calls() as calls:
+        assert_close(with_gradients(keypoints, inputs), expected, 1e-12)
+    posed = calls.seen[torch.ops.geomops.skin.default][0].shape[1]
+    assert posed == 200 if method == "dual_quaternion" else posed <= 3 * 2 * 7
+
+
 def test_keypoints_pose_only_their_vertices_by_the_models_method():
     arrays, inputs, matrix = model_arrays(), (torch.randn(4), torch.randn(2, 18), torch.randn(3)), regressor()
     arrays["weights"][2] = 0
@@ -204,6 +222,7 @@ def test_keypoints_pose_only_their_vertices_by_the_models_method():
     assert calls.seen[torch.ops.geomops.skin.default][0].shape == (2, 5, 3)
     assert_close(found, matrix @ model(*inputs).vertices.double())
     assert model.keypoints(torch.zeros(0, dtype=torch.long))(*inputs).shape == (2, 0, 3)
+    assert small().keypoints(0 * matrix)(*inputs).equal(torch.zeros(2, 4, 3))
 
 
 def test_keypoints_stand_alone_in_a_parent_module(device_backend):

@@ -170,6 +170,14 @@ def joints_only(setting, batch, name):
     return problem_from_matrices(body, batch, body.model.joints, body.joints, lambda _, joints: joints)
 
 
+@case("BodyKeypoints, a dense regressor", "{} × {}", **SMALL, more=PUBLISHED[:1])
+def regressed_keypoints(setting, batch, name):
+    body = Body.named(setting, name)
+    regressor, posed = torch.randn(17, len(body.template)).softmax(1), body.vertices()
+    ours, rows = body.model.keypoints(regressor), setting.put(regressor)
+    return problem_from_matrices(body, batch, ours, lambda *x: rows @ posed(*x), lambda v, _: rows @ v)
+
+
 @from_matrices("BodyKeypoints, 25 vertices")
 def keypoints(setting, batch, name):
     body = Body.named(setting, name)
