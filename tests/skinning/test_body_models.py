@@ -104,6 +104,24 @@ def test_betas_alone_drive_all_directions_in_order(count):
     assert_matches_reference(lambda *x: model(*x)[:2], lambda *x: by_the_paper(arrays, *x), inputs)
 
 
+@pytest.mark.parametrize("name", ["betas", "pose", "rotations"])
+def test_one_float64_argument_makes_the_call_float64(name):
+    turns = {"rotations": torch.ones(6, 3, 3)} if name == "rotations" else {"pose": torch.ones(18)}
+    inputs = {"betas": torch.ones(4, dtype=torch.float16), **turns}
+    assert small()(**inputs).vertices.dtype == torch.float32
+    assert small()(**inputs | {name: inputs[name].double()}).vertices.dtype == torch.float64
+
+
+def test_a_model_keeps_its_own_copy_of_the_arrays():
+    arrays = {name: torch.tensor(x) for name, x in model_arrays().items() if x.dtype == np.float64}
+    arrays |= {"J_regressor": None, "joint_template": torch.randn(6, 3).double()}
+    model, inputs = small(**arrays), (torch.randn(4), torch.randn(18))
+    before = model(*inputs)
+    for name in arrays.keys() - {"J_regressor"}:
+        arrays[name].zero_()
+    assert_close(model(*inputs), before, 0)
+
+
 def test_a_pose_may_be_flat_by_joint_or_absent():
     arrays, betas, pose, mean = model_arrays(), *(torch.randn(n).double() for n in (4, (6, 6, 3), 18))
     model = from_arrays(arrays, pose_mean=mean)
@@ -199,7 +217,8 @@ def test_keypoints_follow_the_paper(device_backend, form):
 def test_a_dense_regressor_poses_a_point_per_joint_and_sign(device_backend, method, weight_scale):
     arrays, matrix = model_arrays(count=200), torch.randn(3, 200).double()
     arrays["weights"][:9] *= weight_scale
-    matrix[0] -= matrix[0].mean()  # Its masses cancel.
+    arrays["weights"][100] = arrays["weights"][101]
+    matrix[0], matrix[0, 100], matrix[0, 101] = 0, 1, -1  # These masses cancel exactly.
     matrix[1] = matrix[1].abs()
     model = from_arrays(arrays, method=method).to(device_backend.device)
     shapes = {"betas": (4,), "pose": (2, 18), "translation": (3,), "offsets": (200, 3)}

@@ -98,7 +98,8 @@ def test_hand_files_need_a_choice_of_mean(tmp_path, sides):
     flat, relaxed = (
         BodyModel.from_file(tmp_path / "hand.npz", flat_hand_mean=choice) for choice in (True, False)
     )
-    mean = torch.cat([torch.zeros(3), flat.hands_mean.flatten()])
+    mean = torch.tensor(np.concatenate([np.zeros(3), *means])).float()
+    assert_close(flat.hands_mean.flatten(), mean[3:])
     assert flat.hands_components.shape == (*[2] * (len(sides) - 1), 45, 45)
     assert_close(relaxed(torch.ones(2), 0 * mean), flat(torch.ones(2), mean))
 
