@@ -87,8 +87,10 @@ def test_a_module_exports_to_onnx(name):
 def test_masked_and_saturated_maps_keep_their_meaning_in_onnx():
     logits = torch.zeros(4, 2, 3)
     logits[0, 0], logits[1], logits[2, 1, 2], logits[3, 0, 0] = -math.inf, -math.inf, math.inf, 1e30
-    (found,) = in_onnx_runtime(geomops.nn.SoftArgmax(2).eval(), logits)(logits)
-    assert_close(found, [[1, 1], [1, 0.5], [2, 1], [0, 0]])
+    run = in_onnx_runtime(geomops.nn.SoftArgmax(2).eval(), logits)
+    assert_close(run(logits)[0], [[1, 1], [1, 0.5], [2, 1], [0, 0]])
+    logits[0, 1, 1] = math.nan
+    assert run(logits)[0].isnan().all(-1).tolist() == [True, False, False, False]
 
 
 def test_long_short_and_empty_rows_sum_rightly_in_onnx():
@@ -178,9 +180,9 @@ def test_an_aot_package_holds_unlimited_mesh_queries(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
-def test_an_aot_package_holds_every_case(op, tmp_path):
-    chosen = [case for case in CASES if case.op == op]
+@pytest.mark.parametrize("part", range(4))
+def test_an_aot_package_holds_every_case(part, tmp_path):
+    chosen = CASES[part::4]
     functions, inputs = [case.function() for case in chosen], [case.make() for case in chosen]
 
     def every_case(*inputs):

@@ -53,7 +53,13 @@ def soft_argmax(setting, *shape):
         x, y = p.sum(2) @ torch.arange(shape[3]).float(), p.sum(3) @ torch.arange(shape[2]).float()
         return torch.stack([x, y], dim=-1)
 
-    return exported([3 * torch.randn(shape)], lambda x: geomops.soft_argmax(x, 2), marginals=marginals)
+    def weighted(logits):
+        p = logits.flatten(2).softmax(-1)
+        y, x = torch.meshgrid(torch.arange(shape[2]).float(), torch.arange(shape[3]).float(), indexing="ij")
+        return torch.stack([(p * x.flatten()).sum(-1), (p * y.flatten()).sum(-1)], dim=-1)
+
+    ours = functools.partial(geomops.soft_argmax, ndim=2)
+    return exported([3 * torch.randn(shape)], ours, marginals=marginals, weighted=weighted)
 
 
 @onnx_case("job: ONNX laplacian", "{} × {} vertices", tiny=(1, 12), sizes=[(8, 13_000)], more=[(1, 13_000)])

@@ -8,26 +8,22 @@ from torch import Tensor
 from geomops.common.heatmap import ConfidenceArguments, check_confidence, confidence_arguments
 from geomops.prepared.grid import Grid
 
-from .common import Softmax, pixel_axes
+from .common import axis_indices, over_maps, pixel_axes, probabilities
 
 
 def formula(a: ConfidenceArguments) -> Tensor:
-    maps = Softmax(a)
-    squared_distance = torch.zeros_like(maps.top)
-    for index, (given, offset, scale) in zip(
-        maps.indices().unbind(-1), pixel_axes(a, a.positions), strict=True
-    ):
+    squared_distance = a.positions.new_zeros(())
+    for index, (given, offset, scale) in zip(axis_indices(a), pixel_axes(a, a.positions), strict=True):
         # A position within rounding of a pixel counts as on it, or rounding would decide which of the pixels
         # at exactly the radius are inside.
         pixel = (given - offset) * scale
         rounding = (given.abs() + abs(offset)) * (2 * torch.finfo(given.dtype).eps * abs(scale))
         pixel = torch.where((pixel - pixel.round()).abs() <= rounding, pixel.round(), pixel)
         squared_distance = squared_distance + (index - pixel).square()
-    weights = maps.exponents.exp()
-    inside = torch.where(squared_distance <= a.radius.unsqueeze(-1).square(), weights, 0)
+    inside = probabilities(a) * (squared_distance <= over_maps(a, a.radius).square())
     # This is NaN for a position or radius that means nothing. Otherwise it is zero, as are their derivatives.
     invalid = 0 * a.positions.sum(-1) + 0 * torch.where(a.radius < 0, math.nan, a.radius.clamp_max(1))
-    return inside.sum(-1) / weights.sum(-1) + invalid
+    return inside.flatten(-a.ndim).sum(-1) + invalid
 
 
 def heatmap_confidence(

@@ -1,7 +1,6 @@
 """The specification of heatmap_divergence."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,18 +8,17 @@ from torch import Tensor
 from geomops.common.heatmap import DivergenceArguments, check_divergence, divergence_arguments
 from geomops.prepared.grid import Grid
 
-from .common import Softmax, pixel_axes
+from .common import Softmax, axis_indices, pixel_axes
 
 
-def _gaussian_exponents(maps: Softmax, axes: Sequence[tuple[Tensor, float, float]], sigma: Tensor) -> Tensor:
-    exponents = torch.zeros_like(maps.values)
-    for axis, index in enumerate(maps.indices().unbind(-1)):
-        center, offset, scale = axes[axis]
+def _gaussian_exponents(a: DivergenceArguments, centers: Tensor, sigma: Tensor) -> Tensor:
+    exponents = centers.new_zeros(())
+    for index, (center, offset, scale) in zip(axis_indices(a), pixel_axes(a, centers), strict=True):
         pixel = (center - offset) * scale
         # This is -(index - pixel)², less a constant that would swamp the differences for a far centre.
-        nearest = pixel.detach().round().clamp(0, maps.sizes[-1 - axis] - 1)
+        nearest = pixel.detach().round().clamp(0, len(index) - 1)
         exponents = exponents + (index - nearest) * (2 * (pixel - nearest) - (index - nearest))
-    return exponents / (2 * sigma.unsqueeze(-1) ** 2)
+    return exponents.flatten(-a.ndim) / (2 * sigma.unsqueeze(-1) ** 2)
 
 
 def _relative_entropy(p: Tensor, log_p: Tensor, log_other: Tensor) -> Tensor:
@@ -33,7 +31,7 @@ def formula(a: DivergenceArguments) -> Tensor:
     p = log_p.exp()
     if a.target is None:
         assert a.centers is not None and a.sigma is not None
-        log_q = _gaussian_exponents(maps, pixel_axes(a, a.centers), a.sigma).log_softmax(-1)
+        log_q = _gaussian_exponents(a, a.centers, a.sigma).log_softmax(-1)
         q = log_q.exp()
     else:
         q = a.target.flatten(-a.ndim).to(p.dtype)

@@ -13,10 +13,11 @@ from geomops.common.heatmap import (
 )
 from geomops.prepared.grid import Grid
 
-from .common import Softmax, expectation, to_coordinates
+from .common import Softmax, axis_indices, mean_indices, over_maps, probabilities, to_coordinates
 
 
-def formula(a: SoftArgmaxArguments) -> Tensor:
+def _weights(a: SoftArgmaxArguments) -> Tensor:
+    """Each entry's part of its map's weight, under any options."""
     maps, from_logits = Softmax(a), a.from_logits
     empty = maps.top == (-math.inf if from_logits else 0)
     frozen = empty | maps.saturated  # The maxima of such a map take all the weight, with no gradient.
@@ -29,11 +30,18 @@ def formula(a: SoftArgmaxArguments) -> Tensor:
         weights = torch.where(maps.size == 0, weights, cut)
         frozen = frozen | ((gap == 0) & (maps.size != 0))
     weights = torch.where(frozen, (maps.values == maps.top).to(weights.dtype), weights)
-    indices = maps.indices()
     if a.window:
-        reach = (indices - indices[maps.first]).abs().amax(-1)
-        weights = weights * ((reach <= a.window // 2) | empty)
-    return expectation(weights / weights.sum(-1, keepdim=True), to_coordinates(a, indices))
+        inside, rest = torch.ones((), dtype=torch.bool, device=weights.device), maps.first[..., 0]
+        for index in axis_indices(a):
+            inside = inside & ((index - over_maps(a, rest % len(index))).abs() <= a.window // 2)
+            rest = rest // len(index)
+        weights = weights * (inside.flatten(-a.ndim) | empty)
+    return (weights / weights.sum(-1, keepdim=True)).view_as(a.logits)
+
+
+def formula(a: SoftArgmaxArguments) -> Tensor:
+    is_plain = a.from_logits and not a.debias and not a.window
+    return to_coordinates(a, mean_indices(a, probabilities(a) if is_plain else _weights(a)))
 
 
 def soft_argmax(
