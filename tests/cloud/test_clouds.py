@@ -201,6 +201,15 @@ def test_a_bad_cloud_spoils_only_its_own_batch_item(device_backend, api):
         geomops.PointTree(cloud)
 
 
+@pytest.mark.parametrize("ndim", [2, 3])
+def test_the_references_agree_with_numpy(ndim):
+    a, b = torch.randn(2, 3, 20, ndim), torch.randn(30, ndim)
+    assert_nearest(geomops.reference.nearest_points(a[0, 0], b, 4), a[0, 0], b)
+    assert geomops.reference.farthest_points(b, 9, start=3).tolist() == plain_farthest(b, 9, 3)
+    expected = np.mean([expected_chamfer(one, b) for one in a.flatten(0, 1)])
+    assert_close(geomops.reference.chamfer_distance(a, b), expected)
+
+
 def test_the_gradient_is_zero_at_zero_distance(backend):
     cloud = backend.tensor(surface(50), grad=True)
     for loss in (

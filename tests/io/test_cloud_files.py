@@ -67,6 +67,11 @@ def test_every_format_gives_its_points_and_normals(tmp_path, name):
     assert (None if found.normals is None else found.normals.tolist()) == normals
 
 
+def test_a_vertex_on_a_crease_gets_the_mean_of_its_normals(tmp_path):
+    path = write(tmp_path / "crease.obj", b"v 0 0 0\nv 1 0 0\nvn 1 0 0\nvn 0 1 0\nf 1//1 1//2 1//2 2//2\n")
+    assert np.allclose(geomops.load_points(path).normals.numpy(), [[0.5**0.5, 0.5**0.5, 0], [0, 1, 0]])
+
+
 def test_survey_coordinates_keep_their_digits(tmp_path):
     path = write(tmp_path / "survey.xyz", b"450000.123 5400000.456 3.5\n")
     assert geomops.load_points(path, dtype=torch.float64).points.tolist() == [[450000.123, 5400000.456, 3.5]]
@@ -125,11 +130,16 @@ def test_two_files_give_a_table_json_and_a_picture(tmp_path, capsys):
     )
 
 
+def test_the_default_threshold_ignores_unused_vertices(tmp_path, capsys):
+    path = write(tmp_path / "stray.obj", b"v 0 0 0\nv 3 0 0\nv 0 4 0\nv 99 99 99\nf 1 2 3\n")
+    assert json.loads(compare(capsys, path, path, "--json")[1])["threshold"] == pytest.approx(0.05)
+
+
 def test_folders_are_matched_by_name_and_every_gap_is_reported(tmp_path, capsys):
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
     save_cube(ours / "cube.obj", 2), save_cube(theirs / "cube.off", 4)
     write(ours / "scans/1.0.xyz", b"0 0 0\n"), write(theirs / "scans/1.0.obj", b"v 0 3 4\n")
-    write(ours / "notes.txt", b"")
+    write(ours / "notes.txt", b""), write(ours / "._cube.obj", b"")
     status, text, errors = compare(capsys, ours, theirs, "--json")
     report = json.loads(text)
     assert (status, errors, list(report["pairs"])) == (0, "", ["cube", "scans/1.0"])

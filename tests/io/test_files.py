@@ -281,6 +281,14 @@ def test_real_files_keep_their_vertices(data_file, name, count):
     ]
 
 
+def test_a_batch_of_fields_is_saved_with_its_grid(tmp_path):
+    values = torch.randn(2, 3, 4).half()
+    geomops.save_sdf(tmp_path / "fields.npz", values, geomops.Grid((0, -1), (2, 5), (3, 4)))
+    loaded, grid = geomops.load_sdf(tmp_path / "fields.npz")
+    assert loaded.dtype == torch.float32 and torch.equal(loaded, values.float())
+    assert [axis.tolist() for axis in grid.axes()] == [[0, 1, 2], [-1, 1, 3, 5]]
+
+
 def test_the_sdf_command_on_a_mesh_far_from_the_origin(tmp_path, capsys):
     vertices, faces = cube(torch.float64)
     save_mesh(tmp_path / "cube.obj", vertices + 4e6 + 0.1, faces)

@@ -77,11 +77,11 @@ def test_every_variance_is_within_a_percent_however_large_the_first_or_the_mean(
             assert (pca.encode(samples.double()).var(0) / exact - 1).abs().max() < 0.01
 
 
-@pytest.mark.parametrize("outlier", [1e-2, 1, 300, 1e5])
-@pytest.mark.parametrize("count", [2, 4, 12])
-def test_an_outlier_that_no_probe_of_the_samples_meets(outlier, count):
+@pytest.mark.parametrize("size", [1e-3, 0.1, 30, 1e5])
+@pytest.mark.parametrize("count", [2, 6, 12])
+def test_directions_that_no_probe_of_the_samples_meets(size, count):
     samples = moved_faces(240, 303, shift=100)
-    samples[7] += outlier * torch.randn(303)
+    samples[1::2] += size * torch.randn(120, 6) @ torch.randn(6, 303)
     assert (PCA.fit(samples, count).variance / variances_by_svd(samples)[:count] - 1).abs().max() < 0.01
 
 
@@ -289,6 +289,21 @@ def test_weights_and_standardising_let_small_elements_count():
     for options in {"standardize": True}, {"weights": [1, 1, 500, 500, 500, 1]}:
         assert PCA.fit(samples, 1, **options).components[0, 2:].norm() > 0.95
         assert_close(PCA.fit(samples, 2, **options)(samples), samples)
+
+
+def test_a_model_by_hand():
+    parts = [1.0, 1.0], [2.0, 0.5], [[0.0, 1.0], [1.0, 0.0]], [9.0, 4.0], 26.0
+    pca, sample = PCA(*map(torch.tensor, parts)), torch.tensor([3.0, 13.0])
+    assert pca.encode(sample).tolist() == [6, 4] and pca.explained_variance_ratio.tolist() == pytest.approx(
+        [9 / 26, 4 / 26]
+    )
+    assert_close(pca.encode(sample, whiten=True), [2, 2])
+    assert pca.decode(torch.tensor([2.0]), whiten=True).tolist() == [1, 13]
+
+
+def test_standardising_divides_by_the_deviation_down_to_a_floor():
+    samples = torch.tensor([[-1.0], [0.0], [1.0]]) * torch.tensor([100, 0.1, 1e-3])
+    assert PCA.fit(samples, 1, standardize=True).scale.tolist() == pytest.approx([0.01, 10, 100])
 
 
 def test_partly_missing_samples():

@@ -144,6 +144,13 @@ def test_faces_that_repeat_a_vertex_go_and_a_vertex_that_joins_two_parts_stays()
     assert topology_of(levels.faces[2][(levels.faces[2] != 0).all(1)]) == (2, 2, 2)
 
 
+def test_each_level_but_the_coarsest_has_spirals_with_the_options_given():
+    levels = geomops.mesh_hierarchy(*blob(2), (2, 2))
+    plain, dilated = levels.spirals(6, order="nearest"), levels.spirals(3, order="nearest", dilation=2)
+    assert [tuple(spirals.shape) for spirals in plain] == [(162, 6), (81, 6)]
+    assert [x.tolist() for x in dilated] == [x[:, ::2].tolist() for x in plain]
+
+
 def test_a_topology_gives_the_same_levels_without_drawing_random_numbers():
     vertices, faces = bowl()
     state = torch.get_rng_state()
