@@ -18,6 +18,7 @@ STEPS = {
     "soft_argmax-grid": lambda s: geomops.soft_argmax(s.volume, 3, coords=GRID, debias=True, window=3),
     "SoftArgmax": lambda s: s.soft_argmax(s.logits),
     "heatmap_moments": lambda s: geomops.heatmap_moments(s.logits, 2),
+    "heatmap_confidence": lambda s: geomops.heatmap_confidence(s.logits, s.centers, 2.0, coords="centers"),
     "heatmap_divergence": lambda s: geomops.heatmap_divergence(s.logits, s.centers, 1.5, coords="centers"),
     "laplacian": lambda s: geomops.laplacian(s.poses, s.topology, weights="cotangent", vertices=s.vertices),
     "laplacian_loss": lambda s: geomops.laplacian_loss(s.poses, s.topology, target=s.vertices),
@@ -117,6 +118,12 @@ BUILDS = {
     "sample_grid-host-grid": lambda s: geomops.sample_grid(s.sdf, geomops.Grid.around(s.rest.cpu(), 6)),
     "marching_cubes": lambda s: geomops.marching_cubes(s.volume, GRID),
     "extract_surface": lambda s: geomops.extract_surface(s.sdf, geomops.Grid.around(s.rest.cpu(), 9)),
+    "marching_cubes-mask": lambda s: geomops.marching_cubes(
+        (s.volume < 0).to(torch.int16), level=0.5, inside="above", close=True
+    ),
+    "extract_surface-coarse": lambda s: geomops.extract_surface(
+        ball(s), geomops.Grid(-0.5, 1.5, (20, 19, 18), device=s.device), coarse=5, close=True
+    ),
     "extract_surface-band": lambda s: geomops.extract_surface(
         ball(s), geomops.Grid(-1.5, 1.5, (20, 19, 18), device=s.device), lipschitz=2
     ),
