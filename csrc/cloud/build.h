@@ -80,7 +80,8 @@ struct FillLeaves {
     const Key* keys = build.keys + item * build.clouds.rows;
     Lanes<int32_t> rows{}, rank{};
     each_lane([&](int lane) GEOMOPS_LAMBDA {
-      own(rows, lane) = first + lane < length ? build.format.row(keys[first + lane]) : first + lane;
+      own(rows, lane) =
+          build.sorts && first + lane < length ? build.format.row(keys[first + lane]) : first + lane;
     });
     GEOMOPS_UNROLL
     for (int other = 0; other < kWidth; ++other) {
@@ -131,15 +132,18 @@ struct FitTop {
 
 template <class T>
 void build_trees(Build<T> a, Build<T> b) {
-  sort_keys(a, b);
+  Build<T> none;
+  sort_keys(a, b.sorts ? b : none);
   launch_both(FillLeaves<T>{a}, FillLeaves<T>{b});
   launch_both(FitTop<T>{a.clouds}, FitTop<T>{b.clouds});
 }
 
 template <class T>
-void build_missing_trees(Clouds<T>& a, Clouds<T>& b, Scratch& scratch) {
+void build_missing_trees(Clouds<T>& a, Clouds<T>& b, Scratch& scratch, bool sorts_b = true) {
   const Build<T> first = build_if_missing(a, scratch);
-  build_trees(first, build_if_missing(b, scratch));
+  Build<T> second = build_if_missing(b, scratch);
+  second.sorts = sorts_b;
+  build_trees(first, second);
 }
 
 }  // namespace geomops::cloud

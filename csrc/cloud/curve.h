@@ -143,6 +143,7 @@ struct Build {
   Clouds<T> clouds;
   KeyFormat format;
   Key *keys = nullptr, *spare = nullptr;  // Each has one per row.
+  bool sorts = true;                      // Otherwise the leaves take the rows in their given order.
 
   Build() = default;
   Build(const Clouds<T>& given, Scratch& scratch)

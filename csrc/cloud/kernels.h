@@ -36,7 +36,10 @@ void nearest_points(const Tensor& points, const Tensor& cloud, const Tensor& len
   const int k = index.size(-1);
   clouds.check_lengths(k > 1 ? "with this k, lengths" : "lengths", k);
   Scratch scratch(memory);
-  build_missing_trees(queries, clouds, scratch);
+  // On a CPU, a few queries visit every leaf in less time than it takes to sort the cloud.
+  constexpr int kFewQueries = 24;
+  build_missing_trees(queries, clouds, scratch,
+                      kIsCudaModule || index.numel() / k > kFewQueries * clouds.items);
   const SliceOfQueries<T> slices{{queries, points, clouds, cloud}, slice_bits_for(index.numel() / k, k)};
   if (k == 1) return launch_both(FindNearest<T>{slices, distance.output<T>(), index.output<int64_t>()}, {});
   launch_both(FindSeveral<T>{slices, distance.output<T>(), index.output<int64_t>(), k}, {});

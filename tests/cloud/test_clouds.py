@@ -93,6 +93,14 @@ def test_sizes_on_both_sides_of_each_level(backend, size):
     assert geomops.farthest_points(cloud, min(size, 33)).tolist() == plain_farthest(cloud, min(size, 33))
 
 
+@pytest.mark.parametrize("shape", ["surface", "lattice", "flat"])
+@pytest.mark.parametrize("count", [1, 24, 25])
+def test_a_few_queries_search_a_cloud_that_is_not_sorted(fast_backend, shape, count):
+    points, cloud = (fast_backend.tensor(SHAPES[shape](n, seed)) for n, seed in ((count, 0), (1100, 1)))
+    for k, length in (1, 1100), (1, 1030), (40, 1030):
+        assert_nearest(geomops.nearest_points(points, cloud, k, lengths=length), points, cloud[:length])
+
+
 def test_a_million_points(device_backend, threads):
     cloud = device_backend.tensor(surface(2**20 + 1))
     points, tree = device_backend.tensor(surface(6, 1) * 1.01), geomops.PointTree(cloud)
@@ -204,7 +212,9 @@ def test_a_bad_cloud_spoils_only_its_own_batch_item(device_backend, api):
 @pytest.mark.parametrize("ndim", [2, 3])
 def test_the_references_agree_with_numpy(ndim):
     a, b = torch.randn(2, 3, 20, ndim), torch.randn(30, ndim)
-    assert_nearest(geomops.reference.nearest_points(a[0, 0], b, 4), a[0, 0], b)
+    found, squares = geomops.reference.nearest_points(a[0, 0], b, 4), all_squares(a[0, 0], b)
+    assert np.array_equal(found.index, squares.argsort()[:, :4])
+    assert_close(found.distance.square(), np.sort(squares)[:, :4], 1e-6)
     assert geomops.reference.farthest_points(b, 9, start=3).tolist() == plain_farthest(b, 9, 3)
     expected = np.mean([expected_chamfer(one, b) for one in a.flatten(0, 1)])
     assert_close(geomops.reference.chamfer_distance(a, b), expected)
