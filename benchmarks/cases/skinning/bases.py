@@ -31,7 +31,9 @@ def fitting(samples, wanted):
         """The largest share of the variance in the peer's first components that ours miss."""
         theirs, ours = on_host(theirs), on_host(ours)
         skew = (ours @ ours.T - torch.eye(wanted)).abs().max()
-        captured = [(samples @ basis.float().T).double().var(0) for basis in (theirs, ours)]
+        # Beside a huge first variance, the float32 rounding of its component's length would outweigh the last.
+        exact = [torch.linalg.qr(basis.double().T).Q for basis in (theirs, ours)]
+        captured = [torch.cat([x.double() @ basis for x in samples.split(1000)]).var(0) for basis in exact]
         # A peer that falls short on one component can gain on the next, so the running sums are compared.
         missed = (captured[0].cumsum(0) - captured[1].cumsum(0)) / captured[0]
         return worst(missed.max(), skew)
