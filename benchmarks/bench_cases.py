@@ -11,11 +11,11 @@ from .runs import all_cases
 
 
 def test_speed(options, run):
+    if options.tiny:
+        run = replace(run, size=run.case.tiny)
     path = options.results or results.FOLDER / results_name(options.device)
     if options.resume and run.key in results.read(path):
         pytest.skip("the results file has it")
-    if options.tiny:
-        run = replace(run, size=run.case.tiny)
     with measure.on_threads(run.variant.threads):
         try:
             without = "others" if options.warm else options.without

@@ -22,7 +22,7 @@ def pytest_addoption(parser):
     add("--tiny", action="store_true", help="rehearse every step with each case's smallest size")
     add("--without", help="a peer to leave out, such as compiled")
     add("--threads", type=int, nargs="+", default=[], help="time each of these thread counts")
-    add("--seconds", type=float, default=0.25, help="how long each implementation is timed")
+    add("--seconds", type=float, default=0.15, help="how long each implementation is timed")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=("cpu", "cuda"))
 
 

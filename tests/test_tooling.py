@@ -85,10 +85,8 @@ def test_the_check_of_the_card_goes_on_after_a_failure_and_resumes(tmp_path):
     assert status == 0, output
     assert "smoke passed earlier" in output
     assert re.search(r"^\d+ skipped", output, re.MULTILINE), "the contract stage repeated the smoke tests"
-    assert "| soft_argmax, 2D | 64 × 17 × 64 × 48, F+B |" in (tmp_path / "log.txt").read_text(
-        encoding="utf-8"
-    )
-    assert ("soft_argmax, 2D", "64 × 17 × 64 × 48", "1 thread", BOTH) in results.read(
+    assert "| soft_argmax, 2D | 1 × 2 × 7 × 5, F+B |" in (tmp_path / "log.txt").read_text(encoding="utf-8")
+    assert ("soft_argmax, 2D", "1 × 2 × 7 × 5", "1 thread", BOTH) in results.read(
         tmp_path / results_name("cpu")
     )
 
@@ -217,8 +215,8 @@ def test_the_benchmarks_hold_to_avx2_and_resume(tmp_path):
         f"--results={path}",
         "-k",
     )
-    assert python(*command, "dct_basis and first")[0] == 0
-    assert "1 passed, 1 skipped" in python(*command, "dct_basis")[1]
+    assert python(*command, "dct_basis and tiny")[0] == 0
+    assert "1 passed, 1 skipped" in python(*command, "(dct_basis or Grid.points) and tiny")[1]
     assert {row["instructions"] for rows in results.read(path).values() for row in rows} == {"avx2"}
 
 

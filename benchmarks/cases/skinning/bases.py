@@ -31,7 +31,8 @@ def fitting(samples, wanted):
         """The largest share of the variance in the peer's first components that ours miss."""
         theirs, ours = on_host(theirs), on_host(ours)
         skew = (ours @ ours.T - torch.eye(wanted)).abs().max()
-        captured = [(samples @ basis.float().T).double().var(0) for basis in (theirs, ours)]
+        # Rounding in the length of a large component would hide a small one, so the bases are made orthonormal.
+        captured = [(samples.double() @ torch.linalg.qr(basis.T)[0]).var(0) for basis in (theirs, ours)]
         # A peer that falls short on one component can gain on the next, so the running sums are compared.
         missed = (captured[0].cumsum(0) - captured[1].cumsum(0)) / captured[0]
         return worst(missed.max(), skew)

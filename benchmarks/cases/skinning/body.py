@@ -79,7 +79,7 @@ class Body:
         poses, parents = self.poses.flatten(0, 1).T.contiguous(), Parents(self.parents, self.template.device)
         arrays = self.template, self.shapes, poses, self.regressor, parents, self.weights
         return lambda betas, turns, shift: (
-            pick(*lbs(betas, turns, *arrays, pose2rot=not matrices)) + shift[:, None]
+            pick(*lbs(betas, turns.contiguous(), *arrays, pose2rot=not matrices)) + shift[:, None]
         )
 
     def peers(self, formula, pick, matrices, compiles=False):

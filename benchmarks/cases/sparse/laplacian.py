@@ -75,11 +75,11 @@ def cotangent(setting, batch, count):
 
 @case("LaplacianMatrix", tiny=(1, 12, 11), odd=(7, 4321, 11), more=[(16, 130_000, 11)])
 def prebuilt(setting, batch, count, channels):
-    topology, vertices = setting.batch_of(batch, count)
+    vertices, faces = (x.to(setting.device) for x in setting.mesh_of(count))
     matrix = geomops.LaplacianMatrix(
-        topology, weights="cotangent", vertices=vertices[0].to(setting.device, setting.wide)
+        geomops.Topology(faces), weights="cotangent", vertices=vertices.to(setting.wide)
     )
-    x = torch.randn(*vertices.shape[:2], channels)
+    x = torch.randn(batch, len(vertices), channels)
     return Problem([x], matrix, product_peers(setting, matrix.to_sparse_csr(), batch))
 
 
