@@ -162,23 +162,37 @@ class Trial:
         if problem.expected:
             yield self.first_call("expected", Peer(lambda: problem.expected), problem, wide)
 
+    def disagreement(self, side, theirs, ours):
+        problem, least = self.problem, ROUNDED_TOLERANCE * self.is_rounded
+        check, tolerance, for_gradients = (
+            (relative_error, 1e-4, 1e-3)
+            if side.name == "expected"
+            else (problem.check, problem.tolerance, problem.gradient_tolerance)
+        )
+        side.error = check(theirs[0], ours[0])
+        if not side.error <= max(tolerance, least):
+            return f"the result is {side.error:.3g} off {side.name}'s"
+        if len(ours) > 1 and for_gradients is not None:
+            error = worst(*map(relative_error, theirs[1:], ours[1:]))
+            if not error <= max(for_gradients, least):
+                return f"a gradient is {error:.3g} off {side.name}'s"
+        return None
+
     def compare(self, ours, others):
         """Raises an AssertionError unless our result and gradients pass every check."""
-        problem, least = self.problem, ROUNDED_TOLERANCE * self.is_rounded
         assert not any(x.isnan().any() for x in tensors_in(ours)), "geomops gave a NaN"
-        if problem.verify and not self.is_rounded:
-            problem.verify(ours[0])
+        if self.problem.verify and not self.is_rounded:
+            self.problem.verify(ours[0])
+        is_confirmed = self.without == "others"  # Such a run only fills the cache.
         for side, theirs in others:
-            check, tolerance, for_gradients = (
-                (relative_error, 1e-4, 1e-3)
-                if side.name == "expected"
-                else (problem.check, problem.tolerance, problem.gradient_tolerance)
-            )
-            side.error = check(theirs[0], ours[0])
-            assert side.error <= max(tolerance, least), f"the result is {side.error:.3g} off {side.name}'s"
-            if len(ours) > 1 and for_gradients is not None:
-                error = worst(*map(relative_error, theirs[1:], ours[1:]))
-                assert error <= max(for_gradients, least), f"a gradient is {error:.3g} off {side.name}'s"
+            fault = self.disagreement(side, theirs, ours)
+            if fault and side.peer.compiled and is_confirmed:
+                # Inductor miscompiles a few formulas. Another peer agrees with ours, so this one is wrong.
+                warnings.warn(f"{self.run.id}: {fault}", stacklevel=1)
+                side.step, side.note = None, "its result is wrong"
+            else:
+                assert not fault, fault
+                is_confirmed = True
 
     def check(self):
         results = self.results()

@@ -183,14 +183,22 @@ def test_the_check_of_surfaces_ignores_order_and_fails_on_another_shape():
 def test_a_missing_peer_is_shown_as_missing(tmp_path):
     def build(setting, count):
         peers = {"eager": torch.sin, "absent": Peer(lambda: __import__("no_such_library"))}
+        peers["miscompiled"] = Peer(lambda: torch.cos, compiled=True)
         return Problem([torch.randn(count)], torch.sin, peers)
 
     run = Run(Case("sine", tiny=(3,), build=build, family="field"), (3,), "first", BOTH)
     trial, path = Trial(run), tmp_path / "results.csv"
-    trial.check()
+    with pytest.warns(UserWarning, match="off miscompiled's"):
+        trial.check()
     results.update(path, run.key, list(trial.rows(0)), [run.key[:2]])
-    assert [row["implementation"] for row in results.read(path)[run.key]] == [OURS, "eager", "absent"]
+    assert [row["implementation"] for row in results.read(path)[run.key]] == [
+        OURS,
+        "eager",
+        "absent",
+        "miscompiled",
+    ]
     assert "- Missing: absent (not installed), for sine." in report.section(path)
+    assert "- Missing: miscompiled (its result is wrong), for sine." in report.section(path)
 
 
 def test_every_size_of_a_benchmark_has_its_own_name():
