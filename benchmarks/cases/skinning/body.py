@@ -88,7 +88,7 @@ class Body:
 
         arrays = self.smplx_arrays()
         return lambda betas, turns, shift: (
-            pick(*lbs(betas, turns, *arrays, pose2rot=not matrices)) + shift[:, None]
+            pick(*lbs(betas, turns.contiguous(), *arrays, pose2rot=not matrices)) + shift[:, None]
         )
 
     def peers(self, formula, pick, matrices, compiles=False):
