@@ -15,6 +15,24 @@ def box(low, high):
     return torch.tensor(low) + vertices * (torch.tensor(high) - torch.tensor(low)), faces
 
 
+def tiled_cube(side=17, dtype=torch.float32):
+    """[0, 1]³ from six sheets, which the repair welds. The last is its lid."""
+    vertices, faces = sheet(side, side, dtype)
+    vertices = vertices / (side - 1)
+    walls = [
+        ((vertices + torch.tensor([0, 0, height])).roll(turn, 1), faces if height else faces.flip(1))
+        for turn in (1, 2, 0)
+        for height in (0, 1)
+    ]
+    return joined(*walls)
+
+
+def open_scan():
+    """A blob whose lowest part is cut away."""
+    vertices, faces = blob(3)
+    return vertices, faces[vertices[faces[:, 0], 2] > -0.5]
+
+
 def reversed_mesh(mesh):
     return mesh[0], mesh[1].flip(1)
 
@@ -100,6 +118,88 @@ def overlapping_blobs():
     vertices, faces = blob(3)
     return joined(*[(vertices * 0.7 + 0.5 * torch.randn(3), faces) for _ in range(3)])
 
+
+def turned(profile, sides=16):
+    """The surface of revolution of (radius, height) pairs. It is open at an end whose radius is not 0."""
+    vertices, faces = sheet(sides + 1, len(profile))
+    angle = vertices[:, 0] % sides * (2 * math.pi / sides)
+    radius, height = torch.tensor(profile, dtype=torch.float32)[vertices[:, 1].long()].T
+    return torch.stack([radius * angle.cos(), radius * angle.sin(), height], 1), faces
+
+
+def wall(low, high, rows=8):
+    """A profile that runs straight from one (radius, height) to another."""
+    return torch.tensor(low).lerp(torch.tensor(high), torch.linspace(0, 1, rows).unsqueeze(1)).tolist()
+
+
+def moved(mesh, *offset):
+    return mesh[0] + torch.tensor(offset), mesh[1]
+
+
+def lamp():
+    """A shade that is open at both ends, an uncapped stem, and a foot whose discs do not match its wall."""
+    foot = (
+        turned([(0.4, 0), (0.4, 0.15)]),
+        turned([(0, 0), (0.41, 0)], 23),
+        turned([(0, 0.15), (0.41, 0.15)], 19),
+    )
+    bulb = moved((0.12 * geomops.icosphere(1)[0], geomops.icosphere(1)[1]), 0, 0, 1.1)
+    return joined(turned(wall((0.4, 0.7), (0.25, 1.8))), turned([(0.05, 0.1), (0.05, 1.1)], 8), bulb, *foot)
+
+
+def mug_on_a_tray():
+    """The mug's wall has no thickness."""
+    mug = turned([(0, 0.2), *wall((0.35, 0.2), (0.4, 1.1))])
+    return joined(mug, box((-0.7, -0.7, 0), (0.7, 0.7, 0.2)))
+
+
+def table():
+    """Its legs are tubes with no caps, and its top has no underside where they meet it."""
+    legs = [moved(turned([(0.05, 0), (0.07, 0.72)], 8), x, y, 0) for x in (0.1, 1.1) for y in (0.1, 0.7)]
+    return joined(*panels((0.0, 0, 0.7), (1.2, 0.8, 0.8), overlap=0, side=3), *legs)
+
+
+def shelves():
+    """A carcass of single sheets with no front, closed boards, and a row of books that touch."""
+    carcass = panels((0.0, 0, 0), (1, 0.35, 1.5), overlap=0, side=4)[:-1]
+    boards = [box((0, 0, z), (1, 0.33, z + 0.05)) for z in (0.5, 1.0)]
+    books = [box((i / 8, 0.02, 0.55), ((i + 1) / 8, 0.25, 0.8 + i / 50)) for i in range(5)]
+    return joined(*carcass, *boards, *books)
+
+
+def car():
+    """A body of loose panels with seats in it, and wheels that sink into it."""
+    body, cabin = (
+        panels((0.0, 0, 0.15), (2, 0.9, 0.6), 0.002, 5),
+        panels((0.5, 0.05, 0.6), (1.5, 0.85, 0.95), 0.002),
+    )
+    wheel, faces = turned([(0, 0), (0.2, 0), (0.2, 0.15), (0, 0.15)], 12)
+    wheels = [moved((wheel.roll(-1, 1), faces), x, y, 0.2) for x in (0.4, 1.6) for y in (-0.05, 0.8)]
+    return joined(*body, *cabin[1:], box((0.7, 0.2, 0.3), (1, 0.7, 0.8)), *wheels)
+
+
+def aeroplane():
+    """Wings of no thickness run through a closed body, and carry engines that are open tubes."""
+    body = turned([(0, 0), (0.15, 0.3), (0.18, 1), (0.1, 1.8), (0, 2)])
+    wings = panels((-1.0, 0, 0.7), (1, 1, 1.1), overlap=0, side=4)[4]
+    engines = [moved(turned(wall((0.08, 0.6), (0.06, 1.0))), x, 0.07, 0) for x in (-0.5, 0.5)]
+    return joined(body, wings, *engines)
+
+
+def dressed_figure():
+    """A skirt hangs from a closed body."""
+    body = turned([(0, 0), (0.15, 0), (0.25, 1), (0.2, 1.8), (0, 2)])
+    return joined(body, turned(wall((0.55, 0.2), (0.2, 1.3), 12)))
+
+
+MANNERS = {"": lambda mesh: mesh, "double-sided ": double_sided, "soup of ": soup}
+OBJECTS = lamp, mug_on_a_tray, table, shelves, car, aeroplane, dressed_figure
+
+HOUSEHOLD = {
+    f"{manner}{make.__name__}": lambda make=make, spoil=spoil: spoil(make())
+    for make in OBJECTS
+    for manner, spoil in MANNERS.items()
+} | {"double-sided scan": lambda: double_sided(open_scan()), "soup of a scan": lambda: soup(open_scan())}
 
 MESSY = {
     "double-sided blobs": lambda: double_sided(overlapping_blobs()),

@@ -67,7 +67,7 @@ void write_tree(const Repair& repair, const std::vector<int32_t>& order, const S
   for (const auto* pairs : {&welded, &open, &repair.seams})
     data = std::copy(pairs->begin(), pairs->end(), data);
   for (size_t face = 0; face < weights.size(); ++face) {
-    std::copy_n(&repair.rivals[kRivals * face], kRivals, data + kLinks * face);
+    std::copy_n(&repair.neighbours[kNeighbours * face], kNeighbours, data + kLinks * face);
     data[kLinks * face + kWeightLink] = weights[face];
   }
   const int64_t totals[] = {mesh.leaves(), mesh.nodes_below(mesh.depth() + 1),

@@ -126,7 +126,7 @@ GEOMOPS_INLINE Closest<T> project(const Positions<T>& positions, int32_t face, V
 }
 
 template <class T>
-GEOMOPS_INLINE int32_t rival_of(const Tree<T>& tree, int32_t face, int corners) {
+GEOMOPS_INLINE int32_t neighbour_of(const Tree<T>& tree, int32_t face, int corners) {
   return uint32_t(tree.link(face, corners - 1)) + tree.mesh.first_face;
 }
 
@@ -136,13 +136,13 @@ template <class T, class Visit>
 GEOMOPS_INLINE void around_corner(const Tree<T>& tree, int32_t start, int k, int most_steps, Visit visit) {
   const Vec3<T> hub = read3<T>(tree.positions.corner(start, k));
   for (int way = 1; way <= 2; ++way) {
-    int32_t previous = start, face = rival_of(tree, start, 1 << k | 1 << (k + way) % 3);
+    int32_t previous = start, face = neighbour_of(tree, start, 1 << k | 1 << (k + way) % 3);
     for (int step = 0; face != previous && step < most_steps; ++step) {
       const auto is_hub = [&](int j) { return max_abs(read3<T>(tree.positions.corner(face, j)) - hub) == 0; };
       const int at = is_hub(2) ? 2 : is_hub(1);
       if (face == start || visit(face, at)) return;
-      const int32_t one = rival_of(tree, face, 1 << at | 1 << (at + 1) % 3),
-                    other = rival_of(tree, face, 1 << at | 1 << (at + 2) % 3);
+      const int32_t one = neighbour_of(tree, face, 1 << at | 1 << (at + 1) % 3),
+                    other = neighbour_of(tree, face, 1 << at | 1 << (at + 2) % 3);
       // Where more than two faces share a side, the way back may not lead to the face that came before.
       if (one != previous && other != previous) break;
       const int32_t next = one == previous ? other : one;
@@ -172,34 +172,34 @@ GEOMOPS_SHARED int32_t face_sloping_towards(const Tree<T>& tree, int32_t start, 
 }
 
 // The closest point on `face`. Distance changes only to second order near its minimum, so the search can end
-// on a neighbour of the nearest face. With `settles`, this walks on to that face, and gives a shared side or
-// corner to the lowest face there. It projects in one place, so that the threads of a warp do so together.
+// on a neighbour of the nearest face. With `needs_face`, this walks on to that face, and gives a shared side
+// or corner to the lowest face there. It projects in one place, so that the threads of a warp do so together.
 template <class T>
-GEOMOPS_INLINE Closest<T> closest_point(const Tree<T>& tree, Vec3<T> point, int32_t& face, bool settles) {
+GEOMOPS_INLINE Closest<T> closest_point(const Tree<T>& tree, Vec3<T> point, int32_t& face, bool needs_face) {
   constexpr int kMostProjections = 32;
   Closest<T> closest;
-  int32_t rival = face;
+  int32_t candidate = face;
   bool tried_slopes = false;
   for (int step = 0; step < kMostProjections; ++step) {
-    const Closest<T> other = project(tree.positions, rival, point);
+    const Closest<T> other = project(tree.positions, candidate, point);
     bool closer = true;
     if (step > 0) {
       const auto rounding = 16 * kEpsilon<Precise<T>> * vmax(closest.reach, other.reach);
-      const auto gain = (closest.distance - other.distance) + (closest.remainder - other.remainder);
-      closer = gain > rounding;
-      const bool is_lower_tie = !closer && rival < face && gain >= -rounding;
+      const auto closer_by = (closest.distance - other.distance) + (closest.remainder - other.remainder);
+      closer = closer_by > rounding;
+      const bool is_lower_tie = !closer && candidate < face && closer_by >= -rounding;
       const bool ends = !tried_slopes || (is_lower_tie && other.corners != closest.corners);
-      if (is_lower_tie) face = rival, closest = other;
+      if (is_lower_tie) face = candidate, closest = other;
       if (!closer && ends) break;
     }
-    if (closer) face = rival, closest = other;
-    if (!settles || closest.corners < 1 || closest.corners > kRivals) break;
-    rival = closer && count_bits(closest.corners) == 1
-                ? face_sloping_towards(tree, face, lowest_bit(closest.corners), closest.residual)
-                : -1;
-    tried_slopes = rival >= 0 && rival != face;
-    if (!tried_slopes) rival = rival_of(tree, face, closest.corners);
-    if (rival < 0 || rival == face) break;
+    if (closer) face = candidate, closest = other;
+    if (!needs_face || closest.corners < 1 || closest.corners > kNeighbours) break;
+    candidate = closer && count_bits(closest.corners) == 1
+                    ? face_sloping_towards(tree, face, lowest_bit(closest.corners), closest.residual)
+                    : -1;
+    tried_slopes = candidate >= 0 && candidate != face;
+    if (!tried_slopes) candidate = neighbour_of(tree, face, closest.corners);
+    if (candidate < 0 || candidate == face) break;
   }
   return closest;
 }
@@ -236,9 +236,9 @@ GEOMOPS_SHARED bool normal_points_inside(const Tree<Lane<V>>& tree, int32_t face
   return is_inside(winding_for_sign<V>(tree, cast3<T>(a + (middle + lift)), 0));
 }
 
-// The verdict of the side of the nearest surface, in the form that choose_state takes. At a side or a corner,
-// the faces there vote by their angles (Baerentzen and Aanaes, "Signed distance computation using the angle
-// weighted pseudonormal").
+// Whether the query lies behind the nearest surface, or, if it lies on it, whether the face counts reversed.
+// At a side or a corner, the faces there vote by their angles (Baerentzen and Aanaes, "Signed distance
+// computation using the angle weighted pseudonormal").
 template <class T>
 GEOMOPS_SHARED bool is_behind(const Tree<T>& tree, int32_t face, const Closest<T>& closest) {
   using R = Working<T>;
@@ -257,24 +257,24 @@ GEOMOPS_SHARED bool is_behind(const Tree<T>& tree, int32_t face, const Closest<T
     around_corner(tree, face, lowest_bit(closest.corners), 1 << 16,
                   [&](int32_t voter, int at) { return vote(voter, at, true); });
   } else if (closest.corners > 0) {
-    vote(face, 0, false), vote(rival_of(tree, face, closest.corners), 0, false);
+    vote(face, 0, false), vote(neighbour_of(tree, face, closest.corners), 0, false);
   }
   return votes < 0;
 }
 
-// The order is that of SIGNS in geomops/reference/mesh_sdf.py.
+// The order is that of SIGNS in geomops/common/mesh_query.py.
 enum class Sign { kNone, kSolid, kNormal };
 
 template <class T>
 struct QueryOptions {
   using R = Working<T>;
   Sign sign;
-  R inside, outside;     // max_distance
-  bool settles = false;  // Whether the caller needs the face, and not only the distance to it.
+  R inside, outside;               // The max_distance on either side.
+  bool caller_needs_face = false;  // Otherwise any face at the right distance serves.
 
-  GEOMOPS_INLINE bool needs_face() const { return settles || sign == Sign::kNormal; }
+  GEOMOPS_INLINE bool needs_face() const { return caller_needs_face || sign == Sign::kNormal; }
   GEOMOPS_INLINE R limit(bool negative) const { return negative ? inside : outside; }
-  // The side of the nearest surface takes that surface, however far it is.
+  // The sign by normals needs the nearest face, however far it is.
   GEOMOPS_INLINE R first_limit() const {
     return sign == Sign::kNormal ? kInfinity<R> : sign == Sign::kSolid ? vmin(inside, outside) : outside;
   }
@@ -289,8 +289,8 @@ GEOMOPS_INLINE int state_off_surface(int corners, bool below, bool negative) {
   return corners | negative * kNegative | (below != negative) * kAgainstNormal;
 }
 
-// The state of a query that has a face. `inside` is the verdict on the query, or on the normal if it was
-// asked.
+// The state of a query that has a face. `inside` says whether the query is inside or, for one on the
+// surface, whether the normal points inside.
 template <class T>
 GEOMOPS_INLINE int choose_state(const Closest<T>& closest, bool is_signed, bool inside) {
   const auto above = dot(closest.residual, closest.normal * inverse_or_zero(max_abs(closest.normal)));

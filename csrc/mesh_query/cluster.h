@@ -1,135 +1,254 @@
-// The search for queries that are much denser than the mesh, as on a fine lattice. A cluster of them finds
-// the face nearest to its centre, collects the few faces that could beat it anywhere in the cluster, and
-// tests those with one query per lane.
+// The search for queries that are denser than the mesh, as on a fine lattice. A cluster of them finds the
+// face nearest to its centre, collects the few faces that could beat it anywhere in the cluster, and tests
+// those with one query per lane. They include every face that passes through the cluster, so they give its
+// signs too.
+//
+// All culling rests on one fact: the distance to a box or a triangle is convex, so it lies above its tangent
+// plane at the centre.
 #pragma once
 
-#include <numeric>
-
+#include "mesh_query/crossing_counter.h"
+#include "mesh_query/lane_moves.h"
 #include "mesh_query/packet.h"
 
 namespace geomops {
 
 constexpr int kCluster = 64;
 
+// The box around some points.
+template <class T>
+struct Extent {
+  Vec3<T> center, half;
+
+  Extent() = default;
+  Extent(const Vec3<T>* points, int count) {
+    Vec3<T> low = points[0], high = low;
+    for (int i = 1; i < count; ++i) low = min3(points[i], low), high = max3(points[i], high);
+    center = (low + high) * T(0.5), half = max3(high - center, center - low);
+  }
+
+  // The most that a linear function with this slope changes from the centre.
+  template <class V>
+  GEOMOPS_INLINE V change(Vec3<V> slope) const {
+    return vabs(slope.x) * half.x + vabs(slope.y) * half.y + vabs(slope.z) * half.z;
+  }
+};
+
 template <class T>
 class Cluster {
   using V = Vec<T>;
-  static constexpr int kParts = kCluster / kLanes<V>;
-  // With more candidates than this, queries are better off walking the tree on their own.
-  static constexpr int kMostCandidates = 256;
+  using Indices = Vec<int32_t, kLanes<V>>;
+  static constexpr int kStep = kLanes<V>, kParts = kCluster / kStep;
 
  public:
-  Vec3<T> center;
+  static constexpr int kMostCandidates = 1024;
+  static constexpr int32_t kUnsure = 1 << 30;
 
-  // The last query is repeated to fill the lanes.
-  void set_points(const typename Packet<T>::Query* queries, int count) {
-    for (int i = 0; i < kCluster; ++i) store3(points_, i, queries[std::min(i, count - 1)].point);
-    T low[3], high[3];
-    for (int axis = 0; axis < 3; ++axis) {
-      V least = load<V>(points_[axis]), most = least;
-      for (int i = 0; i < kCluster; i += kLanes<V>)
-        least = vmin(least, load<V>(points_[axis] + i)), most = vmax(most, load<V>(points_[axis] + i));
-      low[axis] = reduce_min(least), high[axis] = reduce_max(most);
-    }
-    center = (read3<T>(low) + read3<T>(high)) * T(0.5);
-    half_ = {vmax(high[0] - center.x, center.x - low[0]), vmax(high[1] - center.y, center.y - low[1]),
-             vmax(high[2] - center.z, center.z - low[2])};
-  }
-
-  T radius() const { return norm(half_); }
-
-  // `nearest` is the face nearest to the centre. Returns false if there are too many candidates.
-  bool search(const Tree<T>& tree, int32_t nearest, double limit, int32_t* faces, int count) {
-    const Closest<T> known = project(tree.positions, nearest, center);
-    const Vec3<double> toward = known.residual * inverse_or_zero(known.distance);
-    const Vec3<V> slope = splat3<V>(Vec3<T>{T(toward.x), T(toward.y), T(toward.z)}),
-                  middle = splat3<V>(center);
-    const T radius = this->radius(),
-            distance = known.distance + 256 * kEpsilon<T> * (known.distance + radius);
-    const T bend = radius * radius * inverse_or_zero(T(2 * known.distance)),
-            ceiling = vmin<double>(distance + radius, limit * 1.001) + radius;
-    // The distance to a convex part lies above its tangent plane, and the distance to the known closest point
-    // at most `bend` above its own. A part whose plane stays above that cannot be the nearest.
-    const auto could_win = [&](Vec3<V> residual, V size) GEOMOPS_LAMBDA {
-      const V far = norm(residual), rounding = size * (64 * kEpsilon<T>);
-      const Vec3<V> tilt = residual * (1 / far) - slope;
-      const V drop = vabs(tilt.x) * half_.x + vabs(tilt.y) * half_.y + vabs(tilt.z) * half_.z;
-      const V bound = known.distance > 0 && bend < 2 * radius
-                          ? vmin(distance + bend + drop, splat<V>(ceiling))
-                          : splat<V>(ceiling);
-      return bits_at_most(far, bound + rounding);
+  // `nearest` is the face nearest to the centre. Returns false if more than `most` faces could be the
+  // nearest.
+  __attribute__((noinline)) bool collect(const Tree<T>& tree, const Extent<T>& extent, int32_t nearest,
+                                         double limit, int most) {
+    extent_ = extent, known_ = project(tree.positions, nearest, extent.center), leaves_ = tree.leaves;
+    const Vec3<V> slope = splat3<V>(cast3<T>(known_.residual * inverse_or_zero(known_.distance))),
+                  center = splat3<V>(extent.center);
+    const T radius = norm(extent.half),
+            distance = known_.distance + 256 * kEpsilon<T> * (known_.distance + radius);
+    const T ceiling = vmin<double>(distance + radius, limit * 1.001) + radius;
+    // The distance to the known closest point lies at most `bend` above its own tangent plane. A part whose
+    // plane stays above that cannot be the nearest.
+    const T bend = radius * radius * inverse_or_zero(T(2 * known_.distance));
+    const T bent = known_.distance > 0 && bend < 2 * radius ? distance + bend : ceiling;
+    const T shortest = std::sqrt(kTiny<T> / kEpsilon<T>);  // The square of a shorter residual underflows.
+    const auto tangent = [&](Vec3<V> residual, V size) GEOMOPS_LAMBDA {
+      const V far = norm(residual);
+      return Tangents{residual * (1 / (far + shortest)),
+                      far - (size + far + radius) * (32 * kEpsilon<T>)-shortest};
+    };
+    const auto could_win = [&](const Tangents& own) GEOMOPS_LAMBDA {
+      return bits_at_most(own.distance, vmin(bent + extent.change(own.slope - slope), splat<V>(ceiling)));
     };
 
-    struct Candidate {
-      const Leaf<T>* leaf;
-      int lane, face;
-    } candidates[kMostCandidates + kWidth];
-    int found = 0;
-    walk<V>(
-        tree,
-        [&](const Node<T>& node, int first) GEOMOPS_LAMBDA {
-          const Boxes<V> boxes(node, first);
-          return found > kMostCandidates ? 0 : could_win(boxes.residual(middle), max_abs(boxes.half));
-        },
-        [&](const Leaf<T>& leaf, int first) GEOMOPS_LAMBDA {
-          if (found > kMostCandidates) return;
-          const Triangles<V> triangles(leaf, first);
-          for (unsigned bits = could_win(triangles.residual(middle), triangles.reach[0] + triangles.reach[1]);
-               bits; bits &= bits - 1) {
-            candidates[found++] = {&leaf, first + lowest_bit(bits), leaf.face[first + lowest_bit(bits)]};
-          }
-        });
-    if (found > kMostCandidates) return false;
-
-    V best[kParts];
-    Bits<V> winner[kParts];
-    for (int p = 0; p < kParts; ++p) best[p] = splat<V>(initial_best<T>(limit)), winner[p] = Bits<V>{} - 1;
-    for (int c = 0; c < found; ++c) {
-      const Triangles<V> triangle = Triangles<V>::repeated(*candidates[c].leaf, candidates[c].lane);
-      const Bits<V> face = Bits<V>{} + candidates[c].face;
-      for (int p = 0; p < kParts; ++p) {
-        const V square = triangle.squared_distance(load3<V>(points_, p * kLanes<V>));
-        winner[p] = square < best[p] ? face : square == best[p] ? vmin(face, winner[p]) : winner[p];
-        best[p] = vmin(square, best[p]);
+    // Level by level, no test waits for the result of the one before it.
+    int32_t lists[2][kMostCandidates / kFewestPerLeaf + 2 * kWidth], *open = lists[0], *next = lists[1];
+    int size = 1;
+    open[0] = 0;
+    for (int level = tree.mesh.depth(); level > 0; --level, std::swap(open, next)) {
+      const Node<T>* nodes = &tree.node(level, 0);
+      const int parents = std::exchange(size, 0);
+      for (int i = 0; i < parents; ++i) {
+        const unsigned present = tree.mesh.children(level, open[i]);
+        for (int first = 0; first < kWidth; first += kStep) {
+          const Boxes<V> boxes(nodes[open[i]], first);
+          const unsigned bits =
+              could_win(tangent(boxes.residual(center), max_abs(boxes.half))) & present >> first;
+          store_chosen(next + size, iota<Indices>() + (open[i] * kWidth + first), bits),
+              size += count_bits(bits);
+        }
+        if (size > most / kFewestPerLeaf) return false;
       }
     }
-    for (int i = 0; i < count; ++i) faces[i] = winner[i / kLanes<V>][i % kLanes<V>];
+    int count = 0;
+    for (int i = 0; i < size; ++i) {
+      for (int first = 0; first < kWidth; first += kStep) {
+        const Triangles<V> triangles(leaves_[open[i]], first);
+        const Tangents own = tangent(triangles.residual(center), triangles.reach[0] + triangles.reach[1]);
+        const unsigned bits = could_win(own);
+        store_chosen(distances_ + count, own.distance, bits);
+        for (int axis = 0; axis < 3; ++axis) store_chosen(slopes_[axis] + count, own.slope[axis], bits);
+        store_chosen(slots_ + count, iota<Indices>() + (open[i] * kWidth + first), bits),
+            count += count_bits(bits);
+      }
+      if (count > most) return false;
+    }
+    count_ = count, store(distances_ + count, splat<V>(kInfinity<T>)), store3(slopes_, count, Vec3<V>{});
     return true;
   }
 
- private:
-  alignas(64) T points_[3][kCluster];
-  Vec3<T> half_;
-};
-
-// Sets the faces of the packet's queries cluster by cluster. Returns how many it left, and lists them.
-template <class T>
-int search_clusters(const Tree<T>& tree, Packet<T>& packet, int count, double limit, uint16_t* list) {
-  Cluster<T> clusters[kPacket / kCluster];
-  Vec3<T> displaced[kPacket / kCluster];
-  const int total = ceil_div(count, kCluster);
-  T radius = 0;
-  // Each centre borrows the place of its cluster's first query.
-  for (int c = 0; c < total; ++c) {
-    list[c] = c * kCluster;
-    clusters[c].set_points(packet.queries + list[c], std::min(kCluster, count - list[c]));
-    displaced[c] = std::exchange(packet.queries[list[c]].point, clusters[c].center);
-    radius = vmax(radius, clusters[c].radius());
-  }
-  packet.search(tree, list, total, limit + 1.001 * radius);
-  int left = 0, failures = 0;
-  for (int c = 0; c < total; ++c) {
-    const int first = c * kCluster, size = std::min(kCluster, count - first);
-    packet.queries[first].point = displaced[c];
-    if (packet.faces[first] < 0) {
-      std::fill_n(packet.faces + first, size, -1);
-    } else if (2 * failures > c + 1 ||
-               !clusters[c].search(tree, packet.faces[first], limit, packet.faces + first, size)) {
-      std::iota(list + left, list + left + size, first);
-      left += size, ++failures;
+  // Sets the nearest face of each point within `limit`, or -1.
+  __attribute__((noinline)) void find_nearest(const Vec3<T>* points, int count, double limit,
+                                              int32_t* faces) {
+    parts_ = ceil_div(count, kStep);
+    V best[kParts];
+    Bits<V> winners[kParts];
+    for (int p = 0; p < parts_; ++p) {
+      const int first = p * kStep, lanes = std::min(count - first, kStep);
+      points_[p] =
+          select(iota<V>() < T(lanes), load_triples<V>(&points[first].x, lanes), splat3<V>(points[first]));
+      best[p] = splat<V>(initial_best<T>(limit)), winners[p] = Bits<V>{} - 1;
+    }
+    // Each vector of points starts from the candidates whose planes are lowest at two of its points. What
+    // those give rules out most of the others.
+    int32_t seeds[kParts][2];
+    for (int p = 0; count_ > 0 && p < parts_; ++p) {
+      for (int end = 0; end < 2; ++end)
+        seeds[p][end] =
+            lowest_plane_at(points[std::min(p * kStep + end * (kStep - 1), count - 1)] - extent_.center);
+    }
+    for (int p = 0; count_ > 0 && p < parts_; ++p) {
+      for (int end = 0; end < 2; ++end) test(seeds[p][end], points_[p], best[p], winners[p]);
+    }
+    for (int p = 0; p < parts_; ++p) {
+      alignas(64) T offsets[3][kStep], reaches[kStep];
+      store3(offsets, 0, points_[p] - splat3<V>(extent_.center)),
+          store(reaches, vsqrt(search_limit(best[p])));
+      int32_t slots[kRoom];
+      const int size = choose(slots, [&](const Tangents& own) GEOMOPS_LAMBDA {
+        V gap;
+        unroll<kStep>([&](auto i) GEOMOPS_LAMBDA {
+          const V own_gap = own.slope.x * offsets[0][i] +
+                            (own.slope.y * offsets[1][i] + (own.slope.z * offsets[2][i] - reaches[i]));
+          gap = i ? vmin(gap, own_gap) : own_gap;
+        });
+        return bits_at_most(gap, -own.distance);
+      });
+      V own_best = best[p];
+      Bits<V> winner = winners[p];
+      for (int i = 0; i < size; ++i) test(slots[i], points_[p], own_best, winner);
+      store_first(faces + p * kStep, __builtin_convertvector(winner, Indices),
+                  std::min(count - p * kStep, kStep));
     }
   }
-  return left;
-}
+
+  // A ray from the centre that soon leaves the mesh.
+  AxisRay<T> central_ray() const { return AxisRay<T>(extent_.center, int(heading_of(known_.normal))); }
+
+  // After find_nearest, for a mesh with no boundary: by how much each point's winding number exceeds that of
+  // the centre, from the faces that the segment between them crosses. It is kUnsure where rounding could
+  // decide.
+  __attribute__((noinline)) void find_windings(int count, int32_t* excess) const {
+    const T shrink = inverse_or_zero(norm(extent_.half));
+    Vec3<V> ends[kParts];
+    V totals[kParts], margins[kParts];
+    for (int p = 0; p < parts_; ++p)
+      ends[p] = (points_[p] - splat3<V>(extent_.center)) * shrink, totals[p] = V{}, margins[p] = splat<V>(1);
+    int32_t slots[kRoom];
+    const int touching = choose(slots, [&](const Tangents& own) GEOMOPS_LAMBDA {
+      return bits_at_most(own.distance, extent_.change(own.slope));
+    });
+    for (int i = 0; i < touching; ++i) {
+      const Leaf<T>& leaf = leaves_[uint32_t(slots[i]) / kWidth];
+      const int lane = uint32_t(slots[i]) % kWidth;
+      const auto corner = [&](int k) GEOMOPS_LAMBDA {
+        return (cast3<double>(load3<T>(leaf.corners[k], lane)) - cast3<double>(extent_.center)) *
+               double(shrink);
+      };
+      const Vec3<double> a = corner(0), b = corner(1), c = corner(2),
+                         facing[3] = {cross(b, c), cross(c, a), cross(a, b)};
+      const double volume = dot(a, facing[0]), size = vmax(max_abs(a), vmax(max_abs(b), max_abs(c)));
+      const T rounding =
+          32 * kEpsilon<T> * (max_abs(facing[0]) + max_abs(facing[1]) + max_abs(facing[2]) + vabs(volume)) +
+          64 * kEpsilon<double> * size * size * (size + 1) + kTiny<T>;
+      // The centre's own ray cannot tell its side of a face that passes within rounding of it.
+      if (!(known_.distance * shrink > 16 * kEpsilon<T> * size && rounding < kHuge<T> * kEpsilon<T>))
+        return void(std::fill_n(excess, count, kUnsure));
+      const Vec3<V> planes[3] = {splat3<V>(cast3<T>(facing[0])), splat3<V>(cast3<T>(facing[1])),
+                                 splat3<V>(cast3<T>(facing[2]))};
+      const V start = splat<V>(volume),
+              change = splat<V>(std::copysign(T(1), -T(volume)) * leaf.orientation[lane]);
+      // The segment crosses the face if these five volumes have the same sign.
+      for (int p = 0; p < parts_; ++p) {
+        const V x = dot(planes[0], ends[p]), y = dot(planes[1], ends[p]), z = dot(planes[2], ends[p]),
+                beyond = x + y + z - start;
+        const V inward = vmax(vmin(vmin(vmin(x, y), vmin(z, start)), beyond),
+                              -vmax(vmax(vmax(x, y), vmax(z, start)), beyond));
+        totals[p] += inward > 0 ? change : V{}, margins[p] = vmin(vabs(inward) - rounding, margins[p]);
+      }
+    }
+    for (int p = 0; p < parts_; ++p)
+      store(excess + p * kStep,
+            __builtin_convertvector(margins[p] > 0 ? totals[p] : splat<V>(kUnsure), Indices));
+  }
+
+ private:
+  static constexpr int kFewestPerLeaf = 4, kRoom = kMostCandidates + 2 * kWidth;
+
+  // The tangent planes of some distances at the centre, lowered by their rounding.
+  struct Tangents {
+    Vec3<V> slope;
+    V distance;
+  };
+
+  GEOMOPS_INLINE Tangents candidates(int first) const {
+    return {load3<V>(slopes_, first), load<V>(distances_ + first)};
+  }
+
+  // Lists the slots of the candidates whose bits is_chosen(tangents) sets, and returns their count.
+  template <class IsChosen>
+  GEOMOPS_INLINE int choose(int32_t* slots, IsChosen is_chosen) const {
+    int size = 0;
+    for (int first = 0; first < count_; first += kStep) {
+      const unsigned bits = is_chosen(candidates(first)) & ((1u << std::min(count_ - first, kStep)) - 1);
+      store_chosen(slots + size, load<Indices>(slots_ + first), bits), size += count_bits(bits);
+    }
+    return size;
+  }
+
+  // The slot of a candidate that is likely to be the nearest at this offset from the centre.
+  GEOMOPS_INLINE int32_t lowest_plane_at(Vec3<T> offset) const {
+    constexpr int kIndexBits = kMostCandidates - 1;
+    Bits<V> lowest = Bits<V>(splat<V>(kInfinity<T>));
+    for (int first = 0; first < count_; first += kStep) {
+      const Tangents own = candidates(first);
+      const V height = vabs(own.distance + dot(own.slope, splat3<V>(offset)));
+      lowest = vmin((Bits<V>(height) & ~kIndexBits) | (iota<Bits<V>>() + first), lowest);
+    }
+    return slots_[std::min<int>(reduce_min(lowest) & kIndexBits, count_ - 1)];
+  }
+
+  GEOMOPS_INLINE void test(uint32_t slot, const Vec3<V>& points, V& best, Bits<V>& winner) const {
+    const Leaf<T>& leaf = leaves_[slot / kWidth];
+    const V square = Triangles<V>::repeated(leaf, slot % kWidth).squared_distance(points);
+    keep_nearer(square, Bits<V>{} + leaf.face[slot % kWidth], best, winner);
+  }
+
+  Vec3<V> points_[kParts];
+  // The candidates' tangent planes, and their slots in the leaves.
+  alignas(64) T distances_[kRoom], slopes_[3][kRoom];
+  alignas(64) int32_t slots_[kRoom];
+  const Leaf<T>* leaves_;
+  Closest<T> known_;
+  Extent<T> extent_;
+  int count_, parts_;
+};
 
 }  // namespace geomops

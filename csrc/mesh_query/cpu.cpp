@@ -1,31 +1,10 @@
-// Mesh distance on CPU: orders queries so that each packet is compact.
-#include "common/indices.h"
+// Mesh distance on CPU: orders queries so that neighbours are searched together.
+#include "mesh_query/morton_order.h"
 #include "mesh_query/solver.h"
 #include "mesh_query/voxelize.h"
 
 namespace geomops {
 namespace {
-
-// Runs body(task, solver), with one solver per worker.
-template <class T, class Body>
-void with_solvers(int64_t tasks, double cycles, Body body) {
-  const int workers = workers_for(tasks, cycles);
-  Buffer<Solver<T>> solvers(workers);
-  parallel_queue(tasks, workers, [&](int64_t task, int worker) {
-    body(task, solvers[worker]);
-    solvers[worker].flush();
-  });
-}
-
-template <class T>
-struct Bounds {
-  Vec3<T> low{kHuge<T>, kHuge<T>, kHuge<T>}, high = -low;
-
-  void add(Vec3<T> p) {
-    if (!is_finite(p)) return;
-    low = min3(p, low), high = max3(p, high);
-  }
-};
 
 // Whether `count` points that fill the bounds lie about as close together as the mesh's faces, or closer.
 template <class T>
@@ -38,55 +17,45 @@ bool is_dense(const Tree<T>& tree, const Bounds<T>& points, int count) {
   return (cells.x + 1) * (cells.y + 1) * (cells.z + 1) < count;
 }
 
-// The Morton code of a point's cell, among `cells` per axis. Points outside go to the nearest cell.
-template <class T>
-GEOMOPS_INLINE uint32_t morton_code(Vec3<T> in_cells, int cells) {
-  uint32_t code = 0;
-  for (int axis = 0; axis < 3; ++axis)
-    code |= spread_bits(int(vmin<T>(vmax<T>(in_cells[axis], 0), cells - 1))) << axis;
-  return code;
-}
-
-// The order of a run of points along a Morton curve, with about one point per cell.
-template <class T>
-std::vector<int32_t> morton_order(const T* points, int count, const Bounds<T>& bounds) {
-  const Vec3<T> low = bounds.low, high = bounds.high;
-  int cells = 2;
-  while (cells * cells * cells * 2 < count) cells *= 2;
-  const T scale = cells * inverse_or_zero(max_abs(high - low));
-  std::vector<int32_t> codes(count), starts(cells * cells * cells + 1), order(count);
-  for (int i = 0; i < count; ++i) codes[i] = morton_code((read3<T>(points + 3 * i) - low) * scale, cells);
-  group_by_key(starts.size() - 1, starts.data(), order.data(), [&](auto emit) {
-    for (int i = 0; i < count; ++i) emit(codes[i], i);
-  });
-  return order;
-}
-
 template <class T>
 void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
               const Tensor& fitted, const Tensor& cached, Sign sign, double inside, double outside,
-              bool settles, const Tensor& points, const Tensor& index, const Tensor& /* sorting */,
+              bool needs_face, const Tensor& points, const Tensor& index, const Tensor& /* sorting */,
               const Tensor& distance, const Tensor& weights, const Tensor& point, const Tensor& gradient,
               const Tensor& face, const Tensor& state) {
   const Forest<T> forest = fitted_forest<T>(vertices, faces, tree, sizes, fitted, cached);
   const Queries<T> queries(points, index, forest.trees());
   const Results<T> results{distance.output<T>(), weights.output<T>(),    point.output<T>(),
                            gradient.output<T>(), face.output<int64_t>(), state.output<uint8_t>()};
-  // Long runs are dense, and so share more; several per thread even out the load.
-  const int64_t per_thread = std::clamp<int64_t>(queries.count() / context.threads / 8192, 1, 4);
-  const int64_t run = std::clamp<int64_t>(ceil_div(queries.count(), context.threads * per_thread), 32, 65536),
-                runs = ceil_div(queries.per_set, run);
-  with_solvers<T>(
-      queries.sets * runs, 600.0 * std::min(run, queries.per_set), [&](int64_t task, Solver<T>& solver) {
+  // The more points are sorted together, the more they share.
+  constexpr int64_t kLongestRun = 1 << 19;
+  constexpr double kCycles = 600;
+  const int64_t runs = ceil_div(queries.per_set, kLongestRun),
+                run = runs ? ceil_div(queries.per_set, runs) : 0;
+  Buffer<Solver<T>> solvers(workers_for(queries.count(), kCycles));
+  // Threads share either the runs or the cells of each run, so one of the two workers is always 0.
+  parallel_queue(
+      queries.sets * runs, outer_workers(queries.sets * runs, kCycles * run), [&](int64_t task, int outer) {
         const int64_t offset = task % runs * run, begin = task / runs * queries.per_set + offset;
         if (!forest.is_usable(queries.tree_of(begin))) fail("tree and geometry do not describe this mesh");
         const Tree<T> tree = forest.tree(queries.tree_of(begin));
-        const int count = std::min(run, queries.per_set - offset);
-        Bounds<T> bounds;
-        for (int i = 0; i < count; i += 1 + count / 1024 * 2) bounds.add(queries.point(begin + i));
-        solver.start(tree, {sign, inside, outside, settles}, results, is_dense(tree, bounds, count));
-        for (int32_t i : morton_order(queries.points + 3 * begin, count, bounds))
-          solver.add(queries.point(begin + i), begin + i);
+        const int count = std::min(run, queries.per_set - offset), workers = workers_for(count, kCycles);
+        const Bounds<T> bounds(queries.points + 3 * begin, count);
+        const MortonOrder<T> order(queries.points + 3 * begin, count, bounds);
+        const bool dense = is_dense(tree, bounds, count);
+        const auto cells =
+            order.cells(workers == 1 ? count : std::clamp(count / (4 * workers), kCluster, 8192));
+        parallel_queue(cells.size(), workers, [&](int64_t cell, int inner) {
+          Solver<T>& solver = solvers[outer + inner];
+          solver.start(tree, {sign, inside, outside, needs_face}, results, dense);
+          order.for_clusters(cells[cell], [&](const auto* entries, int size) {
+            solver.add([&](auto add_point) GEOMOPS_LAMBDA {
+              for (int i = 0; i < size; ++i)
+                add_point(queries.point(begin + entries[i].index), begin + entries[i].index);
+            });
+          });
+          solver.flush();
+        });
       });
 }
 
@@ -116,27 +85,33 @@ void mesh_sdf_lattice(const Tensor& vertices, const Tensor& faces, const Tensor&
   constexpr int64_t kBrick[3] = {8, 8, 16};
   int64_t bricks[3];
   for (int axis = 0; axis < 3; ++axis) bricks[axis] = ceil_div(lattice.size[axis], kBrick[axis]);
-  with_solvers<T>(forest.trees() * bricks[0] * bricks[1] * bricks[2], 300.0 * kPacket,
-                  [&](int64_t task, Solver<T>& solver) {
-                    int64_t start[3], extent[3];
-                    for (int axis = 2; axis >= 0; task /= bricks[axis--]) {
-                      start[axis] = task % bricks[axis] * kBrick[axis];
-                      extent[axis] = std::min(kBrick[axis], lattice.size[axis] - start[axis]);
-                    }
-                    if (!forest.is_usable(task)) fail("tree and geometry do not describe this mesh");
-                    solver.start(forest.tree(task), {sign, inside, outside}, results, true);
-                    snake(extent, 4, [&](const int64_t* corner) {
-                      const int64_t cube[3] = {std::min<int64_t>(4, extent[0] - corner[0]),
-                                               std::min<int64_t>(4, extent[1] - corner[1]),
-                                               std::min<int64_t>(4, extent[2] - corner[2])};
-                      snake(cube, 1, [&](const int64_t* node) GEOMOPS_LAMBDA {
-                        const int64_t i = start[0] + corner[0] + node[0], j = start[1] + corner[1] + node[1],
-                                      k = start[2] + corner[2] + node[2];
-                        solver.add({lattice.axes[0][i], lattice.axes[1][j], lattice.axes[2][k]},
-                                   task * lattice.nodes() + (i * lattice.size[1] + j) * lattice.size[2] + k);
-                      });
-                    });
-                  });
+  const int64_t tasks = forest.trees() * bricks[0] * bricks[1] * bricks[2];
+  const int workers = workers_for(tasks, 300.0 * kPacket);
+  Buffer<Solver<T>> solvers(workers);
+  parallel_queue(tasks, workers, [&](int64_t task, int worker) {
+    Solver<T>& solver = solvers[worker];
+    int64_t start[3], extent[3];
+    for (int axis = 2; axis >= 0; task /= bricks[axis--]) {
+      start[axis] = task % bricks[axis] * kBrick[axis];
+      extent[axis] = std::min(kBrick[axis], lattice.size[axis] - start[axis]);
+    }
+    if (!forest.is_usable(task)) fail("tree and geometry do not describe this mesh");
+    solver.start(forest.tree(task), {sign, inside, outside}, results, true);
+    snake(extent, 4, [&](const int64_t* corner) {
+      const int64_t cube[3] = {std::min<int64_t>(4, extent[0] - corner[0]),
+                               std::min<int64_t>(4, extent[1] - corner[1]),
+                               std::min<int64_t>(4, extent[2] - corner[2])};
+      solver.add([&](auto add_point) GEOMOPS_LAMBDA {
+        snake(cube, 1, [&](const int64_t* node) GEOMOPS_LAMBDA {
+          const int64_t i = start[0] + corner[0] + node[0], j = start[1] + corner[1] + node[1],
+                        k = start[2] + corner[2] + node[2];
+          add_point({lattice.axes[0][i], lattice.axes[1][j], lattice.axes[2][k]},
+                    task * lattice.nodes() + (i * lattice.size[1] + j) * lattice.size[2] + k);
+        });
+      });
+    });
+    solver.flush();
+  });
 }
 
 template <class T>

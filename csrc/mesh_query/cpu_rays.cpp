@@ -9,25 +9,40 @@ namespace {
 template <class T>
 void cast_packet(RayCaster<T>& caster, const Tree<T>& tree, const T* origins, const T* directions,
                  int64_t begin, int64_t end, const RayResults<T>& results) {
-  int64_t places[kPacket];
-  int count = 0;
-  for (int64_t i = begin; i < end; ++i) {
-    const Vec3<T> origin = read3<T>(origins + 3 * i), direction = read3<T>(directions + 3 * i);
-    const bool defined = is_finite(origin) && is_finite(direction);
-    results.write_miss(i, defined ? kInfinity<T> : kNaN<T>);
-    if (!defined || max_abs(direction) == 0) continue;
-    caster.set(count, origin, direction, results.max_distance);
-    places[count++] = i;
-  }
-  caster.search(tree, count);
+  using D = Vec<double>;
+  const int count = end - begin;
+  origins += 3 * begin, directions += 3 * begin;
+  caster.search(tree, origins, directions, count, results.max_distance);
+  const RayRows<T>& rays = caster.rays();
   uint16_t hit[kPacket];
   int hits = 0;
-  for (int q = 0; q < count; ++q) hit[hits] = q, hits += caster.face(q) != -1;
-  for (int i = 0; i < hits; ++i) {
-    const int q = hit[i];
-    results.write(
-        places[q], int64_t{caster.face(q)} - tree.mesh.first_face,
-        measure_hit(tree.positions, caster.face(q), caster.ray(q), read3<T>(directions + 3 * places[q])));
+  for (int q = 0; q < count; ++q) hit[hits] = q, hits += rays.faces[q] != -1;
+  std::copy_n(rays.misses, count, results.distance + begin), std::fill_n(results.face + begin, count, -1);
+  for_vectors<Vec<T>>(count, [&](int first, int lanes) GEOMOPS_LAMBDA {
+    const Vec<T> miss = load<Vec<T>>(rays.misses + first), weight = miss > 0 ? Vec<T>{} : miss;
+    store_triples(results.weights + 3 * (begin + first), Vec3<Vec<T>>{weight, weight, weight}, lanes);
+  });
+  for (int first = 0; first < hits; first += kLanes<D>) {
+    const auto query = [&](int lane) GEOMOPS_LAMBDA { return hit[std::min(first + lane, hits - 1)]; };
+    const Vec3<D> origin = gather_doubles([&](int lane) GEOMOPS_LAMBDA { return origins + 3 * query(lane); }),
+                  direction =
+                      gather_doubles([&](int lane) GEOMOPS_LAMBDA { return directions + 3 * query(lane); });
+    const D speed = max_abs(direction);
+    const auto turned = [&](Vec3<D> a) GEOMOPS_LAMBDA {
+      return select(vabs(direction.z) == speed, a,
+                    select(vabs(direction.y) == speed, Vec3<D>{a.z, a.x, a.y}, Vec3<D>{a.y, a.z, a.x}));
+    };
+    const Hit<D> found = hit_of_turned_ray(turned(direction), [&](int k) GEOMOPS_LAMBDA {
+      return turned(gather_doubles([&](int lane) GEOMOPS_LAMBDA {
+                      return tree.positions.corner(rays.faces[query(lane)], k);
+                    }) -
+                    origin);
+    });
+    for (int lane = 0; lane < kLanes<D>; ++lane) {
+      results.write(
+          begin + query(lane), int64_t{rays.faces[query(lane)]} - tree.mesh.first_face,
+          {{found.weights.x[lane], found.weights.y[lane], found.weights.z[lane]}, found.distance[lane]});
+    }
   }
 }
 
@@ -41,14 +56,19 @@ void cast_rays(const Tensor& vertices, const Tensor& faces, const Tensor& tree, 
   const RayResults<T> results{distance.output<T>(), weights.output<T>(), face.output<int64_t>(),
                               T(max_distance)};
   const T* all_directions = directions.data<T>();
-  const int64_t runs = ceil_div(queries.per_set, kPacket);
-  const int workers = workers_for(queries.sets * runs, 300.0 * std::min<int64_t>(queries.per_set, kPacket));
+  // Neighbouring rays meet the same faces, so a thread takes several packets in a row.
+  const int64_t run = kPacket * std::clamp<int64_t>(queries.count() / (12 * kPacket * context.threads), 1, 8),
+                runs = ceil_div(queries.per_set, run);
+  const int workers = workers_for(queries.sets * runs, 150.0 * std::min(queries.per_set, run));
   Buffer<RayCaster<T>> casters(workers);
   parallel_queue(queries.sets * runs, workers, [&](int64_t task, int worker) {
-    const int64_t set = task / runs, begin = set * queries.per_set + task % runs * kPacket;
+    const int64_t set = task / runs, begin = set * queries.per_set + task % runs * run,
+                  end = std::min(begin + run, (set + 1) * queries.per_set);
     if (!forest.is_usable(queries.tree_of_set(set))) fail("tree and geometry do not describe this mesh");
-    cast_packet(casters[worker], forest.tree(queries.tree_of_set(set)), queries.points, all_directions, begin,
-                std::min(begin + kPacket, (set + 1) * queries.per_set), results);
+    for (int64_t first = begin; first < end; first += kPacket) {
+      cast_packet(casters[worker], forest.tree(queries.tree_of_set(set)), queries.points, all_directions,
+                  first, std::min(first + kPacket, end), results);
+    }
   });
 }
 

@@ -12,12 +12,14 @@ struct Region {
   double area;
   int rays = 0, front = 0, back = 0;
 
-  static constexpr double kDarkSide = 0.3, kFaintest = 0.06;
+  static constexpr double kDarkSide = 0.18, kFaintest = 0.06;
+
+  bool is_lit() const { return std::max(front, back) >= std::max(2.0, kFaintest * rays); }
 
   // 1 if only the front is outside, -1 if only the back is, and 0 for a sheet or for buried faces.
   int verdict() const {
     const int lit = std::max(front, back), dark = std::min(front, back);
-    return lit < 2 || lit < kFaintest * rays || dark >= kDarkSide * lit ? 0 : front > back ? 1 : -1;
+    return !is_lit() || dark >= kDarkSide * lit ? 0 : front > back ? 1 : -1;
   }
 
   // Whether more rays would hardly change the verdict.
@@ -99,6 +101,7 @@ class SolidFinder {
     face_factors_.assign(mesh_.face_count, 1);
     remove_walls_of_voids(find_parts_at_voids(enclosing, is_lining));
     judge_loose_faces();
+    trim_at_openings(is_lining);
     hollow_out_cavities(enclosing, is_lining);
     // It is one-sided if any face was judged by its own view: a loose one counts, or a part's does not.
     const bool is_one_sided = std::any_of(order_.begin(), order_.end(), [&](int32_t face) {
@@ -236,11 +239,11 @@ class SolidFinder {
 
   // Taking a void's walls out of the winding number fills it, and changes nothing elsewhere.
   void remove_walls_of_voids(const std::vector<int8_t>& faces_void) {
-    constexpr double kLeastLit = 0.1, kLeastBuried = 0.9;
+    constexpr double kLeastLit = 0.05, kLeastBuried = 0.97;
     Regions regions = regions_of([&](int32_t patch) { return faces_void[patch]; });
     std::vector<Probe> probes;
     for (Region& region : regions.all) {
-      region.rays = std::clamp(16 * region.area / area_ * kRegionsWanted, 16.0, 256.0);
+      region.rays = std::clamp(16 * region.area / area_ * kRegionsWanted, 32.0, 256.0);
       for (int i = 0; i < region.rays; ++i)
         probes.push_back(probe(regions, region, i, signs_[patch_of(regions, region)]));
     }
@@ -290,15 +293,38 @@ class SolidFinder {
     return regions;
   }
 
-  void judge_loose_faces() {
-    Regions regions = regions_of([&](int32_t patch) { return signs_[patch] == 0; });
+  // The regions of the chosen patches, with enough rays cast for a verdict on each.
+  template <class IsChosen>
+  Regions viewed_regions(IsChosen is_chosen) const {
+    Regions regions = regions_of(is_chosen);
     count_escapes(regions, [&](const Region& region) {
       const double share = region.area / area_ * kRegionsWanted;
       const int fewest = std::clamp(8 * share, 4.0, 256.0), most = std::clamp(64 * share, 16.0, 512.0);
       return region.rays == 0 ? fewest : region.rays >= most || region.is_clear() ? 0 : region.rays;
     });
+    return regions;
+  }
+
+  void judge_loose_faces() {
+    const Regions regions = viewed_regions([&](int32_t patch) { return signs_[patch] == 0; });
     for (const Region& region : regions.all) {
       for (int32_t i = region.begin; i < region.end; ++i) face_factors_[regions.faces[i]] = region.verdict();
+    }
+  }
+
+  // A scan is full up to its opening, but a lampshade, a mug or a skirt is a sheet as far as one can see into
+  // it. A scan is told apart by having one side and one main opening, and by making up much of its mesh.
+  void trim_at_openings(const std::vector<int8_t>& is_lining) {
+    const Regions regions = viewed_regions([&](int32_t patch) {
+      const Part& part = parts_[patch];
+      const bool is_scan = !part.is_double_sided() && !part.is_tube() && part.area >= 0.45 * area_;
+      return signs_[patch] != 0 && !is_lining[patch] && part.opening >= 0.02 * part.area && !is_scan;
+    });
+    for (const Region& region : regions.all) {
+      const int outward = signs_[patch_of(regions, region)];
+      // Buried faces keep their weight, since a later pose may free them.
+      if (!region.is_lit() || region.verdict() == outward) continue;
+      for (int32_t i = region.begin; i < region.end; ++i) face_factors_[regions.faces[i]] = 0;
     }
   }
 
@@ -329,9 +355,10 @@ class SolidFinder {
   const std::vector<int32_t>& order_;
   const std::vector<Part> parts_;
   FaceSurvey survey_;
-  std::vector<int8_t>
-      signs_;             // Of each patch that encloses space, relative to its orientation. 0 for the others.
-  Weights face_factors_;  // What each face's own view makes of its patch's sign, or of its orientation.
+  // For each patch that encloses space, 1 if its orientation faces out and -1 if it faces in. 0 for the
+  // others.
+  std::vector<int8_t> signs_;
+  Weights face_factors_;  // A face's weight is this times its orientation, and times its patch's sign if any.
   double area_ = kTiny<double>;
   int32_t largest_ = 0;
 };

@@ -7,7 +7,7 @@
 
 namespace geomops {
 
-// What the search leaves in the place of a query's distance.
+// The search stores this where the query's distance will go, and so needs no scratch memory.
 struct Searched {
   uint32_t face : 31, inside : 1;
 };
@@ -80,14 +80,14 @@ void finish_packets(const Forest<T> forest, const Packets packets, const QueryOp
 template <class T>
 void mesh_sdf(const Tensor& vertices, const Tensor& faces, const Tensor& tree, const Numbers& sizes,
               const Tensor& fitted, const Tensor& cached, Sign sign, double inside, double outside,
-              bool settles, const Tensor& points, const Tensor& index, const Tensor& sorting,
+              bool needs_face, const Tensor& points, const Tensor& index, const Tensor& sorting,
               const Tensor& distance, const Tensor& weights, const Tensor& point, const Tensor& gradient,
               const Tensor& face, const Tensor& state) {
   const Forest<T> forest = fitted_forest<T>(vertices, faces, tree, sizes, fitted, cached);
   const Queries<T> queries(points, index, forest.trees());
   const Results<T> results{distance.data<T>(), weights.data<T>(),    point.data<T>(),
                            gradient.data<T>(), face.data<int64_t>(), state.data<uint8_t>()};
-  const QueryOptions<T> options{sign, T(inside), T(outside), settles};
+  const QueryOptions<T> options{sign, T(inside), T(outside), needs_face};
   const int32_t* order = sorting ? QueryOrder<T>(queries, sorting).sort() : nullptr;
   const int size = warp::packet_size_for(queries.count());
   search_packets(forest, warp::PointPackets<T>(queries, size, order), options, results.distance);

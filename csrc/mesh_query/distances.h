@@ -5,12 +5,12 @@
 
 namespace geomops {
 
-// How far x lies beyond -half .. half.
+// How far x lies beyond -half .. half, with its sign.
 template <class V>
 GEOMOPS_INLINE V excess(V x, V half) {
 #ifdef GEOMOPS_AVX512
   if constexpr (std::is_same_v<V, Vec<float>>)
-    return x - _mm512_range_ps(x, half, 2);  // The smaller size, with x's sign.
+    return x - _mm512_range_ps(x, half, 2);  // Mode 2 gives the smaller size, with the sign of x.
 #endif
   return x - vmax(vmin(x, half), -half);
 }
@@ -26,21 +26,18 @@ struct Boxes {
         axes{load3<V>(node.axes[0], first), load3<V>(node.axes[1], first), load3<V>(node.axes[2], first)},
         half(load3<V>(node.half, first)) {}
 
-  // From the closest point to `point`, in the box's frame.
-  GEOMOPS_INLINE Vec3<V> local_residual(Vec3<V> point) const {
+  GEOMOPS_INLINE V squared_distance(Vec3<V> point) const {
     const Vec3<V> offset = point - center;
-    return {excess(dot(offset, axes[0]), half.x), excess(dot(offset, axes[1]), half.y),
-            excess(dot(offset, axes[2]), half.z)};
+    const auto gap = [&](int k) GEOMOPS_LAMBDA { return vmax(vabs(dot(offset, axes[k])) - half[k], V{}); };
+    const Vec3<V> gaps{gap(0), gap(1), gap(2)};
+    return dot(gaps, gaps);
   }
 
-  GEOMOPS_INLINE V squared_distance(Vec3<V> point, V plus = V{}) const {
-    const Vec3<V> local = local_residual(point);
-    return plus + local.x * local.x + local.y * local.y + local.z * local.z;
-  }
-
+  // The vector from the closest point of each box to `point`.
   GEOMOPS_INLINE Vec3<V> residual(Vec3<V> point) const {
-    const Vec3<V> local = local_residual(point);
-    return axes[0] * local.x + axes[1] * local.y + axes[2] * local.z;
+    const Vec3<V> offset = point - center;
+    const auto beyond = [&](int k) GEOMOPS_LAMBDA { return axes[k] * excess(dot(offset, axes[k]), half[k]); };
+    return beyond(0) + beyond(1) + beyond(2);
   }
 };
 
@@ -111,7 +108,7 @@ template <class T>
 GEOMOPS_INLINE T sampled_face_area(const Tree<T>& tree, int sample) {
   const auto area = [&](int leaf) {
     const Vec3<T> half = load3<T>(tree.node(1, leaf / kWidth).half, leaf % kWidth);
-    return half.x * half.y * T(4.0 / kWidth);
+    return vmax(half.x * half.y, vmax(half.x, half.y) * half.z) * T(4.0 / kWidth);
   };
   const int leaves = tree.mesh.leaves(), leaf = leaves * sample / kAreaSamples;
   return vmin(area(leaf), area(leaf + 1 < leaves ? leaf + 1 : 0));
@@ -140,8 +137,8 @@ struct Nearest {
 };
 
 // The squared distance below which a box may still hold a triangle as close as `best`, despite rounding.
-template <class T>
-GEOMOPS_INLINE T search_limit(T best) {
+template <class V, class T = Lane<V>>
+GEOMOPS_INLINE V search_limit(V best) {
   return best * (1 + 64 * kEpsilon<T>)+2 * kTiny<T>;
 }
 

@@ -49,12 +49,11 @@ class Bulk {
     shrink_ = inverse_or_zero(2 * (radius > 0 ? radius : quantile(1, offset)));
   }
 
-  // In units of about the mesh's size, and within the range where floats can square.
+  // Gives a point in units of about the mesh's size, and within the range where floats can square.
   Vec3<float> relative(Vec3<double> point) const {
     const Vec3<double> limit{1e15, 1e15, 1e15};
     return cast3<float>(max3(min3((point - center_) * shrink_, limit), -limit));
   }
-  Vec3<float> scaled(Vec3<double> offset) const { return cast3<float>(offset * shrink_); }
 
  private:
   Vec3<double> center_;

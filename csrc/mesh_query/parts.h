@@ -9,9 +9,10 @@ namespace geomops {
 
 struct Part {
   double area = 0;
-  double doubled_area = 0;  // Of faces that come again in reverse, and so face neither way.
-  double opening = 0;       // The area of fans across its boundary loops.
-  double volume = 0;        // With those fans, and negative if the patch faces inward.
+  double doubled_area = 0;    // Of faces that come again in reverse, and so face neither way.
+  double opening = 0;         // The area of fans across its boundary loops.
+  double widest_opening = 0;  // That of the largest of those fans.
+  double volume = 0;          // With those fans, and negative if the patch faces inward.
   bool is_closed = true;
 
   int outward() const { return volume < 0 ? -1 : 1; }
@@ -20,6 +21,7 @@ struct Part {
   // and 0.5 for a hemisphere. Two sheets back to back are closed, but hold nothing.
   bool encloses() const { return opening < 0.35 * area && vabs(volume) > 1e-6 * area * std::sqrt(area); }
   bool is_double_sided() const { return doubled_area >= 0.5 * area; }
+  bool is_tube() const { return widest_opening < 0.8 * opening; }
   bool may_be_cavity() const { return opening < 0.02 * area && !is_double_sided(); }
 };
 
@@ -60,7 +62,7 @@ class Fans {
   explicit Fans(const HostMesh& mesh) : mesh_(mesh), loops_(mesh.vertex_count) {}
 
   void close(Part& part, Vec3<double> origin, const Edge* begin, const Edge* end) {
-    for (const Edge* edge = begin; edge < end; ++edge) loops_[(*edge)[1]] = {(*edge)[1], 0, {}};
+    for (const Edge* edge = begin; edge < end; ++edge) loops_[(*edge)[1]] = {(*edge)[1], 0, {}, 0};
     for (const Edge* edge = begin; edge < end; ++edge)
       loop_of((*edge)[1]).leader = loop_of((*edge)[2]).leader;
     for (const Edge* edge = begin; edge < end; ++edge) {
@@ -68,11 +70,12 @@ class Fans {
       loop.sum += mesh_.point((*edge)[1]) - origin, ++loop.count;
     }
     for (const Edge* edge = begin; edge < end; ++edge) {
-      const Loop& loop = loop_of((*edge)[1]);
+      Loop& loop = loop_of((*edge)[1]);
       const Vec3<double> center = loop.sum * (1.0 / loop.count),
                          normal = cross(mesh_.point((*edge)[2]) - origin - center,
                                         mesh_.point((*edge)[1]) - origin - center);
       part.opening += norm(normal) / 2, part.volume += dot(center, normal) / 6;
+      part.widest_opening = std::max(loop.area += norm(normal) / 2, part.widest_opening);
     }
     part.is_closed = false;
   }
@@ -81,6 +84,7 @@ class Fans {
   struct Loop {
     int32_t leader, count;  // A vertex of the same loop. The one that leads itself holds the totals.
     Vec3<double> sum;
+    double area;
   };
 
   Loop& loop_of(int32_t vertex) {

@@ -5,10 +5,23 @@
 
 #include "common/frames.h"
 #include "mesh_query/ray_cast.h"
+#include "mesh_query/wavefront.h"
 
 namespace geomops {
 
 constexpr int kBundle = 16;
+
+// A packet of rays, and what each has met so far.
+template <class T>
+struct RayRows {
+  alignas(64) T origins[3][kPacket], steps[3][kPacket];  // A ray that can meet nothing has no step.
+  alignas(64) T depths[kPacket], misses[kPacket];        // The distance of a miss is infinity or NaN.
+  int32_t faces[kPacket];                                // -1 for a miss.
+
+  GEOMOPS_INLINE Ray<T> ray(int q) const {
+    return Ray<T>::from_step(load3<T>(origins, q), load3<T>(steps, q));
+  }
+};
 
 template <class T>
 class RayBundle {
@@ -16,31 +29,28 @@ class RayBundle {
   using Face = Lane<Bits<V>>;
   static constexpr int kParts = kBundle / kLanes<V>;
   // With more work than this, counted in triangles, the rays are better off on their own.
-  static constexpr int kBudget = 400, kBoxesCost = 3;
+  static constexpr int kBudget = 250, kBoxesCost = 3;
 
  public:
   // Whether kBundle rays have the same depth axis, and run the same way along it.
-  static bool are_alike(const Ray<T>* rays) {
-    bool alike = true;
-    for (int i = 1; i < kBundle; ++i)
-      alike &= (rays[i].axis == rays[0].axis) & (rays[i].step[rays[0].axis] == rays[0].step[rays[0].axis]);
-    return alike;
+  static bool are_alike(const RayRows<T>& rays, int first) {
+    const T* steps = rays.steps[rays.ray(first).axis] + first;
+    V differences{};
+    for (int i = 0; i < kBundle; i += kLanes<V>) differences += vabs(load<V>(steps + i) - steps[0]);
+    return steps[0] != 0 && !bits_below(V{}, differences);
   }
 
-  RayBundle(const Tree<T>& tree, const Ray<T>* rays, const Nearest<T>* nearest)
-      : tree_(tree), first_(rays[0]) {
-    for (int i = 0; i < kBundle; ++i) {
-      store3(origins_, i, rays[i].origin), store3(steps_, i, rays[i].step);
-      depths_[i] = nearest[i].measure, faces_[i] = -1;
-    }
-    fit_beam(rays[kBundle - 1]);
+  RayBundle(const Tree<T>& tree, RayRows<T>& rays, int first)
+      : tree_(tree), rays_(rays), begin_(first), first_(rays.ray(first)) {
+    std::copy_n(rays.depths + first, kBundle, depths_), std::fill_n(faces_, kBundle, -1);
+    fit_beam(rays.ray(first + kBundle - 1));
     tighten();
   }
 
   // Returns false if it gave up.
-  bool search(Nearest<T>* nearest) {
+  bool search() {
     search_below(tree_.mesh.depth(), 0);
-    for (int i = 0; budget_ >= 0 && i < kBundle; ++i) nearest[i] = {depths_[i], uint32_t(faces_[i])};
+    std::copy_n(depths_, kBundle, rays_.depths + begin_), std::copy_n(faces_, kBundle, rays_.faces + begin_);
     return budget_ >= 0;
   }
 
@@ -59,12 +69,13 @@ class RayBundle {
     };
     axes_[0] = across(unit.x, unit.y), axes_[1] = across(-unit.y, unit.x);
     axes_[2] = first_.turned_back(Vec3<T>{0, 0, step.z});
+    for (int k = 0; k < 3; ++k) slopes_[k] = max3(axes_[k], -axes_[k]);
     V widths[2] = {}, spreads[2] = {}, starts{}, scales{};
     for (int p = 0; p < kParts; ++p) {
-      const Vec3<V> offset = load3<V>(origins_, p * kLanes<V>) - splat3<V>(origin_);
+      const Vec3<V> offset = load3<V>(rays_.origins, begin_ + p * kLanes<V>) - splat3<V>(origin_);
       const V start = dot(offset, splat3<V>(axes_[2]));
       for (int k = 0; k < 2; ++k) {
-        const V spread = dot(load3<V>(steps_, p * kLanes<V>), splat3<V>(axes_[k]));
+        const V spread = dot(load3<V>(rays_.steps, begin_ + p * kLanes<V>), splat3<V>(axes_[k]));
         widths[k] = vmax(vabs(dot(offset, splat3<V>(axes_[k])) - start * spread), widths[k]);
         spreads[k] = vmax(vabs(spread), spreads[k]);
       }
@@ -86,13 +97,19 @@ class RayBundle {
     return {dot(a, splat3<V>(axes_[0])), dot(a, splat3<V>(axes_[1])), dot(a, splat3<V>(axes_[2]))};
   }
 
-  // The least depth of each box of the beam's frame, or infinity for one that the beam misses.
-  GEOMOPS_INLINE V reached_at(Vec3<V> middle, Vec3<V> half) const {
+  struct Meeting {
+    V depth;           // The least of the box, or infinity if the beam misses it.
+    V half_x, half_y;  // Of the beam, at its widest beside the box.
+  };
+
+  // For boxes in the beam's frame.
+  GEOMOPS_INLINE Meeting meet(Vec3<V> middle, Vec3<V> half) const {
     const V rounding = (max_abs(middle) + max_abs(half)) * kRounding, depth = vabs(middle.z) + half.z;
-    const V gap = vmax(vmax(vabs(middle.x) - half.x - (width_[0] + depth * spread_[0]),
-                            vabs(middle.y) - half.y - (width_[1] + depth * spread_[1])),
-                       -start_ - (middle.z + half.z));
-    return gap <= rounding ? middle.z - half.z - rounding : splat<V>(kInfinity<T>);
+    const V half_x = depth * spread_[0] + (width_[0] + rounding),
+            half_y = depth * spread_[1] + (width_[1] + rounding);
+    const V gap = vmax(vmax(vabs(middle.x) - half.x - half_x, vabs(middle.y) - half.y - half_y),
+                       -start_ - (middle.z + half.z + rounding));
+    return {gap <= 0 ? middle.z - half.z - rounding : splat<V>(kInfinity<T>), half_x, half_y};
   }
 
   void search_below(int level, int index) {
@@ -100,14 +117,11 @@ class RayBundle {
     alignas(64) T depths[kWidth];
     unsigned entered = 0;
     for (int first = 0; first < kWidth; first += kLanes<V>) {
-      const Boxes<V> boxes(node, first);
-      Vec3<V> half{};
-      GEOMOPS_UNROLL
-      for (int k = 0; k < 3; ++k) {
-        const Vec3<V> axis = in_beam_frame(boxes.axes[k]);
-        half += Vec3<V>{vabs(axis.x), vabs(axis.y), vabs(axis.z)} * boxes.half[k];
-      }
-      const V depth = reached_at(in_beam_frame(boxes.center - splat3<V>(origin_)), half);
+      const Vec3<V> low = load3<V>(node.bounds[0], first),
+                    half = (load3<V>(node.bounds[1], first) - low) * T(0.5);
+      const auto width = [&](int k) GEOMOPS_LAMBDA { return dot(half, splat3<V>(slopes_[k])); };
+      const V depth =
+          meet(in_beam_frame(low - splat3<V>(origin_) + half), {width(0), width(1), width(2)}).depth;
       store(depths + first, depth);
       entered |= bits_at_most(depth, splat<V>(limit_)) << first;
     }
@@ -130,18 +144,28 @@ class RayBundle {
       };
       const Vec3<V> a = corner(0), b = corner(1), c = corner(2), low = min3(a, min3(b, c)),
                     high = max3(a, max3(b, c));
-      reached |= bits_at_most(reached_at((low + high) * T(0.5), (high - low) * T(0.5)), splat<V>(limit_))
+      const Meeting meeting = meet((low + high) * T(0.5), (high - low) * T(0.5));
+      // A beam that lies wholly to the left of one side and to the right of another misses a thin triangle.
+      V left{}, right{};
+      const auto compare = [&](Vec3<V> from, Vec3<V> to) GEOMOPS_LAMBDA {
+        const Vec3<V> side = to - from;
+        const V area = from.x * side.y - from.y * side.x,
+                slack = vabs(side.y) * meeting.half_x + (vabs(side.x) * meeting.half_y + kTiny<T>);
+        left = vmax(area - slack, left), right = vmin(area + slack, right);
+      };
+      compare(a, b), compare(b, c), compare(c, a);
+      reached |= (bits_at_most(meeting.depth, splat<V>(limit_)) & ~bits_below(V{}, vmin(left, -right)))
                  << first;
     }
     if (!reached) return;
     budget_ -= count_bits(reached);
     const Vec3<int> rows = first_.turned(Vec3<int>{0, 1, 2});
     for (int first = 0; first < kBundle; first += kLanes<V>) {
-      const auto turned = [&](const T(&values)[3][kBundle]) GEOMOPS_LAMBDA {
-        return Vec3<V>{load<V>(values[rows.x] + first), load<V>(values[rows.y] + first),
-                       load<V>(values[rows.z] + first)};
+      const auto turned = [&](const T(&values)[3][kPacket]) GEOMOPS_LAMBDA {
+        const int q = begin_ + first;
+        return Vec3<V>{load<V>(values[rows.x] + q), load<V>(values[rows.y] + q), load<V>(values[rows.z] + q)};
       };
-      const Shear<V> shear{turned(origins_), turned(steps_), rows};
+      const Shear<V> shear{turned(rays_.origins), turned(rays_.steps), rows};
       V best = load<V>(depths_ + first);
       Bits<V> winner = load<Bits<V>>(faces_ + first);
       for (unsigned left = reached; left; left &= left - 1) {
@@ -149,8 +173,7 @@ class RayBundle {
         const V depth = shear.hit_depth([&](int k, int row)
                                             GEOMOPS_LAMBDA { return splat<V>(leaf.corners[k][row][lane]); });
         const Bits<V> face = Bits<V>{} + leaf.face[lane];
-        winner = depth < best ? face : depth == best ? (winner < 0 ? face : vmin(face, winner)) : winner;
-        best = vmin(depth, best);
+        keep_nearer(depth, face, best, winner);
       }
       store(depths_ + first, best), store(faces_ + first, winner);
     }
@@ -160,12 +183,14 @@ class RayBundle {
   static constexpr T kRounding = 128 * kEpsilon<T>;
 
   const Tree<T>& tree_;
+  RayRows<T>& rays_;
+  const int begin_;
   const Ray<T> first_;
-  alignas(64) T origins_[3][kBundle], steps_[3][kBundle], depths_[kBundle];
+  alignas(64) T depths_[kBundle];
   alignas(64) Face faces_[kBundle];
   // At depth z, the rays lie within width + |z| spread of the middle along the first two axes. They start
   // within `start` of depth 0, and no hit beyond `limit` matters.
-  Vec3<T> origin_, axes_[3];
+  Vec3<T> origin_, axes_[3], slopes_[3];  // The slopes are the sizes of the axes' coordinates.
   T width_[2], spread_[2], start_, limit_;
   int budget_ = kBudget;
 };

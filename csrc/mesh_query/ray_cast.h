@@ -53,6 +53,13 @@ struct Ray {
     axis = vmax(2 * (vabs(direction.z) == speed), int(vabs(direction.y) == speed));
   }
 
+  // The largest coordinate of the step must already be 1 or -1.
+  static GEOMOPS_INLINE Ray from_step(Vec3<T> origin, Vec3<T> step) {
+    Ray ray;
+    ray.origin = origin, ray.step = step, ray.axis = vmax(2 * (vabs(step.z) == 1), int(vabs(step.y) == 1));
+    return ray;
+  }
+
   // The coordinates with the depth axis last.
   template <class V>
   GEOMOPS_INLINE Vec3<V> turned(Vec3<V> a) const {
@@ -102,26 +109,36 @@ struct Hit {
 };
 
 // Where a ray meets a face that the search found. The point always lies on the face, however low the angle.
+// offset(k) runs from the origin to corner k. It and the direction have the depth axis last.
+template <class P, class Offset>
+GEOMOPS_INLINE Hit<P> hit_of_turned_ray(Vec3<P> direction, Offset offset) {
+  const P per_depth = 1 / direction.z, shear_x = direction.x * per_depth, shear_y = direction.y * per_depth;
+  Hit<P> hit;
+  GEOMOPS_UNROLL
+  for (int k = 0; k < 3; ++k) {
+    const Vec3<P> corner = offset(k);
+    hit.sheared[k] = {corner.x - corner.z * shear_x, corner.y - corner.z * shear_y, corner.z * per_depth};
+  }
+  const auto row = [&](int axis) GEOMOPS_LAMBDA {
+    return Vec3<P>{hit.sheared[0][axis], hit.sheared[1][axis], hit.sheared[2][axis]};
+  };
+  Vec3<P> areas = cross(row(0), row(1));
+  areas = max3(select(areas.x + areas.y + areas.z < 0, -areas, areas), Vec3<P>{});
+  const P total = areas.x + areas.y + areas.z;
+  hit.weights = select(total > kTiny<Lane<P>>, areas * (1 / total), Vec3<P>{splat<P>(1), P{}, P{}});
+  hit.distance = vmax(dot(hit.weights, row(2)), P{});
+  return hit;
+}
+
 template <class T, class R = Working<T>>
 GEOMOPS_INLINE Hit<R> measure_hit(const Positions<T>& positions, int32_t face, const Ray<T>& ray,
                                   Vec3<T> direction) {
-  using P = Precise<T>;
-  const Vec3<T> along = ray.turned(direction);
-  const P per_depth = 1 / P(along.z), shear_x = P(along.x) * per_depth, shear_y = P(along.y) * per_depth;
-  Hit<R> hit;
-  P x[3], y[3], z[3];
-  for (int k = 0; k < 3; ++k) {
-    const Vec3<P> offset =
-        precise_difference(ray.turned(read3<T>(positions.corner(face, k))), ray.turned(ray.origin));
-    x[k] = offset.x - offset.z * shear_x, y[k] = offset.y - offset.z * shear_y, z[k] = offset.z * per_depth;
-    hit.sheared[k] = cast3<R>(Vec3<P>{x[k], y[k], z[k]});
-  }
-  Vec3<P> areas = cross(read3<P>(x), read3<P>(y));
-  areas = max3(areas * P(std::copysign(R(1), R(areas.x + areas.y + areas.z))), Vec3<P>{});
-  const P total = areas.x + areas.y + areas.z;
-  const Vec3<P> weights = select(total > kTiny<R>, areas * (1 / total), Vec3<P>{1, 0, 0});
-  hit.weights = cast3<R>(weights), hit.distance = vmax(R(dot(weights, read3<P>(z))), R(0));
-  return hit;
+  const auto hit = hit_of_turned_ray(cast3<Precise<T>>(ray.turned(direction)), [&](int k) {
+    return precise_difference(ray.turned(read3<T>(positions.corner(face, k))), ray.turned(ray.origin));
+  });
+  return {cast3<R>(hit.weights),
+          R(hit.distance),
+          {cast3<R>(hit.sheared[0]), cast3<R>(hit.sheared[1]), cast3<R>(hit.sheared[2])}};
 }
 
 // Where results go. Faces count from the first of their mesh.

@@ -1,8 +1,8 @@
-// The CPU search for rays. Neighbouring rays go through the tree in bundles, and the rest stream through it.
+// The CPU search for rays. Neighbouring rays go through the tree in bundles, and the rest each on its own.
 #pragma once
 
+#include "mesh_query/lane_moves.h"
 #include "mesh_query/ray_bundle.h"
-#include "mesh_query/stream.h"
 
 namespace geomops {
 
@@ -12,65 +12,93 @@ class RayCaster {
   using V = Vec<T>;
 
  public:
-  GEOMOPS_INLINE void set(int q, Vec3<T> origin, Vec3<T> direction, T max_distance) {
-    rays_[q] = Ray<T>(origin, direction), nearest_[q] = {deepest(direction, max_distance), kNoFace};
-  }
-
-  // Without `needs_first`, a ray may end on any face in its way.
-  void search(const Tree<T>& tree, int count, bool needs_first = true) {
+  // Without `needs_first`, a ray may end on any face in its way. One that is not finite, or has no direction,
+  // meets nothing.
+  void search(const Tree<T>& tree, const T* origins, const T* directions, int count, T max_distance,
+              bool needs_first = true) {
+    set_rays(origins, directions, count, max_distance);
     uint16_t list[kPacket];
     const int left = search_bundles(tree, count, list);
-    for (int i = 0; i < left; ++i) shears_[list[i]] = rays_[list[i]].shear();
-    needs_first_ = needs_first;
-    stream_.nearest_first(tree, *this, list, left);
-  }
-
-  const Ray<T>& ray(int q) const { return rays_[q]; }
-  int32_t face(int q) const { return nearest_[q].face; }  // -1 for a miss.
-
-  // What the stream asks.
-  GEOMOPS_INLINE T limit(int q) const {
-    return needs_first_ || nearest_[q].face == kNoFace ? search_limit(nearest_[q].measure) : 0;
-  }
-
-  GEOMOPS_INLINE V measure(const Boxes<V>& boxes, int q, V plus) const {
-    return entry_depth(boxes, splat3<V>(rays_[q].origin), splat3<V>(rays_[q].step)) + plus;
-  }
-
-  __attribute__((noinline)) void search_leaf(const Leaf<T>& leaf, const uint16_t* list, int count) {
-    for (int i = 0; i < count; ++i) {
-      const Shear<T>& own = shears_[list[i]];
-      const Shear<V> shear{splat3<V>(own.origin), splat3<V>(own.step), own.rows};
-      Nearest<T>& nearest = nearest_[list[i]];
-      for (int first = 0; first < kWidth; first += kLanes<V>) {
-        const V depths = shear.hit_depth(
-            [&](int k, int row) GEOMOPS_LAMBDA { return load<V>(leaf.corners[k][row] + first); });
-        for (unsigned bits = bits_at_most(depths, splat<V>(nearest.measure)); bits; bits &= bits - 1)
-          nearest.accepts(depths[lowest_bit(bits)], leaf.face[first + lowest_bit(bits)]);
-      }
+    for (int i = 0; i < left; ++i) {
+      const Ray<T> ray = rays_.ray(list[i]);
+      Single& single = singles_[list[i]];
+      single.shear = ray.shear();
+      const Vec3<T> step = single.shear.step;
+      single.slowness = {1 / step.x, 1 / step.y, step.z};
+      const Vec3<int> rows = single.shear.rows;
+      const Vec3<int> descends{std::signbit(step.x), std::signbit(step.y), std::signbit(step.z)};
+      single.near_rows = rows + descends * 3, single.far_rows = rows + (Vec3<int>{1, 1, 1} - descends) * 3;
     }
+    wavefront_.search(tree, *this, list, left, rays_.depths, rays_.faces, !needs_first);
+  }
+
+  const RayRows<T>& rays() const { return rays_; }
+
+  // These two are what the wavefront measures: the depth at which a ray enters each box or meets each
+  // triangle.
+  GEOMOPS_INLINE V boxes(const Node<T>& node, int first, int q) const {
+    const Single& ray = singles_[q];
+    V enters{}, leaves = splat<V>(kHuge<T>);
+    unroll<3>([&](auto k) GEOMOPS_LAMBDA {
+      const auto depth_at = [&](int row) GEOMOPS_LAMBDA {
+        return (load<V>(reinterpret_cast<const T*>(node.bounds) + row * kWidth + first) -
+                ray.shear.origin[k]) *
+               ray.slowness[k];
+      };
+      // A ray that runs within a side of the box gives NaN, which these ignore.
+      enters = vmax(depth_at(ray.near_rows[k]), enters), leaves = vmin(depth_at(ray.far_rows[k]), leaves);
+    });
+    return enters <= leaves * (1 + 32 * kEpsilon<T>) ? enters : splat<V>(kInfinity<T>);
+  }
+
+  GEOMOPS_INLINE V triangles(const Leaf<T>& leaf, int first, int q) const {
+    const Shear<T>& own = singles_[q].shear;
+    return Shear<V>{splat3<V>(own.origin), splat3<V>(own.step), own.rows}.hit_depth(
+        [&](int k, int row) GEOMOPS_LAMBDA { return load<V>(leaf.corners[k][row] + first); });
   }
 
  private:
+  // A ray that goes on its own. All is in the order of the shear's rows.
+  struct Single {
+    Shear<T> shear;
+    Vec3<T> slowness;
+    Vec3<int> near_rows, far_rows;  // Among the six of a node's bounds.
+  };
+
+  void set_rays(const T* origins, const T* directions, int count, T max_distance) {
+    for (int first = 0; first < count; first += kLanes<V>) {
+      const int lanes = std::min(count - first, kLanes<V>);
+      const Vec3<V> origin = load_triples<V>(origins + 3 * first, lanes),
+                    direction = load_triples<V>(directions + 3 * first, lanes),
+                    zeros = origin * T(0) + direction * T(0);
+      const V speed = max_abs(direction), nan_if_undefined = zeros.x + zeros.y + zeros.z;
+      const Vec3<V> step{direction.x / speed, direction.y / speed, direction.z / speed};
+      store3(rays_.origins, first, origin);
+      store3(rays_.steps, first, select(speed + nan_if_undefined > 0, step, Vec3<V>{}));
+      store(rays_.depths + first, vmin(search_limit(speed * max_distance), splat<V>(kHuge<T> / 4)));
+      store(rays_.misses + first, nan_if_undefined + kInfinity<T>);
+    }
+    std::fill_n(rays_.faces, count, -1);
+  }
+
   // Returns how many rays it left, and lists them.
   int search_bundles(const Tree<T>& tree, int count, uint16_t* list) {
     int left = 0, failures = 0;
     for (int first = 0; first < count; first += kBundle) {
       if (first + kBundle <= count && 2 * failures <= first / kBundle + 1 &&
-          RayBundle<T>::are_alike(rays_ + first)) {
-        if (RayBundle<T>(tree, rays_ + first, nearest_ + first).search(nearest_ + first)) continue;
+          RayBundle<T>::are_alike(rays_, first)) {
+        if (RayBundle<T>(tree, rays_, first).search()) continue;
         ++failures;
       }
-      for (int q = first; q < std::min(first + kBundle, count); ++q) list[left++] = q;
+      for (int q = first; q < std::min(first + kBundle, count); ++q)
+        list[left] = q, left += max_abs(load3<T>(rays_.steps, q)) > 0;
     }
     return left;
   }
 
-  Ray<T> rays_[kPacket];
-  Shear<T> shears_[kPacket];
-  Nearest<T> nearest_[kPacket];
-  bool needs_first_;
-  Stream<T> stream_;
+  RayRows<T> rays_;
+  Single singles_[kPacket];
+  Wavefront<T> wavefront_;
 };
 
 }  // namespace geomops

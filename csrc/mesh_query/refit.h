@@ -35,7 +35,7 @@ GEOMOPS_INLINE void fit_triangles(Leaf<Lane<V>>& leaf, int first, Vec3<V> a, Vec
   }
 }
 
-// For numbers that are not negative, which order as their bits do.
+// The values must not be negative, since the atomic compares their bits as integers.
 GEOMOPS_INLINE void raise_to(float& largest, float value) {
   if (!(value > largest)) return;
 #ifdef __CUDA_ARCH__
@@ -83,7 +83,7 @@ GEOMOPS_INLINE void for_contents(const Tree<Lane<V>>& tree, int level, int index
   const int begin = level ? index * kWidth : index,
             end = level ? vmin(begin + kWidth, tree.mesh.count(level - 1)) : index + 1;
   for (int i = begin; i < end; ++i) {
-    share_out<V, kWidth>(kWidth, [&](int first) GEOMOPS_LAMBDA {
+    for_lanes<V, kWidth>(kWidth, [&](int first) GEOMOPS_LAMBDA {
       level <= 1 ? on_triangles(tree.leaves[i], first) : on_boxes(tree.node(level - 1, i), first);
     });
   }
@@ -91,12 +91,12 @@ GEOMOPS_INLINE void for_contents(const Tree<Lane<V>>& tree, int level, int index
 
 template <class V>
 GEOMOPS_INLINE Vec3<Lane<V>> sum_of_contents(Vec3<V> a) {
-  return {sum_of_shares<kWidth>(a.x), sum_of_shares<kWidth>(a.y), sum_of_shares<kWidth>(a.z)};
+  return {sum_over_lanes<kWidth>(a.x), sum_over_lanes<kWidth>(a.y), sum_over_lanes<kWidth>(a.z)};
 }
 
 template <class V>
 GEOMOPS_INLINE Vec3<Lane<V>> least_of_contents(Vec3<V> a) {
-  return {least_of_shares<kWidth>(a.x), least_of_shares<kWidth>(a.y), least_of_shares<kWidth>(a.z)};
+  return {least_over_lanes<kWidth>(a.x), least_over_lanes<kWidth>(a.y), least_over_lanes<kWidth>(a.z)};
 }
 
 template <class V>
@@ -125,14 +125,24 @@ GEOMOPS_SHARED void fit_moments(const Tree<Lane<V>>& tree, int level, int index,
   store3(parent.moment[1], index % kWidth, sum_of_contents(moment.off));
 }
 
-// Fits the box of child `index` at `level`, which is stored in its parent. A missing child has a negative
-// size.
+// Compares the volumes of two boxes with a little margin, so that flat ones compare by their areas.
+template <class T>
+GEOMOPS_INLINE bool is_smaller(Vec3<T> half, Vec3<T> other) {
+  const T shrink = inverse_or_zero(max_abs(half));
+  const auto volume = [&](Vec3<T> size) {
+    return (size.x * shrink + T(0.02)) * (size.y * shrink + T(0.02)) * (size.z * shrink + T(0.02));
+  };
+  return volume(half) < volume(other);
+}
+
+// Fits the box of child `index` at `level`, which is stored in its parent. A missing child has a hugely
+// negative size, which puts it infinitely far from every query.
 template <class V>
 GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
   using T = Lane<V>;
   Node<T>& parent = tree.node(level + 1, index / kWidth);
   const int lane = index % kWidth;
-  Vec3<T> center{}, axes[3] = {}, half{-1, -1, -1};
+  Vec3<T> center{}, axes[3] = {}, low{kHuge<T>, kHuge<T>, kHuge<T>}, high = -low, half = high;
   if (index >= tree.mesh.count(level)) {
     store3(parent.area, lane, center), store3(parent.moment[0], lane, center);
     store3(parent.moment[1], lane, center);
@@ -141,14 +151,18 @@ GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
     V count{};
     Vec3<V> sum{};
     Symmetric<V> squares{};
+    Vec3<V> lows = splat3<V>(low), highs = splat3<V>(high);
     const auto add_point = [&](Vec3<V> offset, V weight) {
       count += weight, sum += offset, squares.add_square(offset);
     };
     for_contents<V>(
         tree, level, index,
         [&](const Leaf<T>& leaf, int first) {
-          for (int k = 0; k < 3; ++k)
-            add_point(load3<V>(leaf.corners[k], first) - splat3<V>(origin), splat<V>(1));
+          for (int k = 0; k < 3; ++k) {
+            const Vec3<V> corner = load3<V>(leaf.corners[k], first);
+            add_point(corner - splat3<V>(origin), splat<V>(1));
+            lows = min3(corner, lows), highs = max3(corner, highs);
+          }
         },
         [&](const Node<T>& node, int first) {
           const Boxes<V> boxes(node, first);
@@ -156,15 +170,18 @@ GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
           add_point((boxes.center - splat3<V>(origin)) * present, present);
           for (int k = 0; k < 3; ++k)
             squares.add_square(boxes.axes[k] * (vmax(boxes.half[k], V{}) * T(0.577)));
+          lows = min3(load3<V>(node.bounds[0], first), lows),
+          highs = max3(load3<V>(node.bounds[1], first), highs);
         });
+    low = least_of_contents(lows), high = -least_of_contents(-highs);
     Symmetric<T> spread{sum_of_contents(squares.diagonal), sum_of_contents(squares.off)};
     const Vec3<T> total = sum_of_contents(sum);
-    spread.add_outer(total, total * (-1 / sum_of_shares<kWidth>(count)));
+    spread.add_outer(total, total * (-1 / sum_over_lanes<kWidth>(count)));
     principal_axes(spread, axes);
 
-    V low[3] = {}, high[3] = {};  // The origin is one of the points.
+    V from[3] = {}, to[3] = {};  // The origin is one of the points.
     const auto cover = [&](int axis, V position, V radius) {
-      low[axis] = vmin(position - radius, low[axis]), high[axis] = vmax(position + radius, high[axis]);
+      from[axis] = vmin(position - radius, from[axis]), to[axis] = vmax(position + radius, to[axis]);
     };
     for_contents<V>(
         tree, level, index,
@@ -184,17 +201,22 @@ GEOMOPS_SHARED void fit_box(const Tree<Lane<V>>& tree, int level, int index) {
                   boxes.half.x >= 0 ? dot(shares, boxes.half) : splat<V>(-kInfinity<T>));
           }
         });
-    const Vec3<T> lowest = least_of_contents(Vec3<V>{low[0], low[1], low[2]}),
-                  highest = -least_of_contents(-Vec3<V>{high[0], high[1], high[2]});
+    const Vec3<T> lowest = least_of_contents(Vec3<V>{from[0], from[1], from[2]}),
+                  highest = -least_of_contents(-Vec3<V>{to[0], to[1], to[2]});
     const Vec3<T> middle = (lowest + highest) * T(0.5);
     center = origin + (axes[0] * middle.x + axes[1] * middle.y + axes[2] * middle.z);
     half = (highest - lowest) * T(0.5);
-    const T rounding = kEpsilon<T> * (max_abs(center) + 32 * max_abs(half));
-    half += {rounding, rounding, rounding};
+    // Principal axes lie askew in a mix of flat faces, where those of the mesh often fit better.
+    if (const Vec3<T> upright = high * T(0.5) - low * T(0.5); is_smaller(upright, half))
+      center = low + upright, half = upright, axes[0] = {1, 0, 0}, axes[1] = {0, 1, 0}, axes[2] = {0, 0, 1};
+    const T size = kEpsilon<T> * (max_abs(center) + 32 * max_abs(half));
+    const Vec3<T> rounding{size, size, size};
+    half += rounding, low += -rounding, high += rounding;
     if (tree.mesh.has_far_field(tree.condition->split) || tree.mesh.is_one_sided)
       fit_moments<V>(tree, level, index, center, parent);
   }
   store3(parent.center, lane, center), store3(parent.half, lane, half);
+  store3(parent.bounds[0], lane, low), store3(parent.bounds[1], lane, high);
   for (int k = 0; k < 3; ++k) store3(parent.axes[k], lane, axes[k]);
 }
 

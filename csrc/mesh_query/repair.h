@@ -161,9 +161,9 @@ class Repair {
 
  public:
   const std::vector<int32_t> seams;  // Each welded vertex, and the one that it was merged into.
-  const std::vector<Copy> copies;    // After welding.
+  const std::vector<Copy> copies;    // These are found after welding.
   bool has_copies = false;
-  std::vector<int32_t> rivals;  // kRivals for each face, as in Structure.
+  std::vector<int32_t> neighbours;  // kNeighbours for each face, as in Structure.
 
   // `repeats` are the copies before welding.
   Repair(const HostMesh& mesh, const std::vector<Copy>& repeats)
@@ -180,7 +180,7 @@ class Repair {
       distinct_patches_.emplace(mesh, *distinct_edges_);
     }
     if (!seams.empty()) unwelded_edges_.emplace(mesh.faces, mesh.face_count, mesh.vertex_count);
-    find_rivals();
+    find_neighbours();
   }
 
   // The weights of the winding number, in which every copy counts.
@@ -214,7 +214,8 @@ class Repair {
       if (merged[v] < 0) continue;
       uint64_t hash = 0;
       for (int axis = 0; axis < 3; ++axis) {
-        const double coordinate = points[3 * v + axis] + 0.0;  // -0 equals 0.
+        const double coordinate =
+            points[3 * v + axis] + 0.0;  // Adding zero turns -0 into 0, so that they hash alike.
         uint64_t word;
         std::memcpy(&word, &coordinate, sizeof word);
         hash = (hash ^ hash >> 29 ^ word ^ word >> 32) * 0x9e3779b97f4a7c15;
@@ -230,23 +231,24 @@ class Repair {
     return seams;
   }
 
-  void find_rivals() {
+  void find_neighbours() {
     std::vector<int32_t> lowest(mesh_.vertex_count);
     for (int64_t corner = welded_.size() - 1; corner >= 0; --corner) {
       if (!is_collapsed(corner / 3)) lowest[welded_[corner]] = corner / 3 + 1;
     }
-    rivals.resize(kRivals * mesh_.face_count);
+    neighbours.resize(kNeighbours * mesh_.face_count);
     for (int64_t face = 0; face < mesh_.face_count; ++face) {
-      for (int bits = 1; bits <= kRivals; ++bits) rivals[kRivals * face + bits - 1] = copies[face].first;
+      for (int bits = 1; bits <= kNeighbours; ++bits)
+        neighbours[kNeighbours * face + bits - 1] = copies[face].first;
       for (int k = 0; k < 3; ++k) {
         if (const int32_t found = lowest[welded_[3 * face + k]])
-          rivals[kRivals * face + (1 << k) - 1] = found - 1;
+          neighbours[kNeighbours * face + (1 << k) - 1] = found - 1;
       }
     }
     distinct_edges().for_each([&](int32_t, int32_t, const uint64_t* sides, int count) {
       for (int i = 0; count > 1 && i < count; ++i) {
         const uint32_t side = sides[i], bits = 7 ^ 1 << (side + 2) % 3;
-        rivals[int64_t{kRivals} * (side / 3) + bits - 1] = EdgeGroups::face(sides[i == 0]);
+        neighbours[int64_t{kNeighbours} * (side / 3) + bits - 1] = EdgeGroups::face(sides[i == 0]);
       }
     });
   }

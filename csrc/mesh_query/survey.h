@@ -68,19 +68,19 @@ class FaceSurvey {
     parallel_queue(packets, workers, [&](int64_t packet, int worker) {
       RayCaster<float>& caster = casters[worker];
       const int64_t first = packet * kPacket, count = std::min<int64_t>(kPacket, probes.size() - first);
+      Vec3<float> origins[kPacket] = {}, directions[kPacket] = {};
       for (int i = 0; i < count; ++i) {
         const Probe probe = probes[first + i];
         const Spot spot = spot_of(probe);
         const Vec3<float> local = directions_[probe.direction % kDirections],
                           across = perpendicular(spot.away);
-        caster.set(i, spot.point, across * local.x + cross(spot.away, across) * local.y + spot.away * local.z,
-                   kInfinity<float>);
+        origins[i] = spot.point;
+        directions[i] = across * local.x + cross(spot.away, across) * local.y + spot.away * local.z;
       }
-      caster.search(tree_, count, needs_first);
+      caster.search(tree_, &origins->x, &directions->x, count, kInfinity<float>, needs_first);
       for (int i = 0; i < count; ++i) {
-        const int32_t face = caster.face(i);
-        sights[first + i] = {face,
-                             needs_first && face >= 0 && dot(normal(face), caster.ray(i).step) > 0 ? -1 : 1};
+        const int32_t face = caster.rays().faces[i];
+        sights[first + i] = {face, needs_first && face >= 0 && dot(normal(face), directions[i]) > 0 ? -1 : 1};
       }
     });
     return sights;
@@ -98,7 +98,7 @@ class FaceSurvey {
     Vec3<float> point, away;
   };
 
-  // As for a long boundary, so that a fit includes the moments.
+  // The record claims a long boundary, so that a fit includes the moments.
   static Mesh record_for(int32_t faces) {
     Mesh record{};
     record.faces = faces, record.welded_edges = INT32_MAX;

@@ -10,10 +10,10 @@ namespace geomops {
 
 constexpr int kWidth = 16;
 constexpr int kMaxDepth = 7;
-constexpr int kRivals = 6, kWeightLink = kRivals, kLinks = kRivals + 1;
+constexpr int kNeighbours = 6, kWeightLink = kNeighbours, kLinks = kNeighbours + 1;
 constexpr unsigned kAllChildren = 0xffff;
 
-// count / step for numbers that are not negative. A GPU divides slowly, and the step is often 1.
+// Gives count / step for numbers that are not negative. A GPU divides slowly, and the step is often 1.
 GEOMOPS_INLINE int64_t quotient(int64_t count, int64_t step) { return step == 1 ? count : count / step; }
 
 template <class T>
@@ -26,12 +26,14 @@ struct Leaf {
   } slant[2];
   T corners[3][3][kWidth];
   T orientation[kWidth];  // The face's weight, or 0 for padding.
-  int32_t face[kWidth];   // Ascending.
+  int32_t face[kWidth];   // In ascending order, so that the first of equally near faces is the lowest.
 };
 
 template <class T>
 struct Node {
   T center[3][kWidth], axes[3][3][kWidth], half[3][kWidth];
+  // The lowest and highest coordinates, with room for rounding. Rays test these far faster than the boxes.
+  T bounds[2][3][kWidth];
   // For the approximate winding number: each child's area vector, and its first moment about the centre
   // as a symmetric matrix.
   T area[3][kWidth], moment[2][3][kWidth];
@@ -80,7 +82,7 @@ struct Mesh {
   }
 };
 
-// What a refit found.
+// What a refit found out about a mesh.
 struct Condition {
   int32_t broken;      // A vertex is not finite, or an index is out of range.
   int32_t split;       // Welded vertices have moved apart.
@@ -102,10 +104,10 @@ struct Sizes {
         most_open_edges(sizes[6]) {}
 };
 
-// The integer half, in one array: the meshes, then each leaf slot's face, the pairs, and each face's links.
-// These are its rivals, and then its weight in the winding number. For each corner and side, in the order of
-// their corner bits, the rival is the lowest face that shares the corner or the lowest other face that shares
-// the side.
+// The part of the trees that no refit changes, in one array: the meshes, then each leaf slot's face, the
+// pairs, and each face's links. These are its neighbours, and then its weight in the winding number. For each
+// corner and side, in the order of their corner bits, the neighbour is the lowest face that shares the corner
+// or the lowest other face that shares the side.
 struct Structure : Sizes {
   int64_t face_count, vertex_count;
   const int32_t *faces, *data;

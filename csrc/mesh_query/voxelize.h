@@ -33,7 +33,7 @@ struct CellTest {
 template <class T>
 void voxelize_surface(const Tensor& vertices, const Tensor& faces, const Numbers& lower,
                       const Numbers& spacing, const Tensor& out) {
-  constexpr int kShares =
+  constexpr int kThreadsPerFace =
       kIsCudaModule ? 32 : 1;  // A warp shares a face, so that a large one does not stall it.
   const T* positions = vertices.data<T>();
   const int32_t* corners = faces.data<int32_t>();
@@ -41,8 +41,8 @@ void voxelize_surface(const Tensor& vertices, const Tensor& faces, const Numbers
                 size[3] = {out.size(1), out.size(2), out.size(3)};
   bool* touched = out.data<bool>();
   launch(
-      vertices.size(0) * face_count * kShares, 500, GEOMOPS_BODY(int64_t task) {
-        const int64_t item = task / kShares / face_count, face = task / kShares % face_count;
+      vertices.size(0) * face_count * kThreadsPerFace, 500, GEOMOPS_BODY(int64_t task) {
+        const int64_t item = task / kThreadsPerFace / face_count, face = task / kThreadsPerFace % face_count;
         double at[3][3], half[3];
         int64_t first[3], last[3];
         for (int axis = 0; axis < 3; ++axis) {
@@ -72,7 +72,8 @@ void voxelize_surface(const Tensor& vertices, const Tensor& faces, const Numbers
                                                           : 2,
                   u = (w + 1) % 3, v = (w + 2) % 3;
         const int64_t across = last[v] - first[v] + 1;
-        for (int64_t column = task % kShares; column < (last[u] - first[u] + 1) * across; column += kShares) {
+        for (int64_t column = task % kThreadsPerFace; column < (last[u] - first[u] + 1) * across;
+             column += kThreadsPerFace) {
           double cell[3];
           cell[u] = first[u] + column / across, cell[v] = first[v] + column % across, cell[w] = 0;
           if (test.separated_in_view(w, read3<double>(cell))) continue;

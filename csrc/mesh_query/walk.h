@@ -9,7 +9,7 @@ namespace geomops {
 
 // Calls body(first) for each run of kLanes<V> below count. On a GPU, `Threads` threads share the runs.
 template <class V, int Threads, class Body>
-GEOMOPS_INLINE void share_out(int count, Body body) {
+GEOMOPS_INLINE void for_lanes(int count, Body body) {
 #ifdef __CUDA_ARCH__
   for (int first = threadIdx.x % Threads; first < count; first += Threads) body(first);
 #else
@@ -17,9 +17,9 @@ GEOMOPS_INLINE void share_out(int count, Body body) {
 #endif
 }
 
-// Combines what the lanes gathered in share_out or walk. On the host they gathered into one variable.
+// Combines what the lanes gathered in for_lanes or walk. On the host they gathered into one variable.
 template <int Threads, class V, class Combine>
-GEOMOPS_INLINE Lane<V> combine_shares(V gathered, Combine combine) {
+GEOMOPS_INLINE Lane<V> combine_over_lanes(V gathered, Combine combine) {
 #ifdef __CUDA_ARCH__
   return warp::combine_lanes<Threads>(gathered, combine);
 #else
@@ -28,13 +28,13 @@ GEOMOPS_INLINE Lane<V> combine_shares(V gathered, Combine combine) {
 }
 
 template <int Threads = warp::kSize, class V>
-GEOMOPS_INLINE Lane<V> sum_of_shares(V gathered) {
-  return combine_shares<Threads>(gathered, [](V a, V b) { return a + b; });
+GEOMOPS_INLINE Lane<V> sum_over_lanes(V gathered) {
+  return combine_over_lanes<Threads>(gathered, [](V a, V b) { return a + b; });
 }
 
 template <int Threads = warp::kSize, class V>
-GEOMOPS_INLINE Lane<V> least_of_shares(V gathered) {
-  return combine_shares<Threads>(gathered, [](V a, V b) { return vmin(a, b); });
+GEOMOPS_INLINE Lane<V> least_over_lanes(V gathered) {
+  return combine_over_lanes<Threads>(gathered, [](V a, V b) { return vmin(a, b); });
 }
 
 #ifdef __CUDACC__

@@ -180,7 +180,7 @@ class Group {
 
 template <class T>
 struct MeshScale {
-  T face_area;  // Roughly the mean.
+  T face_area;  // A sample's estimate of the mean.
   T rounding;   // More than the error of a searched distance, apart from that in proportion to it.
 
   GEOMOPS_INLINE explicit MeshScale(const Tree<T>& tree) {
@@ -224,8 +224,8 @@ GEOMOPS_INLINE unsigned find_inside(const Tree<T>& tree, const PerLane<Vec3<T>>&
 template <class T>
 GEOMOPS_INLINE unsigned search(const Tree<T>& tree, const PerLane<Vec3<T>>& points, unsigned lanes,
                                const QueryOptions<T>& options, PerLane<Nearest<T>>& nearest) {
-  // A search alone costs as much as some 12 triangles of a group's. The width is a squared radius in face
-  // areas.
+  // Searching for one query alone costs as much as testing some 12 triangles for a group. A group's width is
+  // its squared radius over the area of a face.
   constexpr int kSmallestGroup = 6, kTrianglesPerQuery = 12, kWidestGroup = 60;
   const MeshScale<T> scale(tree);
   unsigned inside = 0;
@@ -238,7 +238,8 @@ GEOMOPS_INLINE unsigned search(const Tree<T>& tree, const PerLane<Vec3<T>>& poin
     if (count_bits(lanes) >= kSmallestGroup) {
       const Group<T> group(points, lanes);
       if (group.radius() * group.radius() < kWidestGroup * scale.face_area) {
-        // Looking as far as the neighbours lets them share a sign, which costs more than that does.
+        // Looking as far as the neighbours lets them share one sign, which saves more than the longer search
+        // costs.
         if (needs_signs)
           limit = vmax(limit, group.radius() * (tree.mesh.has_far_field(tree.condition->split) ? 4 : 1));
         found = per_lane([&](int) { return start_at(limit); });

@@ -3,7 +3,7 @@
 // by the far field of the tree's boxes instead, which also gives the signs that are not in doubt.
 #pragma once
 
-#include "mesh_query/ray.h"
+#include "mesh_query/crossings.h"
 
 namespace geomops {
 
@@ -55,7 +55,7 @@ GEOMOPS_SHARED Winding<Lane<V>> exact_winding(const Tree<Lane<V>>& tree, Vec3<La
   if (edges == 0) return {T(crossings), kInfinity<T>, 0};
   V angles{}, pull{}, nearest = splat<V>(kInfinity<T>);
   Working<T> tied = 0;
-  share_out<V, warp::kSize>(edges, [&](int edge) GEOMOPS_LAMBDA {
+  for_lanes<V, warp::kSize>(edges, [&](int edge) GEOMOPS_LAMBDA {
     const EdgeBlock<T>& block = tree.blocks[edge / kWidth];
     const int first = edge % kWidth;
     const Vec3<V> a = load3<V>(block.from, first) - splat3<V>(point),
@@ -77,8 +77,8 @@ GEOMOPS_SHARED Winding<Lane<V>> exact_winding(const Tree<Lane<V>>& tree, Vec3<La
   });
   // By Biot-Savart the gradient is at most the sum of length / (4 pi clearance²); a third nearer, 9/4 of
   // that.
-  return {T(crossings - (sum_of_shares(angles) + sum_of_shares(tied)) * Working<T>(0.5 / kPi)),
-          least_of_shares(nearest) / 3, sum_of_shares(pull) * T(2.25 / (4 * kPi))};
+  return {T(crossings - (sum_over_lanes(angles) + sum_over_lanes(tied)) * Working<T>(0.5 / kPi)),
+          least_over_lanes(nearest) / 3, sum_over_lanes(pull) * T(2.25 / (4 * kPi))};
 }
 
 // Boxes farther than `separation` times their radius count as a dipole with its first moment.
@@ -110,7 +110,7 @@ GEOMOPS_SHARED Lane<V> approximate_winding(const Tree<Lane<V>>& tree, Vec3<Lane<
         const V cosine = to_a * to_b * to_c + dot(a, b) * to_c + dot(b, c) * to_a + dot(c, a) * to_b;
         solid_angle += 2 * load<V>(leaf.orientation + first) * vatan2(dot(a, cross(b - a, c - a)), cosine);
       });
-  return sum_of_shares(solid_angle) / T(4 * kPi);
+  return sum_over_lanes(solid_angle) / T(4 * kPi);
 }
 
 template <class V>

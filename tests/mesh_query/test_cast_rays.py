@@ -7,6 +7,7 @@ import geomops
 from geomops import MeshSDF
 from geomops.shapes import blob
 from tests.meshes import cube, joined, sheet, unwelded
+from tests.messy_meshes import turned
 from tests.support import assert_close, with_gradients
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -85,6 +86,30 @@ def test_no_ray_leaks_through_an_edge_or_a_corner(backend, dtype, offset, repeat
     assert (hits.barycentric >= 0).all()
     reached = hits.distance.unsqueeze(-1) * directions
     assert_close(reached, offsets.expand_as(reached), 1e-6)
+
+
+@DTYPES
+@pytest.mark.parametrize("offset", [0, 100])
+def test_no_ray_leaks_from_a_drum_of_long_slivers(backend, dtype, offset):
+    vertices, faces = turned([(0, -3), (1, -3), (1, 3), (0, 3)], 300)
+    vertices = vertices.to(dtype) + offset
+    along_edges = vertices[faces[:, 0]].lerp(
+        vertices[faces[:, 1]], torch.linspace(0, 1, 16, dtype=dtype)[:, None, None]
+    )
+    origin = offset + torch.tensor([0.1, 0.2, 2.9], dtype=dtype)
+    for targets in along_edges, along_edges.transpose(0, 1):
+        hits = cast(backend, (vertices, faces), origin, targets.flatten(0, 1)[::3] - origin, dtype)
+        assert (hits.distance - 1).abs().max() < 1e-3
+
+
+def test_a_ray_that_is_not_finite_leaves_its_neighbours_alone(backend):
+    origins = torch.linspace(0.1, 0.9, 48)[:, None] * torch.tensor([1, 1, 0]) + torch.tensor([0, 0, 3])
+    directions = torch.tensor([0.0, 0, -1]).repeat(48, 1)
+    origins[0, 1], directions[20, 0], directions[40] = math.nan, math.inf, 0
+    expected = torch.full((48,), 2.0).index_put_(
+        (torch.tensor([0, 20, 40]),), torch.tensor([math.nan, math.nan, math.inf])
+    )
+    torch.testing.assert_close(cast(backend, cube(), origins, directions).distance, expected, equal_nan=True)
 
 
 @DTYPES

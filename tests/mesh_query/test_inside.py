@@ -12,10 +12,12 @@ from geomops import Grid, MeshSDF, reference
 from geomops.shapes import blob
 from tests.meshes import box_distance, cube, joined, sheet, unwelded
 from tests.messy_meshes import (
+    HOUSEHOLD,
     MESSY,
     box,
     double_sided,
     judged_points,
+    open_scan,
     panels,
     reversed_mesh,
     seat,
@@ -105,9 +107,9 @@ def test_a_sphere_as_a_soup(backend):
     assert is_inside(backend, soup(geomops.icosphere(3)), points) == (points.norm(dim=1) < 1).tolist()
 
 
-@pytest.mark.parametrize("name", ["open_bust.obj", "stanford-bunny.obj"])
+@pytest.mark.parametrize("name", ["generated", "open_bust.obj", "stanford-bunny.obj"])
 def test_an_open_scan_is_full_up_to_its_opening(device_backend, real_mesh, name):
-    vertices, faces = real_mesh(name)
+    vertices, faces = open_scan() if name == "generated" else real_mesh(name)
     points = Grid.around(vertices, 20).points().view(-1, 3)
     winding = geomops.winding_number(points, vertices, faces).abs()
     assert is_inside(device_backend, (vertices, faces), points) == (winding > 0.5).tolist()
@@ -133,21 +135,43 @@ def test_an_arm_that_was_sunk_in_its_body_is_solid_once_free(backend, accessory)
     assert (sdf(points) < 0).tolist() == [True] * 5 + [False]
 
 
-def assert_right_by_sight(backend, vertices, faces):
+def assert_right_by_sight(device, vertices, faces):
     hidden, in_the_open = judged_points(vertices, faces)
     assert min(len(hidden), len(in_the_open)) > 50
-    sdf = MeshSDF(backend.tensor(vertices), faces)
-    assert (sdf(backend.tensor(hidden)) < 0).float().mean() >= 0.985
-    assert (sdf(backend.tensor(in_the_open)) < 0).float().mean() <= 0.005
+    sdf = MeshSDF(vertices.to(device), faces)
+    assert (sdf(hidden.to(device)) < 0).float().mean() >= 0.985
+    assert (sdf(in_the_open.to(device)) < 0).float().mean() <= 0.005
 
 
 @pytest.mark.parametrize("name", MESSY)
 def test_hidden_points_are_inside_and_open_ones_outside(device_backend, name):
-    assert_right_by_sight(device_backend, *MESSY[name]())
+    assert_right_by_sight(device_backend.device, *MESSY[name]())
 
 
-def test_the_chair_is_solid(backend, real_mesh):
-    assert_right_by_sight(backend, *real_mesh("chair_model.obj"))
+@pytest.mark.parametrize("name", HOUSEHOLD)
+def test_objects_as_data_sets_hold_them(name):
+    assert_right_by_sight("cpu", *HOUSEHOLD[name]())
+
+
+@pytest.mark.parametrize("name", ["chair_model.obj", "makehuman_with_helpers.obj"])
+def test_a_named_mesh_is_right_by_sight(device_backend, real_mesh, name):
+    assert_right_by_sight(device_backend.device, *real_mesh(name))
+
+
+def test_a_scan_beside_a_small_part_is_full_up_to_its_opening(device_backend):
+    mesh = joined((cube()[0], cube()[1][:-2]), double_sided(box((2.0, 0, 0), (2.5, 0.5, 0.5))))
+    assert is_inside(device_backend, mesh, [[0.5, 0.5, 0.99], [0.5, 0.5, 1.01]]) == [True, False]
+
+
+def test_the_hidden_space_between_clean_parts_stays_outside(device_backend):
+    boards = [
+        box(*corners)
+        for axis in torch.eye(3)
+        for corners in (((0.0,) * 3, (1 - 0.8 * axis).tolist()), ((0.8 * axis).tolist(), (1.0,) * 3))
+    ]
+    mesh = joined(*[(vertices + 1e-3 * i, faces) for i, (vertices, faces) in enumerate(boards)])
+    assert is_inside(device_backend, mesh, [[0.5, 0.5, 0.5], [0.1, 0.5, 0.5]]) == [False, True]
+    assert is_inside(device_backend, double_sided(mesh), [[0.5, 0.5, 0.5], [0.1, 0.5, 0.5]]) == [True, True]
 
 
 @pytest.mark.parametrize("sign", ["solid", "normal"])

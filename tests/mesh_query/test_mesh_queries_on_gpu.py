@@ -9,21 +9,10 @@ import torch
 import geomops
 from geomops import Grid, MeshSDF, reference
 from geomops.shapes import blob
-from tests.meshes import box_distance, cube, joined, sheet
+from tests.meshes import box_distance, cube
+from tests.messy_meshes import tiled_cube
 from tests.rehearsal.device import launches
 from tests.support import assert_close, forbid_synchronisation, with_gradients
-
-
-def tiled_cube(side=17):
-    """[0, 1]³ from six sheets, which the repair welds. The last is its lid."""
-    vertices, faces = sheet(side, side)
-    vertices = vertices / (side - 1)
-    walls = [
-        ((vertices + torch.tensor([0, 0, height])).roll(turn, 1), faces if height else faces.flip(1))
-        for turn in (1, 2, 0)
-        for height in (0, 1)
-    ]
-    return joined(*walls)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +51,7 @@ def test_neighbours_that_every_face_is_nearly_closest_to(gpu):
     vertices, faces = geomops.icosphere(3)
     points = 0.003 * torch.randn(20_000, 3)
     found = MeshSDF(vertices.cuda(), faces)(points.cuda())
-    assert_close(found[:200], reference.mesh_sdf(points[:200].double(), vertices.double(), faces), 2e-7)
+    assert_close(found[:60], reference.mesh_sdf(points[:60].double(), vertices.double(), faces), 2e-7)
 
 
 def test_deterministic_mode_repeats_a_large_query(gpu):

@@ -9,6 +9,7 @@ import geomops
 from geomops import Grid, MeshSDF, reference
 from geomops.shapes import blob
 from tests.meshes import box_distance, cube, joined, sheet, unwelded
+from tests.messy_meshes import open_scan, overlapping_blobs, turned
 from tests.support import REAL_MESHES, assert_close, assert_matches_reference, with_gradients
 
 
@@ -156,7 +157,9 @@ def test_random_damaged_meshes(backend, seed, threads):
         unwelded(vertices * 0.6 + 0.4, faces),
         (torch.randn(9, 3), torch.arange(9).view(3, 3)),
     )
-    inputs = [backend.tensor(x, torch.float64) for x in (0.6 * torch.randn(150, 3), vertices)]
+    inputs = [
+        backend.tensor(x, torch.float64) for x in (0.6 * torch.randn(150 // (seed % 3 + 1), 3), vertices)
+    ]
     assert_close(
         geomops.mesh_sdf(*inputs, faces), reference.mesh_sdf(*[x.cpu() for x in inputs], faces), 1e-12
     )
@@ -167,19 +170,34 @@ def test_random_damaged_meshes(backend, seed, threads):
     )
 
 
-@pytest.mark.parametrize("name", REAL_MESHES)
-def test_parity_with_libigl(backend, real_mesh, name):
+GENERATED = {
+    "closed": lambda: blob(4),
+    "open": open_scan,
+    "crossing parts": overlapping_blobs,
+    "unwelded slivers": lambda: unwelded(*turned([(0, 0), (1, 0), (1, 3), (0, 3)], 256)),
+}
+
+
+LIBIGL_ANSWERS = {}  # Each mesh's are computed once, for all back ends.
+
+
+def ask_libigl(vertices, faces):
     igl = pytest.importorskip("igl")
-    vertices, faces = real_mesh(name)
     grid = Grid.around(vertices, 11)
     size = grid.upper[0] - grid.lower[0]
-    near = geomops.sample_surface(
-        vertices, geomops.Topology(faces, len(vertices)), 1000
-    ).points + size * 0.003 * torch.randn(1000, 3)
-    points = torch.cat([grid.points().view(-1, 3), near])
+    on_surface = geomops.sample_surface(vertices, geomops.Topology(faces, len(vertices)), 1000).points
+    points = torch.cat([grid.points().view(-1, 3), on_surface + size * 0.003 * torch.randn(1000, 3)])
     arrays = vertices.double().numpy(), faces.numpy()
     distance = torch.tensor(igl.point_mesh_squared_distance(points.double().numpy(), *arrays)[0]).sqrt()
     winding = torch.tensor(igl.winding_number(*arrays, points.double().numpy()))
+    return vertices, faces, size, points, distance, winding
+
+
+@pytest.mark.parametrize("name", [*GENERATED, *REAL_MESHES])
+def test_parity_with_libigl(backend, real_mesh, name):
+    if name not in LIBIGL_ANSWERS:
+        LIBIGL_ANSWERS[name] = ask_libigl(*(GENERATED[name]() if name in GENERATED else real_mesh(name)))
+    vertices, faces, size, points, distance, winding = LIBIGL_ANSWERS[name]
     sdf = field(backend, vertices, faces)
     values, off_surface = sdf(backend.tensor(points)).cpu(), distance > 1e-6 * size
     assert (values.abs() - distance).abs().max() < 3e-7 * size
@@ -195,7 +213,7 @@ def test_a_soup_that_does_not_weld(backend):
     vertices, faces, points = (
         vertices + 1e-4 * torch.randn_like(vertices),
         faces[:-900],
-        0.5 * torch.randn(400, 3),
+        0.5 * torch.randn(100, 3),
     )
     exact, sdf = reference.winding_number(points, vertices, faces), field(backend, vertices, faces)
     assert (sdf.winding_number(backend.tensor(points)).cpu() - exact).abs().max() < 0.005

@@ -124,7 +124,7 @@ GEOMOPS_SHARED int count_crossings(const Tree<Lane<V>>& tree, Vec3<Lane<V>> poin
       [&](const Leaf<Lane<V>>& leaf, int first) {
         total += RayTriangles<V>(leaf, first).crossings(leaf, first, point);
       });
-  return sum_of_shares(total);
+  return sum_over_lanes(total);
 }
 
 }  // namespace geomops
