@@ -50,13 +50,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _draw_points(vertices: Tensor, faces: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Points near the surface and in the cube around it, shuffled so that any slice is a fair sample."""
-    near_count = count - round(_UNIFORM_SHARE * count)
-    near = sample_surface(vertices, Topology(faces, len(vertices)), near_count, generator=generator).points
-    for part, variance in zip(near.tensor_split(len(_NOISE_VARIANCES)), _NOISE_VARIANCES, strict=True):
-        part += torch.empty_like(part).normal_(std=variance**0.5, generator=generator)
-    uniform = near.new_empty(count - near_count, 3).uniform_(-1, 1, generator=generator)
-    return torch.cat([near, uniform])[torch.randperm(count, generator=generator)]
+    """Points near the surface and in the cube around it. Each draws its own kind, so any slice is a fair sample."""
+    points = sample_surface(vertices, Topology(faces, len(vertices)), count, generator=generator).points
+    kind = torch.rand(count, generator=generator)
+    wide, narrow = (variance**0.5 for variance in _NOISE_VARIANCES)
+    spread = torch.where(kind < (1 + _UNIFORM_SHARE) / 2, wide, narrow)
+    points.addcmul_(torch.randn(count, 3, generator=generator), spread.unsqueeze(1))
+    uniform = (kind < _UNIFORM_SHARE).nonzero()[:, 0]
+    return points.index_copy_(
+        0, uniform, points.new_empty(len(uniform), 3).uniform_(-1, 1, generator=generator)
+    )
 
 
 def _recipe(mesh: Path, options: argparse.Namespace) -> bytes:
@@ -85,8 +88,8 @@ def _write_samples(mesh: Path, output: Path, options: argparse.Namespace, device
     if _is_finished(output, recipe):
         return False
     vertices, faces = load_mesh(mesh, dtype=torch.float64)
-    used, faces = faces.unique(return_inverse=True)
-    vertices = vertices[used]
+    is_used = faces.flatten().bincount(minlength=len(vertices)) > 0
+    vertices, faces = vertices[is_used], (is_used.cumsum(0) - 1).take(faces)
     center = (vertices.amin(0) + vertices.amax(0)) / 2
     scale = _MARGIN * (vertices - center).norm(dim=1).max()
     if not 0 < scale < torch.inf:
