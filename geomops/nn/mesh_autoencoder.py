@@ -171,11 +171,11 @@ class MeshAutoencoder(PreparedModule):
         last = SpiralConv(channels[0], in_channels, self.spirals[0])
         self.de_layers = torch.nn.ModuleList([torch.nn.Linear(latent_size, flat), *decoders, last])
         self.reset_parameters()
-        self._hold_data(mean, deviation, faces, last.layer.weight.device)
+        self._hold_data(mean, deviation, faces)
 
     @builder
-    def _hold_data(self, mean: Any, deviation: Any, faces: Any, device: torch.device) -> None:
-        count = self.spirals[0].num_vertices
+    def _hold_data(self, mean: Any, deviation: Any, faces: Any) -> None:
+        count, device = self.spirals[0].num_vertices, self.spirals[0].device
         if mean is not None or deviation is not None:
             self.statistics = DataStatistics(mean, deviation, (count, self.in_channels)).to(device)
         if faces is not None:
