@@ -85,10 +85,8 @@ def test_the_check_of_the_card_goes_on_after_a_failure_and_resumes(tmp_path):
     assert status == 0, output
     assert "smoke passed earlier" in output
     assert re.search(r"^\d+ skipped", output, re.MULTILINE), "the contract stage repeated the smoke tests"
-    assert "| soft_argmax, 2D | 64 × 17 × 64 × 48, F+B |" in (tmp_path / "log.txt").read_text(
-        encoding="utf-8"
-    )
-    assert ("soft_argmax, 2D", "64 × 17 × 64 × 48", "1 thread", BOTH) in results.read(
+    assert "| soft_argmax, 2D | 1 × 2 × 7 × 5, F+B |" in (tmp_path / "log.txt").read_text(encoding="utf-8")
+    assert ("soft_argmax, 2D", "1 × 2 × 7 × 5", "1 thread", BOTH) in results.read(
         tmp_path / results_name("cpu")
     )
 
@@ -185,14 +183,22 @@ def test_the_check_of_surfaces_ignores_order_and_fails_on_another_shape():
 def test_a_missing_peer_is_shown_as_missing(tmp_path):
     def build(setting, count):
         peers = {"eager": torch.sin, "absent": Peer(lambda: __import__("no_such_library"))}
+        peers["miscompiled"] = Peer(lambda: torch.cos, compiled=True)
         return Problem([torch.randn(count)], torch.sin, peers)
 
     run = Run(Case("sine", tiny=(3,), build=build, family="field"), (3,), "first", BOTH)
     trial, path = Trial(run), tmp_path / "results.csv"
-    trial.check()
+    with pytest.warns(UserWarning, match="off miscompiled's"):
+        trial.check()
     results.update(path, run.key, list(trial.rows(0)), [run.key[:2]])
-    assert [row["implementation"] for row in results.read(path)[run.key]] == [OURS, "eager", "absent"]
+    assert [row["implementation"] for row in results.read(path)[run.key]] == [
+        OURS,
+        "eager",
+        "absent",
+        "miscompiled",
+    ]
     assert "- Missing: absent (not installed), for sine." in report.section(path)
+    assert "- Missing: miscompiled (its result is wrong), for sine." in report.section(path)
 
 
 def test_every_size_of_a_benchmark_has_its_own_name():
@@ -217,8 +223,8 @@ def test_the_benchmarks_hold_to_avx2_and_resume(tmp_path):
         f"--results={path}",
         "-k",
     )
-    assert python(*command, "dct_basis and first")[0] == 0
-    assert "1 passed, 1 skipped" in python(*command, "dct_basis")[1]
+    assert python(*command, "dct_basis and tiny")[0] == 0
+    assert "1 passed, 1 skipped" in python(*command, "(dct_basis or Grid.points) and tiny")[1]
     assert {row["instructions"] for rows in results.read(path).values() for row in rows} == {"avx2"}
 
 
