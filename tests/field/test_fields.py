@@ -7,7 +7,13 @@ from scipy.interpolate import CubicHermiteSpline, make_interp_spline
 
 import geomops
 from geomops import Grid, grid_sdf, reference
-from tests.support import assert_close, assert_matches_reference, deterministic_algorithms, with_gradients
+from tests.support import (
+    TOLERANCE,
+    assert_close,
+    assert_matches_reference,
+    deterministic_algorithms,
+    with_gradients,
+)
 
 MODES = pytest.mark.parametrize("mode", ["linear", "cubic"])
 
@@ -124,6 +130,26 @@ def test_kept_slopes_give_the_gradients_of_a_second_lookup(backend, mode, shape)
     )
     assert_close(kept, looked_up)
     assert "scale_slopes" in backend.ran
+
+
+@MODES
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("count", [30, 600])
+def test_strided_and_16_bit_values_for_few_points_and_many(backend, mode, dtype, count):
+    grid, points = Grid(-1, 1, (9, 10, 11)), backend.tensor(0.7 * torch.randn(2, count, 3))
+    whole = backend.tensor(torch.randn(3, 11, 12, 11), dtype)
+    for values in (
+        whole[:2, :9, :10],
+        whole[::2, :, 2:, :9].permute(0, 3, 2, 1),
+        whole[0, :1, :10].expand(9, -1, -1),
+    ):
+        expected = with_gradients(
+            lambda p, v: reference.grid_sdf(p, v, grid, mode=mode),
+            [x.cpu().double() for x in (points, values)],
+        )
+        found = with_gradients(lambda p, v: grid_sdf(p, v, grid, mode=mode), [points, values])
+        assert_close(found, expected, TOLERANCE[dtype])
+        assert_close([grid_sdf(points, values, grid, mode=mode)], expected[0])
 
 
 def test_a_box_thinner_than_the_rounding_of_its_bounds_reads_only_its_own_nodes(backend):

@@ -80,7 +80,7 @@ def test_no_gaussians_give_zero(device_backend):
 def scene(ndim, point_count, count, batch=(), dtype=torch.float64):
     """Small, flat Gaussians that crowd in a corner, with one wide one, and weights of either sign or zero."""
     points, means = torch.rand(*batch, point_count, ndim) ** 3, torch.rand(*batch, count, ndim) ** 3
-    points[..., :70, :] = points[..., :1, :]
+    points[..., : min(70, point_count // 2), :] = points[..., :1, :]
     scales, weights = 0.02 * torch.rand(*batch, count, ndim) + 1e-3, torch.randn(*batch, count)
     scales[..., 7, 0], weights[..., ::3] = 2, 0
     return [
@@ -124,6 +124,8 @@ def alone(field):
     ("ndim", "sizes", "batch", "dtype"),
     [
         (3, (700, 95), (), torch.float32),
+        (3, (32, 300), (), torch.float64),
+        (3, (33, 300), (), torch.float64),
         (2, (5000, 700), (), torch.float64),
         pytest.param(3, (16383, 1024), (), torch.float32, marks=pytest.mark.exhaustive),
         (3, SORTED, (), torch.float64),

@@ -195,15 +195,20 @@ VOLUMES, TINY_VOLUME = [((1, 16, 64, 64, 64), 200_000, "last")], ((1, 3, 4, 4, 4
     tiny=TINY_VOLUME,
     sizes=VOLUMES,
     odd=((1, 19, 21, 21, 21), 5040, "first"),
-    more=[((1, 32, 64, 64, 64), 200_000, "first")],
+    more=[((1, 32, 64, 64, 64), 200_000, "first"), ((2, 3, 128, 128, 128), 1000, "first")],
     gpu=VOLUMES,
 )
 @case(
     "sample_features, 2D linear",
     IN_MAPS,
     tiny=((1, 3, 5, 5), 10, "first"),
-    sizes=PLANES,
+    sizes=[*PLANES, ((1, 3, 256, 256), 200_000, "first")],
     odd=((1, 19, 99, 99), 5040, "first"),
+    more=[
+        ((1, 1, 256, 256), 200_000, "first"),
+        ((8, 3, 512, 512), 1000, "first"),
+        ((2, 32, 256, 256), 10_000, "first"),
+    ],
     gpu=PLANES,
 )
 def linear_features(setting, shape, count, layout):

@@ -15,7 +15,8 @@ class Item {
         first_point_(item * field.point_count),
         first_gaussian_(item * field.count),
         workers_(workers_for(ceil_div(field.point_count, 64), 64.0 * (10 + field.count / 2))),
-        culls_(field.order && size_t(field.count) >= Tiler<T>::kFewestToCull),
+        culls_(field.order && size_t(field.count) >= Tiler<T>::kFewestToCull &&
+               field.point_count > kFewPoints),
         gaussians_(field.count),
         totals_(field.gradients.any() ? workers_ * field.count : 0, {}),
         cutoffs_(field.count, make_gaussians()) {}
@@ -62,6 +63,7 @@ class Item {
   using Entry = typename Tiler<T>::Entry;
   using Region = typename Tiler<T>::Region;
   static constexpr int kTile = Tiler<T>::kLargestTile, kVectors = kTile / kLanes<V>;
+  static constexpr int kFewPoints = 32;  // Summing a Gaussian at so many costs as much as testing its reach.
   static constexpr int kUnderflow = Cutoffs<T>::kUnderflow;
 
   struct Tile {
@@ -88,12 +90,13 @@ class Item {
   // Returns the largest weight.
   T make_gaussians() {
     parallel_for(field_.count, 100, [&](int64_t g) {
-      gaussians_[g] = field_.gaussians.template make<N>(first_gaussian_ + g);
-      if (!is_finite(value_of(gaussians_[g].factor[0][0]))) {
+      Gaussian<N> gaussian = field_.gaussians.template make<N>(first_gaussian_ + g);
+      if (!is_finite(value_of(gaussian.factor[0][0]))) {
         fail("Gaussian ", g, " is degenerate: covariances must be positive definite, ",
              "scales finite and not zero, and rotations finite with quaternions not zero");
       }
-      if constexpr (kPass == Pass::kForward) make_triangular<Axes>(gaussians_[g].factor);
+      if constexpr (kPass == Pass::kForward) make_triangular<Axes>(gaussian.factor);
+      gaussians_[g] = gaussian;
     });
     T largest = 0;
     for (int64_t g = 0; g < field_.count; ++g) largest = vmax(vabs(value_of(gaussians_[g].weight)), largest);

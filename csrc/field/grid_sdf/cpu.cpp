@@ -15,16 +15,16 @@ Lookups<T> lookups_of(const Volumes<T>& grid, double cycles) {
   };
   Lookups<T> lookups{grid.points, grid.index, Axes, Taps, grid.sets, grid.per_set, grid.items, grid.nodes};
   lookups.channels = 1, lookups.row_bytes = sizeof(T), lookups.cycles = cycles;
-  lookups.item_stride = grid.nodes, lookups.plane_stride = grid.stride[0];
+  lookups.item_stride = grid.item_stride, lookups.plane_stride = grid.stride[0];
   lookups.first_axes[0] = axis(0), lookups.first_axes[1] = axis(1);
   return lookups;
 }
 
 // Calls body(stencil, first point, count) for each vector of a run. The body may overwrite those points.
 // `read` and `written` are the arrays of nodes that it uses, or null.
-template <bool Second, int Axes, int Taps, class T, class Body>
+template <bool Second, int Axes, int Taps, class T, class Stored, class Body>
 GEOMOPS_INLINE void for_stencils(const Volumes<T> grid, const Window<Axes, Taps>& window, const Run<T> run,
-                                 const T* read, const T* written, Body body) {
+                                 const Stored* read, const T* written, Body body) {
   using V = Vec<T>;
   const auto count_at = [&](int64_t step) {
     return int(std::min<int64_t>(kLanes<V>, run.count - step * kLanes<V>));
@@ -49,10 +49,10 @@ GEOMOPS_INLINE void for_stencils(const Volumes<T> grid, const Window<Axes, Taps>
       prefetch_ahead<Axes * sizeof(V)>(run.pass.directions + Axes * step * kLanes<V>);
       load_points<Axes>(run.pass.directions + Axes * step * kLanes<V>, count_at(step), direction);
     }
-    new (&stencil) Stencil<V, Axes, Taps, Second>(grid, point, direction, run.item * grid.nodes);
+    new (&stencil) Stencil<V, Axes, Taps, Second>(grid, point, direction, run.item * grid.item_stride);
     for (const int64_t end = std::min(upcoming + per_step, run.upcoming_end); upcoming < end;
          upcoming += kLine)
-      __builtin_prefetch(read + run.item * grid.nodes + upcoming, 0, 2);
+      __builtin_prefetch(read + run.item * grid.item_stride + upcoming, 0, 2);
     for (int row = 0; misses && row < window.kRows; ++row) {
       for (int lane = 0; read && lane < kLanes<V>; ++lane)
         __builtin_prefetch(read + window.rows[row] + stencil.corner[lane]);
@@ -62,9 +62,9 @@ GEOMOPS_INLINE void for_stencils(const Volumes<T> grid, const Window<Axes, Taps>
   }
 }
 
-template <class V, int Axes, int Taps, bool Second>
+template <class V, int Axes, int Taps, bool Second, class Stored>
 GEOMOPS_INLINE auto interpolate(const Stencil<V, Axes, Taps, Second>& stencil,
-                                const Window<Axes, Taps>& window, const Lane<V>* values) {
+                                const Window<Axes, Taps>& window, const Stored* values) {
   return stencil.template interpolate<V>([&](int plane, int row, V(&nodes)[Taps]) GEOMOPS_LAMBDA {
     window.read_row(values, stencil.corner, plane * Taps + row, nodes);
   });
@@ -89,23 +89,22 @@ GEOMOPS_INLINE void store_lanes(Lane<V>* target, V value, int count) {
   count == kLanes<V> ? store(target, value) : store_first(target, value, count);
 }
 
-template <int Axes, int Taps, class T>
-void look_up(const Volumes<T>& grid, const Run<T>& run) {
+template <int Axes, int Taps, class T, class Stored>
+void look_up(const Volumes<T>& grid, const Stored* values, const Run<T>& run) {
   const Window<Axes, Taps> window(grid.size, grid.stride);
   for_stencils<false, Axes, Taps, T>(
-      grid, window, run, grid.values, nullptr,
-      [&, out = static_cast<T*>(run.pass.out), values = grid.values](const auto& stencil, int64_t first,
-                                                                     int count) GEOMOPS_LAMBDA {
+      grid, window, run, values, nullptr,
+      [&, out = static_cast<T*>(run.pass.out)](const auto& stencil, int64_t first, int count) GEOMOPS_LAMBDA {
         store_lanes(out + first, interpolate(stencil, window, values).value + stencil.distance, count);
       });
 }
 
-template <bool Second, int Axes, int Taps, class T>
-__attribute__((noinline)) void pull_back(const Volumes<T>& grid, const Run<T>& run) {
+template <bool Second, int Axes, int Taps, class T, class Stored>
+__attribute__((noinline)) void pull_back(const Volumes<T>& grid, const Stored* given, const Run<T>& run) {
   using V = Vec<T>;
   const Window<Axes, Taps> window(grid.size, grid.stride);
   const Pass<T> pass = stored_as<T>(run.pass);
-  const T* values = pass.out || pass.grad_points ? grid.values : nullptr;
+  const Stored* values = pass.out || pass.grad_points ? given : nullptr;
   for_stencils<Second>(
       grid, window, run, values, pass.grad_nodes,
       [&, adds_distance = grid.adds_distance](const auto& stencil, int64_t first, int count) GEOMOPS_LAMBDA {
@@ -119,8 +118,19 @@ __attribute__((noinline)) void pull_back(const Volumes<T>& grid, const Run<T>& r
           if (pass.grad_points) store_points<Axes>(pass.grad_points + Axes * first, count, gradient);
           if (pass.out) store_lanes(pass.out + first, result_of(found.value), count);
         }
-        if (pass.grad_nodes) add_to_nodes(stencil, window, upstream, count, pass.grad_nodes);
+        if (std::is_same_v<Stored, T> && pass.grad_nodes)
+          add_to_nodes(stencil, window, upstream, count, pass.grad_nodes);
       });
+}
+
+// Calls body with the values as a pointer of their own type.
+template <class T, class Body>
+void with_values(const Volumes<T>& grid, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (grid.dtype == DType::Float16) return body(static_cast<const Float16*>(grid.values));
+    if (grid.dtype == DType::BFloat16) return body(static_cast<const BFloat16*>(grid.values));
+  }
+  body(static_cast<const T*>(grid.values));
 }
 
 }  // namespace
@@ -130,8 +140,9 @@ struct GridForward {
   static void run(const Volumes<T>& grid, T* out) {
     Pass<T, void> pass;
     pass.out = out;
-    for_runs<T>(lookups_of<Axes, Taps>(grid, Window<Axes, Taps>::kNodes), pass,
-                [&](const Run<T>& run) { look_up<Axes, Taps>(grid, run); });
+    for_runs<T>(lookups_of<Axes, Taps>(grid, Window<Axes, Taps>::kNodes), pass, [&](const Run<T>& run) {
+      with_values(grid, [&](auto* values) { look_up<Axes, Taps>(grid, values, run); });
+    });
   }
 };
 
@@ -140,8 +151,9 @@ struct GridBackward {
   static void run(const Volumes<T>& grid, const Pass<T>& pass) {
     for_runs<T>(lookups_of<Axes, Taps>(grid, 3 * Window<Axes, Taps>::kNodes), stored_as<void>(pass),
                 [&](const Run<T>& run) {
-                  pass.directions ? pull_back<true, Axes, Taps>(grid, run)
-                                  : pull_back<false, Axes, Taps>(grid, run);
+                  if (pass.directions)
+                    return pull_back<true, Axes, Taps>(grid, static_cast<const T*>(grid.values), run);
+                  with_values(grid, [&](auto* values) { pull_back<false, Axes, Taps>(grid, values, run); });
                 });
   }
 };

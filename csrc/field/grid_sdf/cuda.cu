@@ -37,8 +37,9 @@ struct GridTeam {
     const T upstream = kOrder != Order::Forward && pass.upstream ? pass.upstream[i] : 1;
     Sums sums;
     if (kOrder == Order::Forward || pass.out || pass.grad_points) {
-      auto found = stencil.template interpolate<T, 1>(
-          [&](int plane, int row, T(&node)[1]) { node[0] = grid.values[first + row_offset(plane, row)]; });
+      auto found = stencil.template interpolate<T, 1>([&](int plane, int row, T(&node)[1]) {
+        node[0] = static_cast<const T*>(grid.values)[first + row_offset(plane, row)];
+      });
       if (column == 0 && grid.adds_distance) stencil.add_distance(found);
       sums.entries[0] = result_of(found.value);
       for (int axis = 0; axis < kSlopes; ++axis)

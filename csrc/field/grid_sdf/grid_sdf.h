@@ -9,9 +9,11 @@ namespace geomops {
 // A 2D grid has a third axis of one node, which the templates never visit.
 template <class T>
 struct Volumes {
-  const T *points, *values;
+  const T* points;
+  const void* values;  // Only a CPU's forward pass takes them strided, or in a 16-bit type.
+  DType dtype;
   const int64_t* index;
-  int64_t sets, per_set, items, nodes = 1, size[3] = {1, 1, 1}, stride[3] = {};
+  int64_t sets, per_set, items, item_stride, nodes = 1, size[3] = {1, 1, 1}, stride[3] = {};
   T lower[3] = {}, upper[3] = {}, inverse_spacing[3] = {};
   T last_cell[3] = {}, last_window[3] = {};  // Where the last run of 2 nodes starts, and that of 4.
   bool adds_distance = true;
@@ -19,13 +21,16 @@ struct Volumes {
   Volumes(const Tensor& point_tensor, const Tensor& index_tensor, const Tensor& value_tensor,
           const Numbers& low, const Numbers& high)
       : points(point_tensor.data<T>()),
-        values(value_tensor.data<T>()),
+        values(value_tensor.pointer),
+        dtype(value_tensor.dtype),
         index(index_tensor.data<int64_t>()),
         sets(index ? point_tensor.items(2) : 1),
         per_set(index ? point_tensor.size(-2) : point_tensor.items(1)),
-        items(value_tensor.items(low.count)) {
+        items(value_tensor.items(low.count)),
+        item_stride(value_tensor.stride(0)) {
     for (int axis = low.count - 1; axis >= 0; --axis) {
-      stride[axis] = nodes, nodes *= size[axis] = value_tensor.size(axis - low.count);
+      stride[axis] = value_tensor.stride(axis - low.count),
+      nodes *= size[axis] = value_tensor.size(axis - low.count);
       last_cell[axis] = std::max<int64_t>(size[axis] - 2, 0),
       last_window[axis] = std::max<int64_t>(size[axis] - 4, 0);
       lower[axis] = low[axis], upper[axis] = high[axis];
@@ -34,7 +39,7 @@ struct Volumes {
   }
 
   GEOMOPS_INLINE int64_t first_value(int64_t set) const {
-    return index ? vmin<uint64_t>(index[set], items - 1) * nodes : 0;
+    return index ? vmin<uint64_t>(index[set], items - 1) * item_stride : 0;
   }
 };
 

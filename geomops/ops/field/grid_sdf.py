@@ -9,8 +9,8 @@ from torch import Tensor
 
 from geomops._runtime import native
 from geomops._runtime.checks import check_exact, check_floating, check_shape, check_type
-from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
-from geomops._runtime.layout import contiguous, new_tensor
+from geomops._runtime.dtypes import accumulation_dtype, as_dtype, at_least_float32
+from geomops._runtime.layout import as_contiguous, contiguous, new_tensor
 from geomops._runtime.op import Spec, Tensors
 from geomops.common.interpolation import is_cubic
 from geomops.common.point_queries import as_points, pair_with_items
@@ -18,6 +18,9 @@ from geomops.prepared.grid import Grid
 from geomops.reference.field.grid_sdf import formula
 
 from .interpolation import MOST_NODES_PER_AXIS, InterpolationOp, Pass
+
+# With fewer coordinates per node than this, a CPU reads strided and 16-bit values in place.
+_COORDINATES_WORTH_A_COPY = 1.5
 
 
 class _Arguments(NamedTuple):
@@ -28,6 +31,14 @@ class _Arguments(NamedTuple):
     upper: list[float]
     cubic: bool
     keeps_slopes: bool  # Whether the forward also finds the gradient by the points, to spare a second lookup.
+
+
+def _dense_values(a: _Arguments) -> Tensor:
+    return as_contiguous(at_least_float32(a.values))
+
+
+def _inputs(a: _Arguments, values: Tensor) -> Tensors:
+    return *contiguous(a.points, a.index), values, a.lower, a.upper, a.cubic
 
 
 class _GridSDF(InterpolationOp[_Arguments]):
@@ -41,7 +52,8 @@ class _GridSDF(InterpolationOp[_Arguments]):
         ndim, dtype = len(a.lower), accumulation_dtype(a.values.dtype)
         if ndim not in (2, 3) or len(a.upper) != ndim:
             raise ValueError(f"grid must have 2 or 3 axes, got lower {a.lower} and upper {a.upper}")
-        check_exact("values", a.values, dtype, *["items"] * (a.values.dim() > ndim), *"XYZ"[:ndim])
+        check_floating("values", a.values)
+        check_shape("values", a.values, *["items"] * (a.values.dim() > ndim), *"XYZ"[:ndim])
         check_exact("points", a.points, dtype, ..., "P", ndim)
         check_exact("index", a.index, torch.int64, *a.points.shape[:-2])
         for low, high, count in zip(a.lower, a.upper, a.values.shape[-ndim:], strict=True):
@@ -57,7 +69,8 @@ class _GridSDF(InterpolationOp[_Arguments]):
         return (a.points.shape[:-1], dtype), ((*a.points.shape[:-1], ndim if a.keeps_slopes else 0), dtype)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return *contiguous(a.points, a.index, a.values), a.lower, a.upper, a.cubic
+        is_sparse = a.points.is_cpu and a.points.numel() < _COORDINATES_WORTH_A_COPY * a.values.numel()
+        return _inputs(a, a.values if is_sparse else _dense_values(a))
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         (_, slopes), (upstream,), (needs_points, needs_values) = results, gradients, needs
@@ -71,14 +84,19 @@ class _GridSDF(InterpolationOp[_Arguments]):
         return grad_points, grad_values
 
     def pull_back(self, a: _Arguments, arrays: Pass, *, by_nodes: bool, linear_part: bool) -> Tensor | None:
-        grad_values = new_tensor(a.values, a.values.shape, a.values.dtype) if by_nodes else None
-        adds_distance = not linear_part
-        self.run_backward_kernel(a, (*self.kernel_inputs(a), adds_distance), arrays, grad_values)
-        return grad_values
+        grad_values = new_tensor(a.values, a.values.shape, a.points.dtype) if by_nodes else None
+        # The gradient by the values needs only their layout, which spares any copy of them.
+        is_read = arrays.out is not None or arrays.grad_points is not None
+        values, adds_distance = (
+            _dense_values(a) if is_read or grad_values is None else grad_values,
+            not linear_part,
+        )
+        self.run_backward_kernel(a, (*_inputs(a, values), adds_distance), arrays, grad_values)
+        return None if grad_values is None else as_dtype(grad_values, a.values.dtype)
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         index = torch.zeros((), dtype=torch.int64, device=a.points.device) if a.index is None else a.index
-        return (formula(a.points, index, a.values, a.lower, a.upper, a.cubic),)
+        return (formula(a.points, index, at_least_float32(a.values), a.lower, a.upper, a.cubic),)
 
 
 _grid_sdf = _GridSDF()
@@ -108,7 +126,7 @@ def grid_sdf(points: Tensor, values: Tensor, grid: Grid, *, mode: str = "linear"
     """
     check_type("grid", grid, Grid)
     check_floating("values", values)
-    points, values, index = as_points(points, grid.ndim, "values", values), at_least_float32(values), None
+    points, index = as_points(points, grid.ndim, "values", values), None
     if values.shape != grid.shape:
         check_shape("values", values, ..., *grid.shape)
         points, index = pair_with_items(points, "values", values.shape[: -grid.ndim])
