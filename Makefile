@@ -26,7 +26,7 @@ test: lint
 	GEOMOPS_MODULES="native cuda? $(BUILT)" $(BUILD)
 	$(PY) $(PYTEST) -m "not exhaustive"
 
-test-all: lint build-all
+test-all: lint $(VENV)/body.installed build-all
 	$(PY) $(PYTEST)
 
 test-instruction-sets: $(VENV)/test.installed build-all

@@ -63,7 +63,7 @@ def test_only_the_runtime_chooses_a_route():
 def test_folders_are_named_after_families(layer):
     if not (ROOT / layer).exists():
         pytest.skip("needs the checkout")
-    others = {"__pycache__", "common", "io", "jobs", "rehearsal", "saved"}
+    others = {"__pycache__", "common", "emulated", "io", "jobs", "rehearsal", "saved"}
     folders = {path.name for path in (ROOT / layer).iterdir() if path.is_dir()} - others
     # The other families have their GPU kernels in CUDA C++.
     assert folders <= FAMILIES if layer == "kernels" else folders == FAMILIES

@@ -10,11 +10,11 @@ from torch import Tensor
 from geomops._runtime.checks import all_finite, as_tensor, check_floating, check_shape
 from geomops._runtime.indices import as_count
 from geomops._runtime.op import KERNEL_DEVICES
-from geomops.common.cloud import check_cloud
 from geomops.ops.cloud.nearest_points import nearest_points
 from geomops.ops.surface.face_geometry import face_normals
 from geomops.ops.surface.sample_surface import sample_surface
 from geomops.prepared.base import builder
+from geomops.prepared.padded_clouds import check_cloud
 from geomops.prepared.point_tree import PointTree
 from geomops.prepared.topology import Topology
 

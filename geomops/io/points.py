@@ -20,6 +20,7 @@ Arrays = tuple[NDArray[Any], NDArray[Any] | None]  # Points, and normals if ther
 _NORMAL_NAMES = ("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z")
 # A row that names the columns in any other order stays in the table, where it is an error.
 _XYZ_HEADER = re.compile(r"\W*x[^,;yz]*[,;\s]\W*y", re.IGNORECASE)
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # A spreadsheet writes a failed cell as #N/A or #DIV/0!.
 _UNIT_TOLERANCE = 0.02  # Text files round normals to as few as two decimals.
 
 
@@ -73,7 +74,7 @@ def _split_table(table: NDArray[Any]) -> Arrays:
 
 
 def _read_xyz(content: bytes) -> Arrays:
-    rows = (line.partition("#")[0].strip().rstrip(",;") for line in text_lines(content))
+    rows = (_COMMENT.split(line)[0].strip().rstrip(",;") for line in text_lines(content))
     lines = [row for row in rows if row and not row.startswith("//")]
     if lines and _XYZ_HEADER.match(lines[0]):
         del lines[0]

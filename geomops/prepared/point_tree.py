@@ -10,9 +10,9 @@ from geomops._runtime.checks import all_finite
 from geomops._runtime.dtypes import at_least_float32
 from geomops._runtime.layout import contiguous, new_tensor
 from geomops._runtime.op import KERNEL_DEVICES
-from geomops.common.cloud import as_lengths, check_cloud, check_length_values, valid_rows
 
 from .base import Prepared, builder
+from .padded_clouds import as_lengths, check_cloud, check_length_values, valid_rows
 
 LEAF_SIZE = 32  # A leaf has this many points and a node this many children, as in csrc/cloud/tree.h.
 

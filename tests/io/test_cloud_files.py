@@ -169,3 +169,9 @@ def test_bad_arguments_give_one_line(tmp_path, capsys):
     ):
         status, text, errors = compare(capsys, *arguments)
         assert (status, text, errors.count("\n")) == (1, "", 1) and message in errors
+
+
+@pytest.mark.parametrize("cell", [b"#N/A", b"#DIV/0!", b"#NAME?"])
+def test_a_spreadsheets_failed_cell_is_no_comment(tmp_path, cell):
+    with pytest.raises(ValueError, match="missing or malformed"):
+        geomops.load_points(write(tmp_path / "sheet.xyz", b"1,2,3\n" + cell + b",5,6\n7,8,9\n"))

@@ -101,10 +101,55 @@ struct Basis {
     });
   }
 
+  // Adds Depth basis rows, from row k on, to the sums of one run of a sample.
+  template <int Depth>
+  void add_directions(const T* code, int64_t k, int64_t column, int width, T* sums) const {
+    const Stored* source = values + k * size + column;
+    const int64_t pitch = size;
+    V factor[Depth];
+    unroll<Depth>([&](auto d) GEOMOPS_LAMBDA { factor[d] = splat<V>(code[k + d]); });
+    for_vectors<V>(width, [&](int64_t at, auto lanes) GEOMOPS_LAMBDA {
+      V sum = load<V>(sums + at);
+      unroll<Depth>(
+          [&](auto d) GEOMOPS_LAMBDA { sum += factor[d] * load_widened<V>(source + d * pitch + at, lanes); });
+      store(sums + at, sum);
+    });
+  }
+
+  // One or two samples wait only for memory, which is fastest when it is read in a few long streams.
+  static constexpr int64_t kLongRun = 65536 / sizeof(T);
+
+  void combine_few(const T* codes, int rows, Stored* samples) const {
+    constexpr int kDepth = 4;
+    const int workers = workers_for(ceil_div(size, 256), 256.0 * (2 + rows) * (2 + count) / (2 * N));
+    const int64_t runs = round_up(ceil_div(size, kLongRun), workers), run = round_up(ceil_div(size, runs), N);
+    parallel_ranges(ceil_div(size, run), workers, [&](int64_t begin, int64_t end, int) {
+      Buffer<T> sums(rows * run);
+      for (int64_t column = begin * run; column < std::min(end * run, size); column += run) {
+        const int width = std::min(run, size - column);
+        std::fill_n(sums.data(), rows * run, 0);
+        for (int64_t k = 0; k < count; k += kDepth) {
+          with_constant<1, kDepth>(std::min<int64_t>(kDepth, count - k), [&](auto depth) {
+            for (int m = 0; m < rows; ++m)
+              add_directions<depth>(codes + m * count, k, column, width, &sums[m * run]);
+          });
+        }
+        for (int m = 0; m < rows; ++m) {
+          for_vectors<V>(width, [&](int64_t at, auto lanes) GEOMOPS_LAMBDA {
+            const V shift = mean ? load_widened<V>(mean + column + at, lanes) : V{};
+            const V total = scaled(load<V>(&sums[m * run + at]), column + at, lanes);
+            store_narrowed(samples + m * size + column + at, total + shift, lanes);
+          });
+        }
+      }
+    });
+  }
+
   // `paired_codes` are those of combine_pairs, or null if that is not to be used.
   void combine(const T* codes, const int32_t* paired_codes, int64_t rows, Stored* samples) const {
-    constexpr int kVectors = kVectorRegisters == 32 ? 4 : 2, kWidth = kVectors * N;
-    constexpr int64_t kStrip = 1024, kGroup = 16 * kRows, kDepth = 128;
+    if (rows <= 2 && !paired_codes) return combine_few(codes, rows, samples);
+    constexpr int kVectors = kVectorRegisters == 32 ? 4 : 3, kWidth = kVectors * N;
+    constexpr int64_t kStrip = 1024 / kWidth * kWidth, kGroup = 16 * kRows, kDepth = 128;
     // Between passes over the basis, partial sums wait in the samples. With 16 bits there is only one pass.
     const int64_t strips = ceil_div(size, kStrip),
                   depth = kIsNarrow ? count : ceil_div(count, std::max<int64_t>(ceil_div(count, kDepth), 1));
@@ -207,11 +252,11 @@ struct Basis {
     const int workers = workers_for(std::max(blocks, size / 256), 1.0 * size * (2 + rows) * (2 + count) /
                                                                       (2 * N) / std::max(blocks, size / 256));
     const bool by_runs = size / 256 > blocks;
-    const int64_t runs = round_up(ceil_div(size, kRun), by_runs ? workers : 1),
+    const int64_t runs = round_up(ceil_div(size, rows == 1 ? kLongRun : kRun), by_runs ? workers : 1),
                   run = round_up(ceil_div(size, runs), N);
     Buffer<T> parts((by_runs ? workers : 1) * rows * count, 0);
     parallel_ranges(by_runs ? runs : blocks, workers, [&](int64_t begin, int64_t end, int worker) {
-      Buffer<T> prepared(rows * kPitch);
+      Buffer<T> prepared((rows - 1) * kPitch + run + N);
       T* sums = &parts[by_runs ? worker * rows * count : 0];
       for (int64_t column = by_runs ? begin * run : 0; column < (by_runs ? std::min(end * run, size) : size);
            column += run) {

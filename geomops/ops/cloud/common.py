@@ -8,7 +8,7 @@ from torch import Tensor
 from geomops._runtime.checks import check_exact
 from geomops._runtime.layout import new_tensor
 from geomops._runtime.op import Tensors
-from geomops.common.cloud import check_cloud
+from geomops.prepared.padded_clouds import check_cloud
 from geomops.prepared.point_tree import tree_words
 
 

@@ -11,8 +11,9 @@ from geomops._runtime import native
 from geomops._runtime.indices import as_count
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Op, Spec, Tensors
-from geomops.common.cloud import Neighbors, check_cloud, check_neighbor_count, paired_batch
+from geomops.common.cloud import Neighbors, check_neighbor_count, paired_batch
 from geomops.common.point_queries import same_precision
+from geomops.prepared.padded_clouds import check_cloud
 from geomops.prepared.point_tree import PointTree, find_nearest, unpack_cloud
 from geomops.reference.cloud.nearest_points import distances_to, nearest_index
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomops.common.cloud import check_reduction, paired_batch, valid_rows
+from geomops.common.cloud import check_reduction, paired_batch
+from geomops.prepared.padded_clouds import valid_rows
 from geomops.prepared.point_tree import PointTree, unpack_cloud
 
 from .nearest_points import distances_to, nearest_index

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from geomops._runtime.indices import as_count
-from geomops.common.cloud import as_starts, check_sampling, is_searchable, squared_length, valid_rows
+from geomops.common.cloud import as_starts, check_sampling, is_searchable, squared_length
+from geomops.prepared.padded_clouds import valid_rows
 from geomops.prepared.point_tree import PointTree, unpack_cloud
 
 

@@ -7,16 +7,9 @@ import torch
 from torch import Tensor
 
 from geomops._runtime.indices import as_count
-from geomops.common.cloud import (
-    Neighbors,
-    check_cloud,
-    check_neighbor_count,
-    is_searchable,
-    paired_batch,
-    squared_length,
-    valid_rows,
-)
+from geomops.common.cloud import Neighbors, check_neighbor_count, is_searchable, paired_batch, squared_length
 from geomops.common.point_queries import same_precision
+from geomops.prepared.padded_clouds import check_cloud, valid_rows
 from geomops.prepared.point_tree import PointTree, unpack_cloud
 
 _PAIRS_AT_ONCE = 2**24
