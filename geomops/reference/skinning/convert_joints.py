@@ -34,7 +34,7 @@ def dual_quaternions(transforms: Tensor) -> Tensor:
     # Row i is the quaternion times 4 qᵢ, so the row with the largest diagonal entry keeps the most digits.
     rows = torch.stack([ww, wx, wy, wz, wx, xx, xy, xz, wy, xy, yy, yz, wz, xz, yz, zz], dim=-1)
     largest = torch.stack([ww, xx, yy, zz], dim=-1).argmax(-1)
-    real = rows.unflatten(-1, (4, 4)).take_along_dim(largest[..., None, None], dim=-2)[..., 0, :]
+    real = rows.gather(-1, 4 * largest.unsqueeze(-1) + torch.arange(4, device=rows.device))
     real = real / real.norm(dim=-1, keepdim=True)
     half, w, axis = transforms[..., :3, 3] / 2, real[..., :1], real[..., 1:]
     dual = torch.cat([-(half * axis).sum(-1, keepdim=True), half * w + torch.linalg.cross(half, axis)], -1)
