@@ -64,15 +64,51 @@ inline void record_nodes(const Tensor& bits, const Numbers& shape, const Tensor&
       });
 }
 
-// Bit 9 a + 3 b + c of a neighbourhood stands for the node at an offset of (a - 1, b - 1, c - 1).
-constexpr uint32_t kNeighbourhood = (1 << 27) - 1;
-GEOMOPS_INLINE uint32_t neighbours_towards(int axis, bool up) {
-  return axis == 0 ? 0x1FF << 18 * up : axis == 1 ? 0x1C0E07 << 6 * up : 0x1249249 << 2 * up;
-}
+// The 27 nodes around one. Bit 9 a + 3 b + c stands for the node at an offset of (a - 1, b - 1, c - 1).
+struct Neighbourhood {
+  static constexpr uint32_t kAll = (1 << 27) - 1, kCenter = 13;
+  uint32_t inside = 0, known = 0, in_grid = kAll;
 
-// Lists the corners, not yet requested, of the cells around each crossed edge from one of these nodes to a
-// known one. With `close`, it adds those around an inside node on the border. `wanted` has room for 26 per
-// node.
+  // The nine nodes that lie one step down, or up, along an axis.
+  GEOMOPS_INLINE static uint32_t layer(int axis, bool up) {
+    return axis == 0 ? 0x1FF << 18 * up : axis == 1 ? 0x1C0E07 << 6 * up : 0x1249249 << 2 * up;
+  }
+
+  GEOMOPS_INLINE Neighbourhood(const NodeBits& nodes, const Node& node) {
+    const int64_t first = vmax<int64_t>(node.at[2] - 1, 0), shift = first & 63;
+    GEOMOPS_UNROLL
+    for (int r = 0; r < 9; ++r) {
+      const BitRow row =
+          nodes.row(vmax<int64_t>(node.at[0] + r / 3 - 1, 0), vmax<int64_t>(node.at[1] + r % 3 - 1, 0));
+      const auto three = [&](const uint64_t* word) {
+        return uint32_t((word[0] >> shift | word[2] << 1 << (63 - shift)) << (node.at[2] == 0) & 7) << 3 * r;
+      };
+      inside |= three(row.pairs + 2 * (first >> 6)), known |= three(row.pairs + 2 * (first >> 6) + 1);
+    }
+    GEOMOPS_UNROLL
+    for (int axis = 0; axis < 3; ++axis) {
+      if (node.at[axis] == 0) in_grid &= ~layer(axis, false);
+      if (node.at[axis] == nodes.size[axis] - 1) in_grid &= ~layer(axis, true);
+    }
+    known &= in_grid;
+  }
+
+  // The corners of the cells around the center's crossed edges, and with `close` around a center in a cap.
+  GEOMOPS_INLINE uint32_t needed(bool close) const {
+    if (!(known >> kCenter & 1)) return 0;
+    const uint32_t is_inside = inside >> kCenter & 1, other_side = (inside ^ -is_inside) & known;
+    if (close && is_inside && in_grid != kAll) return in_grid;
+    uint32_t found = 0;
+    GEOMOPS_UNROLL
+    for (int axis = 0, step = 9; axis < 3; ++axis, step /= 3) {
+      found |= -(other_side >> (kCenter + step) & 1) & ~layer(axis, false);
+      found |= -(other_side >> (kCenter - step) & 1) & ~layer(axis, true);
+    }
+    return found & in_grid;
+  }
+};
+
+// Lists the nodes that these need and that have not been requested. `wanted` has room for 26 for each.
 inline void request_neighbours(const Tensor& bits, const Numbers& shape, const Tensor& indices, bool close,
                                const Tensor& wanted, const Tensor& count) {
   const NodeBits nodes(bits, shape);
@@ -83,29 +119,12 @@ inline void request_neighbours(const Tensor& bits, const Numbers& shape, const T
   launch_on_shared_words(
       indices.numel(), GEOMOPS_BODY(int64_t n) {
         const Node node = Node::of(nodes, index[n]);
-        if (!(node.pair(nodes)[1] & node.bit())) return;
-        const bool inside = node.pair(nodes)[0] & node.bit();
-        uint32_t needed = 0, in_grid = kNeighbourhood;
-        GEOMOPS_UNROLL
-        for (int direction = 0; direction < 6; ++direction) {
-          const int axis = direction / 2, up = direction % 2;
-          Node other = node;
-          other.at[axis] += up ? 1 : -1;
-          if (other.at[axis] < 0 || other.at[axis] == nodes.size[axis]) {
-            in_grid &= ~neighbours_towards(axis, up);
-            if (close && inside) needed = kNeighbourhood;
-          } else {
-            const uint64_t* pair = other.pair(nodes);
-            const bool crossed = (pair[0] ^ -uint64_t(inside)) & pair[1] & other.bit();
-            needed |= -uint32_t(crossed) & ~neighbours_towards(axis, !up);
-          }
-        }
-        for (needed &= in_grid; needed; needed &= needed - 1) {
-          const int place = lowest_bit(needed);
+        const Neighbourhood around(nodes, node);
+        for (uint32_t left = around.needed(close) & ~(around.inside | around.known); left; left &= left - 1) {
+          const int place = lowest_bit(left);
           const Node other{
               {node.at[0] + place / 9 - 1, node.at[1] + place / 3 % 3 - 1, node.at[2] + place % 3 - 1}};
-          uint64_t* pair = other.pair(nodes);
-          if ((pair[0] | pair[1]) & other.bit() || set_bits(pair, other.bit()) & other.bit()) continue;
+          if (set_bits(other.pair(nodes), other.bit()) & other.bit()) continue;  // Another thread was first.
           listed[add_atomically(length, 1)] =
               (other.at[0] * nodes.size[1] + other.at[1]) * nodes.size[2] + other.at[2];
         }

@@ -40,7 +40,7 @@ inline void order_nodes(const Tensor& indices, const Numbers& shape, const Numbe
       });
 }
 
-constexpr int kFanOut = 16, kMostLevels = 16;
+constexpr int kFanOutBits = 4, kFanOut = 1 << kFanOutBits, kMostLevels = 16;
 
 // Three coordinates and a value, for each of a block's entries.
 template <class T>
@@ -61,15 +61,16 @@ struct Tree {
       count = blocks[levels] = ceil_div(count, kFanOut);
       low[levels] = next, high[levels] = next + (levels ? count : 0);
       next = high[levels++] + count;
-    } while (count > 1);
+    } while (count > 1 || levels < 2);
   }
 
   // The entries of a block that may hold a sample, no larger in size than this one, that it differs too much
   // from. A pair is thus left to its larger member, so the many samples near the surface search only around
   // themselves.
+  template <bool IsLeaf>
   GEOMOPS_INLINE unsigned suspects(int level, int64_t block, const T (&sample)[4], T reach) const {
     using V = Wide<T>;
-    const Block<T>&lows = low[level][block], &highs = high[level][block];
+    const Block<T>&lows = low[level][block], &highs = IsLeaf ? lows : high[level][block];
     const T *farthest = (sample[3] < 0 ? highs : lows).rows[3], sign = sample[3] < 0 ? -1 : 1;
     unsigned found = 0;
     GEOMOPS_UNROLL
@@ -77,9 +78,8 @@ struct Tree {
       V squared{};
       GEOMOPS_UNROLL
       for (int axis = 0; axis < 3; ++axis) {
-        const V gap = vmax(
-            vmax(load<V>(lows.rows[axis] + n) - sample[axis], sample[axis] - load<V>(highs.rows[axis] + n)),
-            V{});
+        V gap = load<V>(lows.rows[axis] + n) - sample[axis];
+        if (!IsLeaf) gap = vmax(vmax(gap, sample[axis] - load<V>(highs.rows[axis] + n)), V{});
         squared += gap * gap;
       }
       const V rise = reach - vmax(splat<V>(-vabs(sample[3])), sign * load<V>(farthest + n));
@@ -135,18 +135,18 @@ void find_steep_pairs(const Tensor& values, const Tensor& indices, const Numbers
         unsigned pending[kMostLevels];
         int level = tree.levels - 1;
         int64_t block = 0;
-        pending[level] = tree.suspects(level, block, sample, reach);
-        while (level < tree.levels) {
-          if (!pending[level]) {
-            ++level, block /= kFanOut;
-            continue;
+        for (;;) {
+          unsigned children = tree.template suspects<false>(level, block, sample, reach);
+          for (; level == 1 && children; children &= children - 1) {
+            const int64_t leaf = block * kFanOut + lowest_bit(children);
+            if (const unsigned steep = tree.template suspects<true>(0, leaf, sample, reach)) {
+              partner[n] = leaf * kFanOut + lowest_bit(steep);
+              return;
+            }
           }
-          block = block * kFanOut + lowest_bit(pending[level]), pending[level] &= pending[level] - 1;
-          if (level == 0) {
-            partner[n] = block;
-            return;
-          }
-          --level, pending[level] = tree.suspects(level, block, sample, reach);
+          for (; !children; children = pending[level], block >>= kFanOutBits)
+            if (++level == tree.levels) return;
+          block = block * kFanOut + lowest_bit(children), pending[level--] = children & (children - 1);
         }
       });
 }
