@@ -10,7 +10,6 @@ from tqdm import trange
 import geomops
 from geomops.plot import new_figure
 
-BOX = geomops.Grid(-1, 1, (65, 65, 65))
 LIGHTS = torch.tensor([[0.8, 0, 0.6], [-0.4, 0.7, 0.6], [-0.4, -0.7, 0.6]])  # Red, green and blue.
 
 
@@ -47,7 +46,7 @@ class Shape:
         hits = self.sdf.cast_rays(origins @ rotations, -rotations[:, 2:])
         normals = self.normals[hits.face] @ rotations.mT
         facing = normals * normals[..., 2:].sign()  # A mesh from a file may be wound either way.
-        colors = (0.2 + 0.8 * (facing @ LIGHTS.T).relu()) * (hits.face >= 0).unsqueeze(-1)
+        colors = (0.2 + 0.79 * (facing @ LIGHTS.T).relu()) * (hits.face >= 0).unsqueeze(-1)
         return colors.view(-1, size, size, 3).permute(0, 3, 1, 2)
 
 
@@ -101,7 +100,7 @@ def train(sees: bool) -> Reconstructor:
 
 def reconstruct(model: Reconstructor, image: Tensor) -> tuple[Tensor, Tensor]:
     logits = functools.partial(model, [x[0] for x in model.encode(image)])
-    return geomops.extract_surface(logits, BOX, inside="above", close=True, coarse=17, chunk_size=8192)
+    return geomops.extract_surface(logits, box, inside="above", close=True, coarse=17, chunk_size=8192)
 
 
 def iou(mesh: tuple[Tensor, Tensor], shape: Shape, rotation: Tensor) -> float:
@@ -113,8 +112,9 @@ def iou(mesh: tuple[Tensor, Tensor], shape: Shape, rotation: Tensor) -> float:
 
 
 options = parse_options(__doc__)
-size, views, steps, labels, tests = (32, 40, 200, 3000, 1) if options.quick else (48, 300, 4000, 50_000, 5)
-meshes = [unit_mesh(options.mesh)[:2], *(geomops.extract_surface(f, BOX) for f in (ring, dumbbell, table))]
+size, views, steps, labels, tests = (32, 40, 150, 3000, 1) if options.quick else (48, 300, 2200, 50_000, 5)
+box = geomops.Grid(-1, 1, (33 if options.quick else 65,) * 3)
+meshes = [unit_mesh(options.mesh)[:2], *(geomops.extract_surface(f, box) for f in (ring, dumbbell, table))]
 shapes = [Shape(*mesh, labels) for mesh in meshes]
 rotations = torch.stack([random_views(views) for _ in shapes])
 images = torch.stack([shape.render(own, size) for shape, own in zip(shapes, rotations, strict=True)])

@@ -84,6 +84,11 @@ def test_neural_sdf_on_a_users_soup(tmp_path):
     assert geomops.load_mesh(tmp_path / "neural_sdf.obj")[0].mean().item() == pytest.approx(500, abs=20)
 
 
+def test_shape_from_image(tmp_path):
+    seeing, blind = figures(tmp_path, "shape_from_image", "--quick")
+    assert seeing > max(1.5 * blind, 0.35)
+
+
 def test_fit_template(tmp_path):
     before, after = figures(tmp_path, "fit_template", "--quick")
     assert after < before / 5

@@ -47,13 +47,13 @@ def network(setting, *shape):
     return Problem([], lambda: geomops.sample_grid(field, grid), peers, parameters=parameters)
 
 
-def scikit_image():
+def scikit_image(level=0):
     from skimage.measure import marching_cubes
 
-    return lambda values: marching_cubes(values.float().numpy(), 0)[:2]
+    return lambda values: marching_cubes(values.float().numpy(), level)[:2]
 
 
-def flying_edges():
+def flying_edges(level=0):
     from vtkmodules import vtkCommonCore, vtkCommonDataModel, vtkFiltersCore
     from vtkmodules.util.numpy_support import numpy_to_vtk, vtk_to_numpy
 
@@ -62,12 +62,14 @@ def flying_edges():
 
     def extract(values):
         image = vtkCommonDataModel.vtkImageData(dimensions=values.shape[::-1])
-        image.GetPointData().SetScalars(numpy_to_vtk(values.float().numpy().ravel()))
+        image.GetPointData().SetScalars(
+            numpy_to_vtk((values.float() if values.is_floating_point() else values).numpy().ravel())
+        )
         edges = vtkFiltersCore.vtkFlyingEdges3D(
             compute_normals=False, compute_gradients=False, compute_scalars=False
         )
         edges.SetInputData(image)
-        edges.SetValue(0, 0)
+        edges.SetValue(0, level)
         edges.Update()
         mesh = edges.GetOutput()
         faces = vtk_to_numpy(mesh.GetPolys().GetConnectivityArray()).reshape(-1, 3)
@@ -80,9 +82,9 @@ def flying_edges():
     "marching_cubes",
     "{1}³, {0}",
     tiny=("blob 2", 9),
-    sizes=[("spot", 256)],
+    sizes=[("spot", 250)],
     odd=("blob 4", 45),
-    more=[("blob 4", 512)],
+    more=[("spot", 100), ("blob 4", 512)],
     gpu=[("spot", 512)],
     passes=(FORWARD,),
     variants=UNCOMPILED,
@@ -100,6 +102,51 @@ def marching_cubes(setting, name, side):
     return Problem([values], geomops.marching_cubes, peers, **SURFACES, floor=[(nbytes(values), 0)])
 
 
+def gyroid(shape, waves):
+    x, y, z = (lattice(shape, torch.float32) * waves * torch.pi).unbind(-1)
+    return x.sin() * y.cos() + y.sin() * z.cos() + z.sin() * x.cos() - 0.1
+
+
+BUSY = {"tiny": (19, 20, 21), "sizes": [(250, 250, 250)], "odd": (301, 257, 33), "passes": (FORWARD,)}
+
+
+@case("marching_cubes, a busy volume", **BUSY, variants=("float64", "strided", "1 thread"))
+def busy_volume(setting, *shape):
+    values = gyroid(shape, min(shape) // 50 + 1)
+    peers = {"VTK Flying Edges": library(flying_edges), "scikit-image": library(scikit_image)}
+    return Problem([values], geomops.marching_cubes, peers, **SURFACES, floor=[(nbytes(values), 0)])
+
+
+@case("marching_cubes, an int16 scan", **BUSY, variants=("1 thread",))
+def scan(setting, *shape):
+    values, level = (1000 * gyroid(shape, 1)).to(torch.int16), 300.5
+    peers = {"VTK Flying Edges": library(flying_edges, level), "scikit-image": library(scikit_image, level)}
+
+    def ours(values):
+        return geomops.marching_cubes(values, level=level, inside="above")
+
+    return Problem([values], ours, peers, **SURFACES, floor=[(nbytes(values), 0)])
+
+
+def after_sampling(field_of, shape, dtype):
+    """Peers that evaluate field_of(input) at every node, and then extract its surface."""
+    spacing = 2 / (torch.tensor(shape).numpy() - 1)
+
+    def prepare(peer):
+        extract = peer()
+
+        def run(given):
+            vertices, faces = extract(in_chunks(field_of(given), shape, dtype))
+            return vertices * spacing - 1, faces
+
+        return run
+
+    return {
+        "VTK Flying Edges": library(prepare, flying_edges),
+        "scikit-image": library(prepare, scikit_image),
+    }
+
+
 @case(
     "extract_surface, a formula",
     tiny=(7, 8, 9),
@@ -109,23 +156,35 @@ def marching_cubes(setting, name, side):
     variants=("float64", "1 thread"),
 )
 def extract_surface(setting, *shape):
-    grid, spacing = geomops.Grid(-1, 1, shape), 2 / (torch.tensor(shape).numpy() - 1)
-
-    def after_sampling(prepare):
-        extract = prepare()
-
-        def run(radius):
-            vertices, faces = extract(in_chunks(ball(radius), shape, setting.dtype))
-            return vertices * spacing - 1, faces
-
-        return run
-
-    peers = {
-        "VTK Flying Edges": library(after_sampling, flying_edges),
-        "scikit-image": library(after_sampling, scikit_image),
-    }
+    grid = geomops.Grid(-1, 1, shape)
 
     def ours(radius):
         return geomops.extract_surface(ball(radius), grid, dtype=setting.dtype)
 
-    return Problem([torch.tensor([0.7])], ours, peers, **SURFACES)
+    return Problem([torch.tensor([0.7])], ours, after_sampling(ball, shape, setting.dtype), **SURFACES)
+
+
+@case(
+    "extract_surface, a network",
+    "{0}³, {1}={2}",
+    tiny=(17, "coarse", 5),
+    sizes=[(385, "coarse", 49)],
+    odd=(100, "coarse", 14),
+    more=[(257, "lipschitz", 1.5)],
+    passes=(FORWARD,),
+    variants=("1 thread",),
+)
+def searched_surface(setting, side, option, value):
+    grid, nn = geomops.Grid(-1, 1, (side,) * 3), torch.nn
+    network = nn.Sequential(nn.Linear(3, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
+    network.requires_grad_(False)
+
+    def bumpy_ball(radius):
+        return lambda points: ball(radius)(points) + 0.3 * network(points)[:, 0]
+
+    def ours(radius):
+        return geomops.extract_surface(bumpy_ball(radius), grid, **{option: value})
+
+    return Problem(
+        [torch.tensor([0.7])], ours, after_sampling(bumpy_ball, grid.shape, setting.dtype), **SURFACES
+    )
