@@ -23,6 +23,13 @@ def test_nodes_include_both_bounds():
     assert Grid(torch.zeros(2), 1, 3) == Grid((0, 0), (1, 1), (3, 3))
 
 
+def test_a_grid_around_points_is_a_padded_cube():
+    points = torch.tensor([[[0.0, 1, 5], [8, 3, 5]], [[4, 2, 4], [1, 1, 6]]])
+    grid = Grid.around(points, 7, padding=0.25)
+    assert (grid.lower, grid.upper, grid.spacing) == ((-2, -4, -1), (10, 8, 11), (2, 2, 2))
+    assert Grid.around(points, 7).lower[0] == pytest.approx(-0.4)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     "shape", [(9001,), (1, 5), (70, 61), (3, 2, 4100), (19, 1, 17), (31, 33, 1)], ids=str

@@ -77,7 +77,7 @@ FALSE_BOUNDS = {
     ),
     "steep only between the lattice's nodes": (
         lambda p: (
-            distance(p, 0, 0.3)
+            0.7 * distance(p, 0, 0.3)
             + 0.1 * (p.norm(dim=1) > 0.8) * (127 / 16 * math.pi * (p + 1)).sin().square().prod(1)
         ),
         1,
