@@ -61,12 +61,16 @@ class Case:
         return lambda *inputs: self.call(geomops.reference, prepared, *inputs)
 
 
-def for_cases(condition=lambda case: True):
-    """Runs a test once for each case that meets the condition."""
+def for_cases(condition=lambda case: True, usual=lambda case: True):
+    """Runs a test once for each case that meets the condition. Only `make test-all` runs those that are not usual."""
     from .cases import CASES  # That module imports this one.
 
-    chosen = [case for case in CASES if condition(case)]
-    return pytest.mark.parametrize("case", chosen, ids=[case.id for case in chosen])
+    chosen = [
+        pytest.param(case, id=case.id, marks=() if usual(case) else pytest.mark.exhaustive)
+        for case in CASES
+        if condition(case)
+    ]
+    return pytest.mark.parametrize("case", chosen)
 
 
 def normal(*shape):

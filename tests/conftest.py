@@ -141,6 +141,21 @@ def rehearsed(gpu):
     return gpu
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The rehearsal device is slow. By default it checks the values of every case, and the rest for main ones."""
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        is_variant = "case" in given and not getattr(given["case"], "main", True)
+        if (
+            IS_REHEARSAL
+            and is_variant
+            and item.originalname != "test_values_and_gradients"
+            and "gpu" in (given.get(fixture) for fixture in ("backend", "device_backend", "gpu"))
+        ):
+            item.add_marker(pytest.mark.exhaustive)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

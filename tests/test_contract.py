@@ -226,14 +226,10 @@ def test_an_op_that_synchronises_is_kept_out_of_cuda_graphs(case, gpu):
             op(*arguments)
 
 
-@every_case
-def test_compile_with_a_dynamic_batch(case, device_backend):
-    if device_backend.is_rehearsal and not case.main:
-        pytest.skip("only a card runs every case")
+def assert_compiles_with_a_dynamic_batch(case, device, compiler):
     torch.compiler.reset()
-    device = device_backend.device
-    function, inductor = case.function(device), case.main and not device_backend.is_rehearsal
-    compiled = torch.compile(function, fullgraph=True, backend="inductor" if inductor else "aot_eager")
+    function = case.function(device)
+    compiled = torch.compile(function, fullgraph=True, backend=compiler)
 
     def dynamic(*inputs):
         for x in inputs[: case.batched]:
@@ -243,6 +239,18 @@ def test_compile_with_a_dynamic_batch(case, device_backend):
     for size in 11, 13:
         inputs = case.make((size,), device=device)
         assert_close(with_gradients(dynamic, inputs), with_gradients(function, inputs), EXACT)
+
+
+@every_case
+def test_compile_with_a_dynamic_batch(case, device_backend):
+    assert_compiles_with_a_dynamic_batch(case, device_backend.device, "aot_eager")
+
+
+@for_cases(lambda case: case.main, usual=lambda case: case.op in ("soft_argmax", "spiral_conv", "mesh_sdf"))
+def test_compile_by_inductor(case, device_backend):
+    if device_backend.is_rehearsal:
+        pytest.skip("the rehearsal device cannot run Inductor's code")
+    assert_compiles_with_a_dynamic_batch(case, device_backend.device, "inductor")
 
 
 @main_cases

@@ -11,6 +11,7 @@ import geomops
 from geomops._runtime.op import Op
 from geomops.shapes import blob
 
+from .case import for_cases
 from .cases import CASES
 from .scene import CONSTANTS, FACES, GRID, NUM_VERTICES, VERTICES, Scene
 from .support import assert_close, floating
@@ -28,15 +29,8 @@ class Function(torch.nn.Module):
         return self.function(*inputs)
 
 
-def cases(exportable, usual=lambda case: case.main):
-    return pytest.mark.parametrize(
-        "case",
-        [
-            pytest.param(case, id=case.id, marks=() if usual(case) else pytest.mark.exhaustive)
-            for case in CASES
-            if Op.registry[case.op].exportable == exportable
-        ],
-    )
+def is_exportable(case):
+    return Op.registry[case.op].exportable
 
 
 def dynamic_batch(inputs, batched=None):
@@ -65,7 +59,7 @@ def assert_exports_to_onnx(function, make, batched=None):
         assert_close(floating(run(*inputs)), floating(function(*inputs)), 1e-4)
 
 
-@cases(exportable=True, usual=lambda case: case.main and case.op != "nearest_rotation")
+@for_cases(is_exportable, usual=lambda case: case.main and case.op != "nearest_rotation")
 def test_an_op_exports_to_onnx(case):
     assert_exports_to_onnx(case.function(), lambda n: case.make((n,), torch.float32), case.batched)
 
@@ -124,7 +118,7 @@ def test_any_other_op_is_refused_by_name(op, tmp_path):
         geomops.standalone(torch.export.export(model, (VERTICES,)))
 
 
-@cases(exportable=True, usual=lambda case: False)
+@for_cases(is_exportable, usual=lambda case: False)
 def test_a_standalone_program_matches(case):
     function, examples = case.function(), tuple(case.make((3,)))
     program = torch.export.export(

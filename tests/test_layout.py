@@ -12,7 +12,7 @@ PACKAGE = Path(geomops.__file__).parent
 ROOT = Path(__file__).parents[1]
 FAMILIES = {"cloud", "field", "heatmap", "mesh_query", "skinning", "sparse", "spiral", "surface"}
 # From the bottom up. A layer imports only from itself and from those before it.
-LAYERS = "_runtime kernels prepared common reference ops fields io models nn shapes plot deploy cli"
+LAYERS = "_runtime prepared common kernels reference ops fields io models nn shapes plot deploy cli"
 HEIGHTS = {layer: height for height, layer in enumerate(LAYERS.split())}
 SOURCES = {
     ".".join(("geomops", *path.relative_to(PACKAGE).with_suffix("").parts)): path

@@ -42,7 +42,10 @@ SHARED_MEMORY = {"75": 64, "80": 99, "90": 227, "100": 227, "120": 99, "gfx942":
 WITH_TENSOR_CORES = "80", "90", "100", "120"  # Triton does not use those of sm_75.
 
 
-@pytest.mark.parametrize("target", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(name, marks=() if name == "80" else pytest.mark.exhaustive) for name in SHARED_MEMORY],
+)
 def test_full_sizes_fit_the_card(target):
     kernels = compile_for(target)
     assert {kernel["kernel"] for kernel in kernels} == set(launched_kernels())
@@ -56,6 +59,7 @@ def test_full_sizes_fit_the_card(target):
         assert kernel["tf32"] == (multiplies and kernel["dtype"] in ("tf32", "torch.float32")), kernel
 
 
+@pytest.mark.exhaustive
 def test_every_contract_case_compiles():
     """Their sizes of one and odd strides make Triton specialise in ways that full sizes do not."""
     assert len(compile_for("90", "--contract")) > 50

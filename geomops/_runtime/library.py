@@ -46,7 +46,7 @@ def register(op: "Op[Any]") -> Any:
 
 
 def define_unbatched(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Registers an op of integer results whose size depends on the data."""
+    """Registers an op without derivatives, whose results' size depends on the data."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
