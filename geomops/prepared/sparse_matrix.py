@@ -34,15 +34,30 @@ def entry_rows(starts: Tensor, num_entries: int) -> Tensor:
     return torch.searchsorted(starts[1:], entries, right=True, out_int32=True)
 
 
+def find_tiles(starts: Tensor, columns: Tensor, num_columns: int) -> Tensor | None:
+    """The rows, regrouped for the CPU as csrc/sparse/tiles.h describes. None if they do not fit that layout."""
+    # In the worst case each row is a tile, and each entry has a source of its own.
+    capacity = 8 * len(starts) + 3 * len(columns) // 2
+    if capacity > INDEX_LIMIT:
+        return None
+    tiles = new_indices(capacity)
+    size = run_cpu("build_tiles", starts, columns, num_columns, tiles)
+    return tiles[:size].clone() if size else None
+
+
 class Rows(Prepared):
     """Compressed rows. Without values, every entry is 1."""
 
     starts: Tensor
     columns: Tensor
     values: Constants | None
+    tiles: Tensor | None
 
-    def __init__(self, starts: Tensor, columns: Tensor, values: Tensor | None = None) -> None:
-        self._set(starts=starts, columns=columns, values=None if values is None else Constants(values))
+    def __init__(
+        self, starts: Tensor, columns: Tensor, values: Tensor | None = None, tiles: Tensor | None = None
+    ) -> None:
+        constants = None if values is None else Constants(values)
+        self._set(starts=starts, columns=columns, values=constants, tiles=tiles)
 
     def arguments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.starts, self.columns, None if self.values is None else self.values.like(x)
@@ -51,7 +66,14 @@ class Rows(Prepared):
         starts, order = group_positions(self.columns, num_columns)
         values = None if self.values is None else self.values.double.index_select(0, order)
         rows = torch.repeat_interleave(self.starts.diff(), output_size=len(self.columns))
-        return Rows(starts, rows.index_select(0, order), values)
+        columns = rows.index_select(0, order)
+        return _with_tiles(starts, columns, values, len(self.starts) - 1)
+
+
+def _with_tiles(starts: Tensor, columns: Tensor, values: Tensor | None, num_columns: int) -> Rows:
+    """A tile copies its sources, which pays only if they are read several times."""
+    tiles = find_tiles(starts, columns, num_columns) if len(columns) >= 2 * num_columns else None
+    return Rows(starts, columns, values, tiles)
 
 
 class SparseMatrix(Prepared):
@@ -96,7 +118,8 @@ class SparseMatrix(Prepared):
             raise ValueError(f"matrix has an entry outside its shape {tuple(shape)}")
         row, column = indices.int()
         starts, order = group_positions(row, shape[0])
-        rows = Rows(starts, column.index_select(0, order), values.index_select(0, order))
+        columns = column.index_select(0, order)
+        rows = _with_tiles(starts, columns, values.index_select(0, order), shape[1])
         self._set(rows=rows, columns=rows.transposed(shape[1]))
         self._settle_on(device)
 

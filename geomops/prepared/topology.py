@@ -14,7 +14,7 @@ from geomops._runtime.native import run_cpu
 
 from .base import Constants, Prepared, builder
 from .differences import Differences, hinges
-from .sparse_matrix import Rows, group_positions, new_array, new_indices
+from .sparse_matrix import Rows, find_tiles, group_positions, new_array, new_indices
 
 
 def as_faces(faces: Any, num_vertices: int | None) -> tuple[Tensor, int]:
@@ -133,8 +133,9 @@ class Topology(Prepared):
             new_indices, (self.num_vertices + 1, capacity, capacity + 1, capacity)
         )
         entries = run_cpu("mesh_adjacency", cells, starts, columns, side_starts, sides)
+        columns = columns[:entries].clone()
         self._set(
-            neighbors=Rows(starts, columns[:entries].clone()),
+            neighbors=Rows(starts, columns, tiles=find_tiles(starts, columns, self.num_vertices)),
             entry_sides=Rows(side_starts[: entries + 1].clone(), sides[: int(side_starts[entries])]),
         )
 

@@ -309,4 +309,4 @@ def face_geometry_backward(
 ) -> None:
     by_corner = vertices.new_empty((*vertices.shape[:-2], faces.numel(), 3))
     _run_faces(vertices, faces, quantity, upstream, by_corner)
-    sparse_product(by_corner, corner_starts, corner_columns, None, False, None, None, None, out)
+    sparse_product(by_corner, corner_starts, corner_columns, None, None, False, None, None, None, out)

@@ -29,9 +29,10 @@ Factors = tuple[Tensor | None, Tensor | None]
 
 
 def check_matrix(x: Tensor, a: Any) -> None:
-    """Checks the starts, columns, weights and scale among an op's arguments against x."""
+    """Checks the starts, columns, tiles, weights and scale among an op's arguments against x."""
     shape, dtype = x.shape, accumulation_dtype(x.dtype)
     check_pattern("", a.starts, a.columns, shape[-2])
+    check_exact("tiles", a.tiles, torch.int32, "size")
     check_exact("weights", a.weights, dtype, *shape[:-2], a.columns.shape[0])
     check_exact("scale", a.scale, dtype, *shape[:-1])
 
@@ -52,6 +53,7 @@ class _Arguments(NamedTuple):
     x: Tensor
     starts: Tensor
     columns: Tensor
+    tiles: Tensor | None
     weights: Tensor | None
     scale: Tensor | None
     transposed: bool
@@ -73,11 +75,18 @@ class _Laplacian(Op[_Arguments]):
     def kernel_inputs(self, a: _Arguments) -> Tensors:
         before, after = (a.scale, None) if a.transposed else (None, a.scale)
         return product_inputs(
-            a.x, a.starts, a.columns, a.weights, differences=True, input_scale=before, output_scale=after
+            a.x,
+            a.starts,
+            a.columns,
+            a.tiles,
+            a.weights,
+            differences=True,
+            input_scale=before,
+            output_scale=after,
         )
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
-        (by_x,) = self(gradient, a.starts, a.columns, a.weights, a.scale, not a.transposed)
+        (by_x,) = self(gradient, a.starts, a.columns, a.tiles, a.weights, a.scale, not a.transposed)
         return by_x
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
@@ -148,7 +157,8 @@ def _fit(factor: Tensor, x: Tensor) -> Tensor:
 
 def apply_factors(x: Tensor, topology: Topology, factors: Factors) -> Tensor:
     x, weights, scale = fit_factors(x, factors)
-    (product,) = _laplacian(x, topology.neighbors.starts, topology.neighbors.columns, weights, scale, False)
+    rows = topology.neighbors
+    (product,) = _laplacian(x, rows.starts, rows.columns, rows.tiles, weights, scale, False)
     return product
 
 

@@ -25,6 +25,7 @@ class _Arguments(NamedTuple):
     offset: Tensor | None  # What L·vertices is compared with.
     starts: Tensor
     columns: Tensor
+    tiles: Tensor | None
     weights: Tensor | None
     scale: Tensor | None
     row_weights: Tensor | None  # Each vertex's weight in the sum; 1/V by default.
@@ -48,14 +49,14 @@ class _LaplacianLoss(Op[_Arguments]):
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
         factors = map(contiguous_rows, (a.weights, a.scale, a.row_weights))
-        return *contiguous(a.vertices, a.offset, a.starts, a.columns), *factors, a.squared
+        return *contiguous(a.vertices, a.offset, a.starts, a.columns, a.tiles), *factors, a.squared
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
         (_, by_residuals), (upstream,) = results, contiguous(*gradients)
         needs_x, needs_offset, needs_weights, needs_scale = needs
         by_vertices = self.new_gradient("vertices", a.vertices) if needs_x else None
         if needs_x:
-            matrix = a.starts, a.columns, a.weights
+            matrix = a.starts, a.columns, a.tiles, a.weights
             inputs = product_inputs(
                 by_residuals, *matrix, differences=True, input_scale=a.scale, item_scale=upstream
             )
@@ -79,7 +80,7 @@ def loss_of_factors(
     vertices, weights, scale = fit_factors(vertices, factors, () if offset is None else offset.shape[:-2])
     offset = None if offset is None else offset.to(vertices.dtype).expand(vertices.shape)
     row_weights = None if topology.vertex_weights is None else topology.vertex_weights.like(vertices)
-    pattern = topology.neighbors.starts, topology.neighbors.columns
+    pattern = topology.neighbors.starts, topology.neighbors.columns, topology.neighbors.tiles
     losses, _ = _laplacian_loss(vertices, offset, *pattern, weights, scale, row_weights, bool(squared))
     return batch_mean(losses)
 

@@ -21,6 +21,7 @@ def product_inputs(
     x: Tensor,
     starts: Tensor,
     columns: Tensor,
+    tiles: Tensor | None,
     weights: Tensor | None,
     *,
     differences: bool = False,
@@ -31,10 +32,11 @@ def product_inputs(
     """The inputs of PRODUCT, which computes every product of this family. An absent factor is 1.
 
     With yⱼ = input_scaleⱼ · xⱼ, row i of a batch item is item_scale · output_scaleᵢ · Σⱼ weightsᵢⱼ · yⱼ. With
-    `differences`, yᵢ - yⱼ takes the place of yⱼ. A Laplacian scales its output, and its transpose its input.
+    `differences`, yᵢ - yⱼ takes the place of yⱼ. Only then may a scale of rows be given: a Laplacian scales its
+    output, and its transpose its input. The `tiles` of the matrix are optional, and only the CPU reads them.
     """
     return (
-        *contiguous(x, starts, columns),
+        *contiguous(x, starts, columns, tiles),
         contiguous_rows(weights),
         differences,
         contiguous_rows(input_scale),
@@ -55,9 +57,11 @@ class _Arguments(NamedTuple):
     starts: Tensor
     columns: Tensor
     values: Tensor | None
+    tiles: Tensor | None
     transposed_starts: Tensor
     transposed_columns: Tensor
     transposed_values: Tensor | None
+    transposed_tiles: Tensor | None
 
 
 class _SparseProduct(Op[_Arguments]):
@@ -74,14 +78,16 @@ class _SparseProduct(Op[_Arguments]):
         dtype = accumulation_dtype(a.x.dtype)
         check_exact("values", a.values, dtype, a.columns.shape[0])
         check_exact("transposed_values", a.transposed_values, dtype, a.transposed_columns.shape[0])
+        check_exact("tiles", a.tiles, torch.int32, "size")
+        check_exact("transposed_tiles", a.transposed_tiles, torch.int32, "size")
         return (((*a.x.shape[:-2], a.starts.shape[0] - 1, a.x.shape[-1]), a.x.dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return product_inputs(a.x, a.starts, a.columns, a.values)
+        return product_inputs(a.x, a.starts, a.columns, a.tiles, a.values)
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
-        transposed = a.transposed_starts, a.transposed_columns, a.transposed_values
-        (by_x,) = self(gradient, *transposed, a.starts, a.columns, a.values)
+        transposed = a.transposed_starts, a.transposed_columns, a.transposed_values, a.transposed_tiles
+        (by_x,) = self(gradient, *transposed, a.starts, a.columns, a.values, a.tiles)
         return by_x
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
@@ -93,7 +99,7 @@ _sparse_product = _SparseProduct()
 
 def multiply(rows: Rows, columns: Rows, x: Tensor) -> Tensor:
     """The product with a matrix given by its rows and its columns."""
-    (product,) = _sparse_product(x, *rows.arguments(x), *columns.arguments(x))
+    (product,) = _sparse_product(x, *rows.arguments(x), rows.tiles, *columns.arguments(x), columns.tiles)
     return product
 
 

@@ -69,7 +69,7 @@ class _DifferenceLoss(Op[_Arguments]):
         )
         by_x = self.new_gradient("x", a.x) if needs_x else None
         if needs_x:
-            transposed = a.transposed_starts, a.transposed_columns, a.transposed_signs
+            transposed = a.transposed_starts, a.transposed_columns, None, a.transposed_signs
             PRODUCT(product_inputs(by_sums, *transposed, item_scale=upstream), (by_x,))
         return by_x, by_targets.contiguous() * upstream.unsqueeze(-1) if needs_targets else None
 

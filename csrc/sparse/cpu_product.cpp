@@ -1,0 +1,172 @@
+// Chooses the loop of a sparse product, and shares its tiles or rows among the threads.
+#include "sparse/row_sums.h"
+#include "sparse/tile_sums.h"
+
+namespace geomops {
+namespace {
+
+constexpr int kGroup = 4;  // The batch items that share one walk along a row of few channels.
+
+// Prefetching pays where the features do not fit in cache.
+constexpr int64_t kLeastPrefetchedBytes = 12 << 20;
+
+template <class T>
+struct Product {
+  const Tensor &x, &weights, &input_scale, &output_scale, &item_scale;
+  const Pattern pattern;
+  const bool differences;
+  T* const out;
+  const int64_t items = x.items(2), channels = x.size(-1);
+  const bool prefetches = items * std::max(pattern.sources, pattern.rows) * channels * int64_t{sizeof(T)} >=
+                          kLeastPrefetchedBytes;
+
+  Item<T> item(int64_t i) const {
+    return {x.data<T>() + i * pattern.sources * channels,
+            weights.item<T>(i, 1),
+            input_scale.item<T>(i, 1),
+            output_scale.item<T>(i, 1),
+            out + i * pattern.rows * channels,
+            item_scale ? item_scale.data<T>()[i] : 1};
+  }
+
+  // How many of the first items can go in groups, for which all must have one matrix.
+  int64_t grouped_items() const {
+    const auto is_shared = [&](const Tensor& factor) {
+      return !factor || factor.item_offset(items - 1, 1) == 0;
+    };
+    return is_shared(weights) && is_shared(input_scale) && is_shared(output_scale) ? items / kGroup * kGroup
+                                                                                   : 0;
+  }
+
+  template <class Layout>
+  void sum_tile(const Tile& tile, const Layout& layout, const Item<T>& own, T* slots) const {
+    fill_slots(tile, layout, own.input_scale, slots);
+    with_constant<0, 3>(2 * differences + weights.present, [&](auto options) {
+      sum_slots<options / 2, options % 2>(tile, layout, pattern, own, slots);
+    });
+  }
+
+  // Calls body(first item, first tile, end tile, slots) for each group of items. A thread keeps to few
+  // groups.
+  template <class Body>
+  void for_tile_ranges(const Tiles& tiles, int64_t first_item, int64_t end_item, int group, int slot_size,
+                       Body body) const {
+    const int64_t tasks = (end_item - first_item) / group * tiles.count;
+    if (tasks == 0) return;
+    const double cycles = pattern.cycles_per_row(group * channels) * pattern.rows / tiles.count;
+    parallel_ranges(tasks, workers_for(tasks, cycles), [&](int64_t begin, int64_t end, int) {
+      const Buffer<T> slots(tiles.most_sources * slot_size);
+      for (int64_t i = begin / tiles.count; i * tiles.count < end; ++i) {
+        const int64_t before = i * tiles.count;
+        body(first_item + i * group, std::max<int64_t>(begin - before, 0),
+             std::min(end - before, tiles.count), slots.data());
+      }
+    });
+  }
+
+  template <int Items, class Channels>
+  void run_narrow_tiles(const Tiles& tiles, int64_t first_item, int64_t end_item, Channels width) const {
+    for_tile_ranges(
+        tiles, first_item, end_item, Items, 4 * Items, [&](int64_t i, int64_t begin, int64_t end, T* slots) {
+          const Item<T> first = item(i);
+          ItemLayout<T, Items, Channels> layout{
+              width, first.x, first.out, pattern.sources * width, pattern.rows * width, {}, nullptr, nullptr};
+          for (int s = 0; s < Items; ++s) layout.scales[s] = item(i + s).scale;
+          for (int64_t index = begin; index < end; ++index) {
+            if (prefetches && i + 2 * Items <= end_item) {
+              layout.x_ahead = first.x + Items * (layout.x_stride + layout.x_stride * index / tiles.count);
+              layout.out_ahead =
+                  first.out + Items * (layout.out_stride + layout.out_stride * index / tiles.count);
+            }
+            sum_tile(tiles[index], layout, first, slots);
+          }
+        });
+  }
+
+  // A tile takes its channels a slice at a time, so that the slots fit in cache.
+  void run_wide_tiles(const Tiles& tiles) const {
+    constexpr Constant<kLanes<Vec<T>>> kWhole;
+    constexpr int kMostVectors = std::min<int>(4, 128 / sizeof(Vec<T>));
+    for_tile_ranges(
+        tiles, 0, items, 1, kMostVectors * kWhole, [&](int64_t i, int64_t begin, int64_t end, T* slots) {
+          const Item<T> own = item(i);
+          for (int64_t index = begin; index < end; ++index) {
+            const Tile tile = tiles[index], following = index + 1 < end ? tiles.unchecked(index + 1) : Tile{};
+            for (int64_t first = 0; first < channels;) {
+              const auto sum_slice = [&](auto vectors, auto lanes) {
+                const int64_t after = std::min<int64_t>(first + vectors * lanes, channels);
+                const Tile next = !prefetches ? Tile{} : after < channels ? tile : following;
+                const ChannelLayout<T, vectors, decltype(lanes)> layout{
+                    lanes,     channels, own.x + first,           own.out + first, after - lanes - first,
+                    own.scale, next,     after % channels - first};
+                sum_tile(tile, layout, own, slots);
+                first = after;
+              };
+              if (channels < kWhole) {
+                sum_slice(Constant<1>{}, int(channels));
+              } else if (channels - first > (kMostVectors - 1) * kWhole) {
+                sum_slice(Constant<kMostVectors>{}, kWhole);
+              } else if (channels - first > kWhole) {
+                sum_slice(Constant<2>{}, kWhole);
+              } else {
+                sum_slice(Constant<1>{}, kWhole);
+              }
+            }
+          }
+        });
+  }
+
+  void run_tiles(const Tiles& tiles) const {
+    const auto run_narrow = [&](auto width) {
+      run_narrow_tiles<kGroup>(tiles, 0, grouped_items(), width);
+      run_narrow_tiles<1>(tiles, grouped_items(), items, width);
+    };
+    if (channels == 3) return run_narrow(Constant<3>{});
+    if (channels <= 4) return run_narrow(int(channels));
+    run_wide_tiles(tiles);
+  }
+
+  template <int Channels, bool Weighted>
+  void run_narrow_rows() const {
+    const int64_t grouped = grouped_items();
+    pattern.for_blocks(items, kGroup, channels, [&](int64_t first, int64_t last, int64_t begin, int64_t end) {
+      Item<T> members[kGroup];
+      for (int64_t i = first; i < last; ++i) members[i - first] = item(i);
+      if (last <= grouped) return sum_narrow_rows<kGroup, Channels, Weighted>(pattern, begin, end, members);
+      for (int s = 0; s < last - first; ++s)
+        sum_narrow_rows<1, Channels, Weighted>(pattern, begin, end, members + s);
+    });
+  }
+
+  void run_rows() const {
+    if (!differences && (channels == 1 || channels == 3)) {
+      return with_constant<0, 1>(weights.present, [&](auto weighted) {
+        channels == 1 ? run_narrow_rows<1, weighted>() : run_narrow_rows<3, weighted>();
+      });
+    }
+    const auto sum_rows = differences ? sum_wide_rows<true, T> : sum_wide_rows<false, T>;
+    pattern.for_blocks(items, 1, channels, [&](int64_t i, int64_t, int64_t begin, int64_t end) {
+      sum_rows(pattern, begin, end, item(i), channels);
+    });
+  }
+};
+
+}  // namespace
+
+void sparse_product(const Tensor& x, const Tensor& starts, const Tensor& columns, const Tensor& tiles,
+                    const Tensor& weights, bool differences, const Tensor& input_scale,
+                    const Tensor& output_scale, const Tensor& item_scale, const Tensor& out) {
+  if (out.numel() == 0) return;
+  dispatch_real(x, [&](auto real) {
+    using T = decltype(real);
+    const Pattern pattern(starts, columns, x);
+    const Product<T> product{x,          weights, input_scale, output_scale,
+                             item_scale, pattern, differences, out.output<T>()};
+    if (!tiles) return product.run_rows();
+    product.run_tiles(Tiles(tiles, pattern.rows, pattern.sources));
+  });
+}
+
+GEOMOPS_KERNEL(sparse_product);
+
+}  // namespace geomops
