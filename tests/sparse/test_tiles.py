@@ -1,0 +1,118 @@
+"""The CPU's tiled products, on both sides of each of their thresholds, against torch.sparse in float64."""
+
+import contextlib
+
+import pytest
+import torch
+
+import geomops
+from geomops import SparseMatrix, Topology, laplacian, sparse_product
+from tests.support import assert_matches_reference
+
+from .meshes import scan
+
+# Around one, two, three and four vectors of each instruction set.
+CHANNELS = [1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 24, 25, 32, 33, 49, 70]
+
+
+def coo(rows, columns, values, shape):
+    return torch.sparse_coo_tensor(
+        torch.stack([rows, columns]), values, shape, check_invariants=True
+    ).coalesce()
+
+
+def uniform_matrix(topology):
+    rows, columns = torch.cat([topology.edges, topology.edges.flip(1)]).T
+    values, shape = 1 / rows.bincount()[rows].double(), (topology.num_vertices,) * 2
+    return coo(rows, rows, values, shape) - coo(rows, columns, values, shape)
+
+
+def assert_is_product(function, matrix, batch, channels, backend, dtype=torch.float32):
+    x = backend.tensor(torch.randn(batch, matrix.shape[1], channels), dtype)
+    assert_matches_reference(function, lambda x: torch.stack([matrix @ item for item in x]), [x])
+
+
+def assert_is_laplacian(topology, batch, channels, backend, dtype=torch.float32):
+    moved = topology.to(backend.device)
+    assert_is_product(
+        lambda x: laplacian(x, moved), uniform_matrix(topology), batch, channels, backend, dtype
+    )
+
+
+def random_graph(count, edges):
+    return Topology.from_edges(torch.randint(count, (edges, 2)), count)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_any_number_of_channels(fast_backend, threads, dtype):
+    topology = random_graph(900, 2500)
+    for channels in CHANNELS:
+        assert_is_laplacian(topology, 5 if channels <= 4 else 2, channels, fast_backend, dtype)
+
+
+@pytest.mark.parametrize(
+    ("count", "edges"), [(383, 900), (384, 900), (385, 900), (1500, 300), (1100, 25_000)]
+)
+def test_tiles_that_end_by_their_rows_or_their_sources(fast_backend, count, edges):
+    for batch, channels in (1, 3), (4, 3), (1, 20):
+        assert_is_laplacian(random_graph(count, edges), batch, channels, fast_backend)
+
+
+@pytest.mark.parametrize("degree", [4094, 4095, 4096])
+def test_a_hub_that_fills_a_tile_or_fits_none(fast_backend, degree):
+    spokes = torch.arange(degree) + 10
+    path = torch.arange(9)
+    topology = Topology.from_edges(
+        torch.cat([torch.stack([0 * spokes + 9, spokes], 1), torch.stack([path, path + 1], 1)[:-1]])
+    )
+    assert (topology.neighbors.tiles is None) == (degree >= 4096)
+    for batch, channels in (5, 3), (1, 1), (2, 41):
+        assert_is_laplacian(topology, batch, channels, fast_backend)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "entries"),
+    [(1000, 250, 3000), (250, 1000, 3000), (800, 800, 4000), (500, 900, 1200), (9, 0, 0)],
+)
+def test_matrices_of_any_shape(fast_backend, threads, rows, columns, entries):
+    places = (torch.randint(max(count, 1), (entries,)) for count in (rows, columns))
+    matrix = coo(*places, torch.randn(entries, dtype=torch.float64), (rows, columns))
+    prepared = SparseMatrix(matrix).to(fast_backend.device)
+    for channels in 1, 2, 3, 6, 21, 70:
+        assert_is_product(lambda x: sparse_product(x, prepared), matrix, 5, channels, fast_backend)
+
+
+@pytest.mark.parametrize(("batch", "channels"), [(430, 3), (20, 64)])
+def test_a_batch_that_is_prefetched(fast_backend, batch, channels):
+    """It takes over 12 MB, and each item must have the bits that it has alone."""
+    vertices, faces = scan()
+    topology = Topology(faces, len(vertices)).to(fast_backend.device)
+    x = fast_backend.tensor(torch.randn(len(vertices), channels))
+    assert (laplacian(x.expand(batch, -1, -1), topology) == laplacian(x, topology)).all()
+
+
+def test_the_losses_of_a_shuffled_mesh_with_weights_for_each_item(fast_backend, threads):
+    vertices, faces = scan()
+    topology, poses = Topology(faces, len(vertices)), vertices + 0.003 * torch.randn(5, *vertices.shape)
+    for weights in "uniform", "cotangent":
+        assert_matches_reference(
+            lambda v, weights=weights: geomops.laplacian_loss(v, topology.to(v.device), weights=weights),
+            lambda v, weights=weights: geomops.reference.laplacian_loss(v, topology, weights=weights),
+            [fast_backend.tensor(poses, torch.float64)],
+        )
+
+
+def test_tiles_with_one_wrong_number_raise_or_stay_in_bounds():
+    """Reads out of bounds that do not crash show under `make sanitize`."""
+    rows, refused = random_graph(12, 30).neighbors, 0
+    weights = torch.ones(len(rows.columns))
+    for place in range(len(rows.tiles)):
+        for change in -1, 1, 2**20, -(2**30):
+            tiles = rows.tiles.clone()
+            tiles[place] += change
+            refused += 1
+            with contextlib.suppress(ValueError):
+                for x in torch.ones(12, 3), torch.ones(12, 9):
+                    torch.ops.geomops.laplacian(x, rows.starts, rows.columns, tiles, weights, None, False)
+                refused -= 1
+    assert 2 * len(rows.tiles) - 4 <= refused < 4 * len(rows.tiles)
