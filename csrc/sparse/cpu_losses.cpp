@@ -114,7 +114,8 @@ void laplacian_loss(const Tensor& x, const Tensor& offset, const Tensor& starts,
     residual = residual * (squared ? 2 * row_weight : row_weight * inverse_or_zero(size));
     return size;
   };
-  sparse_product(x, starts, columns, tiles, weights, true, Tensor(), scale, Tensor(), residual_gradients);
+  sparse_product(x, starts, columns, tiles, weights, true, false, Tensor(), scale, Tensor(),
+                 residual_gradients);
   const CostSums<T, decltype(cost)> sums(pattern, row_weights, residual_gradients, cost);
   sums.add_in_place();
   sums.write_totals(loss.data<T>());
@@ -148,7 +149,7 @@ void difference_loss(const Tensor& x, const Tensor& starts, const Tensor& column
   if (has_two_per_row(pattern)) {
     sums.add_pairs(x.data<T>(), signs.data<T>());
   } else {
-    sparse_product(x, starts, columns, Tensor(), signs, false, Tensor(), Tensor(), Tensor(),
+    sparse_product(x, starts, columns, Tensor(), signs, false, false, Tensor(), Tensor(), Tensor(),
                    residual_gradients);
     sums.add_in_place();
   }

@@ -14,7 +14,7 @@ template <class T>
 struct Product {
   const Tensor &x, &weights, &input_scale, &output_scale, &item_scale;
   const Pattern pattern;
-  const bool differences;
+  const bool differences, adds_input;
   T* const out;
   const int64_t items = x.items(2), channels = x.size(-1);
   const bool prefetches = items * std::max(pattern.sources, pattern.rows) * channels * int64_t{sizeof(T)} >=
@@ -26,16 +26,16 @@ struct Product {
             input_scale.item<T>(i, 1),
             output_scale.item<T>(i, 1),
             out + i * pattern.rows * channels,
-            item_scale ? item_scale.data<T>()[i] : 1};
+            item_scale ? item_scale.data<T>()[i] : 1,
+            adds_input};
   }
 
-  // How many of the first items can go in groups, for which all must have one matrix.
-  int64_t grouped_items() const {
+  // Only items that have one matrix can go in groups.
+  bool shares_matrix() const {
     const auto is_shared = [&](const Tensor& factor) {
       return !factor || factor.item_offset(items - 1, 1) == 0;
     };
-    return is_shared(weights) && is_shared(input_scale) && is_shared(output_scale) ? items / kGroup * kGroup
-                                                                                   : 0;
+    return is_shared(weights) && is_shared(input_scale) && is_shared(output_scale);
   }
 
   template <class Layout>
@@ -51,7 +51,7 @@ struct Product {
   template <class Body>
   void for_tile_ranges(const Tiles& tiles, int64_t first_item, int64_t end_item, int group, int slot_size,
                        Body body) const {
-    const int64_t tasks = (end_item - first_item) / group * tiles.count;
+    const int64_t tasks = ceil_div(end_item - first_item, group) * tiles.count;
     if (tasks == 0) return;
     const double cycles = pattern.cycles_per_row(group * channels) * pattern.rows / tiles.count;
     parallel_ranges(tasks, workers_for(tasks, cycles), [&](int64_t begin, int64_t end, int) {
@@ -66,21 +66,24 @@ struct Product {
 
   template <int Items, class Channels>
   void run_narrow_tiles(const Tiles& tiles, int64_t first_item, int64_t end_item, Channels width) const {
-    for_tile_ranges(
-        tiles, first_item, end_item, Items, 4 * Items, [&](int64_t i, int64_t begin, int64_t end, T* slots) {
-          const Item<T> first = item(i);
-          ItemLayout<T, Items, Channels> layout{
-              width, first.x, first.out, pattern.sources * width, pattern.rows * width, {}, nullptr, nullptr};
-          for (int s = 0; s < Items; ++s) layout.scales[s] = item(i + s).scale;
-          for (int64_t index = begin; index < end; ++index) {
-            if (prefetches && i + 2 * Items <= end_item) {
-              layout.x_ahead = first.x + Items * (layout.x_stride + layout.x_stride * index / tiles.count);
-              layout.out_ahead =
-                  first.out + Items * (layout.out_stride + layout.out_stride * index / tiles.count);
-            }
-            sum_tile(tiles[index], layout, first, slots);
-          }
-        });
+    const int64_t x_size = pattern.sources * width, out_size = pattern.rows * width;
+    const auto sum_range = [&](int64_t i, int64_t begin, int64_t end, T* slots) {
+      const Item<T> first = item(i);
+      ItemLayout<T, Items, Channels> layout{width, first.x, first.out, {}, {}, {}, nullptr, nullptr};
+      for (int s = 0; s < Items; ++s) {
+        const int64_t member = std::min<int64_t>(s, end_item - 1 - i);  // Spare lanes repeat the last item.
+        layout.x_offsets[s] = member * x_size, layout.out_offsets[s] = member * out_size;
+        layout.scales[s] = item(i + member).scale;
+      }
+      for (int64_t index = begin; index < end; ++index) {
+        if (prefetches && i + 2 * Items <= end_item) {
+          layout.x_ahead = first.x + Items * (x_size + x_size * index / tiles.count);
+          layout.out_ahead = first.out + Items * (out_size + out_size * index / tiles.count);
+        }
+        sum_tile(tiles[index], layout, first, slots);
+      }
+    };
+    for_tile_ranges(tiles, first_item, end_item, Items, 4 * Items, sum_range);
   }
 
   // A tile takes its channels a slice at a time, so that the slots fit in cache.
@@ -118,8 +121,10 @@ struct Product {
 
   void run_tiles(const Tiles& tiles) const {
     const auto run_narrow = [&](auto width) {
-      run_narrow_tiles<kGroup>(tiles, 0, grouped_items(), width);
-      run_narrow_tiles<1>(tiles, grouped_items(), items, width);
+      // A group takes about as long as two single items.
+      const int64_t grouped = !shares_matrix() || items == 2 ? 0 : items - (items % kGroup == 1);
+      run_narrow_tiles<kGroup>(tiles, 0, grouped, width);
+      run_narrow_tiles<1>(tiles, grouped, items, width);
     };
     if (channels == 3) return run_narrow(Constant<3>{});
     if (channels <= 4) return run_narrow(int(channels));
@@ -128,7 +133,7 @@ struct Product {
 
   template <int Channels, bool Weighted>
   void run_narrow_rows() const {
-    const int64_t grouped = grouped_items();
+    const int64_t grouped = shares_matrix() ? items / kGroup * kGroup : 0;
     pattern.for_blocks(items, kGroup, channels, [&](int64_t first, int64_t last, int64_t begin, int64_t end) {
       Item<T> members[kGroup];
       for (int64_t i = first; i < last; ++i) members[i - first] = item(i);
@@ -154,14 +159,14 @@ struct Product {
 }  // namespace
 
 void sparse_product(const Tensor& x, const Tensor& starts, const Tensor& columns, const Tensor& tiles,
-                    const Tensor& weights, bool differences, const Tensor& input_scale,
+                    const Tensor& weights, bool differences, bool adds_input, const Tensor& input_scale,
                     const Tensor& output_scale, const Tensor& item_scale, const Tensor& out) {
   if (out.numel() == 0) return;
   dispatch_real(x, [&](auto real) {
     using T = decltype(real);
     const Pattern pattern(starts, columns, x);
-    const Product<T> product{x,          weights, input_scale, output_scale,
-                             item_scale, pattern, differences, out.output<T>()};
+    const Product<T> product{x,       weights,     input_scale, output_scale,   item_scale,
+                             pattern, differences, adds_input,  out.output<T>()};
     if (!tiles) return product.run_rows();
     product.run_tiles(Tiles(tiles, pattern.rows, pattern.sources));
   });

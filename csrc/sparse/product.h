@@ -50,6 +50,7 @@ template <class T>
 struct Item {
   const T *x, *weights, *input_scale, *output_scale;
   T *out, scale;
+  bool adds_input;
 };
 
 // Writes up to four channels and no more, since the next row may be another thread's.
@@ -62,7 +63,7 @@ GEOMOPS_INLINE void store_row(T* target, Vec<T, 4> row, Channels channels) {
 }
 
 void sparse_product(const Tensor& x, const Tensor& starts, const Tensor& columns, const Tensor& tiles,
-                    const Tensor& weights, bool differences, const Tensor& input_scale,
+                    const Tensor& weights, bool differences, bool adds_input, const Tensor& input_scale,
                     const Tensor& output_scale, const Tensor& item_scale, const Tensor& out);
 
 }  // namespace geomops

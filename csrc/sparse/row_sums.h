@@ -25,9 +25,13 @@ void sum_wide_rows(const Pattern pattern, int64_t begin, int64_t end, const Item
       });
     }
     const T factor = Differences && item.output_scale ? item.scale * item.output_scale[row] : item.scale;
+    const T* added = Differences && item.adds_input ? item.x + row * channels + first : nullptr;
     T* out = item.out + row * channels + first;
-    unroll<vectors>([&](auto v)
-                        GEOMOPS_LAMBDA { store_first(out + v * kLanes<V>, sums[v] * factor, lanes); });
+    unroll<vectors>([&](auto v) GEOMOPS_LAMBDA {
+      const V sum = sums[v] * factor;
+      store_first(out + v * kLanes<V>, added ? sum + load_first<V>(added + v * kLanes<V>, lanes) : sum,
+                  lanes);
+    });
   };
   constexpr Constant<kLanes<V>> kWhole;
   for (int64_t row = begin; row < end; ++row) {

@@ -9,7 +9,7 @@
 
 namespace geomops {
 
-// Up to four channels of each of `Items` consecutive batch items, which share their matrix.
+// Up to four channels of each of `Items` batch items, which share their matrix.
 template <class T, int Items, class Channels>
 struct ItemLayout {
   using Row = Vec<T, 4>;
@@ -19,16 +19,17 @@ struct ItemLayout {
   Channels channels;
   const T* x;
   T* out;
-  int64_t x_stride, out_stride;
+  int64_t x_offsets[Items], out_offsets[Items];
   T scales[Items];
   // Where to prefetch the next group of items, at the pace of this one. Null if the batch fits in cache.
   const T *x_ahead, *out_ahead;
 
   GEOMOPS_INLINE Row read(int64_t source, int item) const {
-    return load_first<Row>(x + item * x_stride + source * channels, channels);
+    return load_first<Row>(x + (item ? x_offsets[item] : 0) + source * channels, channels);
   }
   GEOMOPS_INLINE T scale(int item) const { return scales[item]; }
 
+  template <bool AddsInput>
   GEOMOPS_INLINE void write(int64_t position, int64_t row, const V (&sums)[kVectors]) const {
     if (Items > 1 && x_ahead) {
       __builtin_prefetch(x_ahead + position * Items * channels, 0, 2);
@@ -42,7 +43,8 @@ struct ItemLayout {
       } else {
         sum = load<Row>(reinterpret_cast<const T*>(sums) + 4 * item);
       }
-      store_row(out + item * out_stride + row * channels, sum, channels);
+      store_row(out + (item ? out_offsets[item] : 0) + row * channels,
+                AddsInput ? sum + read(row, item) : sum, channels);
     });
   }
 };
@@ -69,6 +71,7 @@ struct ChannelLayout {
   }
   GEOMOPS_INLINE T scale(int) const { return item_scale; }
 
+  template <bool AddsInput>
   GEOMOPS_INLINE void write(int64_t position, int64_t row, const V (&sums)[Vectors]) const {
     if (position < std::min(next.row_count, next.source_count)) {
       unroll<ceil_div(sizeof sums, 64)>([&](auto line) GEOMOPS_LAMBDA {
@@ -76,8 +79,9 @@ struct ChannelLayout {
         __builtin_prefetch(out + next.rows[position] * channels + shift + line * 64 / sizeof(T), 0, 2);
       });
     }
-    unroll<Vectors>([&](auto v)
-                        GEOMOPS_LAMBDA { store_first(out + row * channels + start(v), sums[v], lanes); });
+    unroll<Vectors>([&](auto v) GEOMOPS_LAMBDA {
+      store_first(out + row * channels + start(v), AddsInput ? sums[v] + read(row, v) : sums[v], lanes);
+    });
   }
 };
 
@@ -168,7 +172,8 @@ void sum_slots(const Tile tile, const Layout layout, const Pattern pattern, cons
     });
     if (Differences && item.output_scale)
       unroll<kVectors>([&](auto v) GEOMOPS_LAMBDA { sums[v] *= item.output_scale[row]; });
-    layout.write(position, row, sums);
+    if (Differences && item.adds_input) return layout.template write<true>(position, row, sums);
+    layout.template write<false>(position, row, sums);
   };
   for (const int32_t* run = tile.runs; run != tile.rows; run += 2) {
     with_length<T>(run[0], [&](auto length) GEOMOPS_LAMBDA {

@@ -124,8 +124,10 @@ class TileBuilder {
   Buffer<uint16_t> offset_of_{kMostTileSources};
 };
 
-// Returns how much of `array` it filled, or 0 if a row is too long for any tile.
+}  // namespace
+
 int64_t build_tiles(const Tensor& starts, const Tensor& columns, int64_t sources, const Tensor& array) {
+  if (!array) return 0;
   const int32_t* start = starts.data<int32_t>();
   const int64_t rows = starts.numel() - 1;
   for (int64_t row = 0; row < rows; ++row) {
@@ -145,5 +147,4 @@ int64_t build_tiles(const Tensor& starts, const Tensor& columns, int64_t sources
 
 GEOMOPS_KERNEL(build_tiles);
 
-}  // namespace
 }  // namespace geomops

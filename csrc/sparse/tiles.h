@@ -27,6 +27,9 @@ struct Tile {
   const uint16_t* offsets;
 };
 
+// Returns how much of `array` it filled: 0 if there is none, or if a row is too long for any tile.
+int64_t build_tiles(const Tensor& starts, const Tensor& columns, int64_t sources, const Tensor& array);
+
 // Reads the array. Anything can reach a kernel through torch.ops, so each tile is checked as it is read.
 class Tiles {
  public:

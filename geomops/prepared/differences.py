@@ -2,18 +2,21 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from geomops._runtime.dtypes import as_dtype
-from geomops._runtime.native import run_cpu
 
 from .base import Constants, Prepared
-from .sparse_matrix import Rows, new_array, new_indices
+from .sparse_matrix import Rows
 
 
 class Differences(Prepared):
-    """A sparse matrix of ±1, its transpose, and each row's weight in a mean over rows and then over meshes."""
+    """A sparse matrix of ±1, its transpose, and each row's weight in a mean over rows and then over meshes.
+
+    For edge lengths, a row subtracts the ends of an edge. For the angles between faces, it sums the normals m of
+    the k faces on an edge, signed by the direction in which each runs along it, so that a flat pair cancels. The
+    sum of 1 + mᵃ·mᵇ over their pairs is then half of |Σm|² + k(k - 2) + the number of degenerate faces.
+    """
 
     rows: Rows
     signs: Tensor  # float32
@@ -47,26 +50,3 @@ class Differences(Prepared):
             None if self.row_weights is None else self.row_weights.like(x),
             None if self.zero_costs is None else self.zero_costs.like(x),
         )
-
-
-def hinges(faces: Tensor, face_starts: Tensor, entry_sides: Rows, entry_signs: Tensor) -> Differences:
-    """Signed by the direction in which each face runs along an edge, the normals m of a flat pair cancel.
-
-    So the sum of 1 + mᵃ·mᵇ over the pairs among an edge's k faces needs no list of pairs: it is half of
-    |Σm|² + k(k - 2) + the number of degenerate faces.
-    """
-    size = faces.numel()
-    rows, columns = (
-        (new_indices(count + 1), new_indices(size), new_array(size, torch.float32))
-        for count in (size // 2, size // 3)
-    )
-    count = run_cpu(
-        "mesh_hinges", faces, entry_sides.starts, entry_sides.columns, entry_signs, *rows, *columns
-    )
-    starts, used = rows[0][: count + 1], int(columns[0][-1])
-    row_weights, costs, constant = (new_array(n, torch.float64) for n in (count, size // 3, 1))
-    run_cpu("hinge_weights", starts, rows[1], face_starts, row_weights, costs, constant)
-    transposed = Rows(columns[0], columns[1][:used]), columns[2][:used]
-    return Differences(
-        Rows(starts, rows[1][:used]), rows[2][:used], *transposed, row_weights, costs, float(constant)
-    )

@@ -34,15 +34,16 @@ def entry_rows(starts: Tensor, num_entries: int) -> Tensor:
     return torch.searchsorted(starts[1:], entries, right=True, out_int32=True)
 
 
-def find_tiles(starts: Tensor, columns: Tensor, num_columns: int) -> Tensor | None:
-    """The rows, regrouped for the CPU as csrc/sparse/tiles.h describes. None if they do not fit that layout."""
+def new_tiles(starts: Tensor, columns: Tensor) -> Tensor | None:
+    """Room for the rows, regrouped as csrc/sparse/tiles.h describes. None if int32 could not index them."""
     # In the worst case each row is a tile, and each entry has a source of its own.
-    capacity = 8 * len(starts) + 3 * len(columns) // 2
-    if capacity > INDEX_LIMIT:
-        return None
-    tiles = new_indices(capacity)
-    size = run_cpu("build_tiles", starts, columns, num_columns, tiles)
-    return tiles[:size].clone() if size else None
+    capacity = 8 * starts.numel() + 3 * columns.numel() // 2
+    return new_indices(capacity) if capacity <= INDEX_LIMIT else None
+
+
+def used_tiles(tiles: Tensor | None, size: int) -> Tensor | None:
+    """A builder gives the size 0 where a row is too long for a tile."""
+    return tiles[:size].clone() if tiles is not None and size else None
 
 
 class Rows(Prepared):
@@ -72,8 +73,9 @@ class Rows(Prepared):
 
 def _with_tiles(starts: Tensor, columns: Tensor, values: Tensor | None, num_columns: int) -> Rows:
     """A tile copies its sources, which pays only if they are read several times."""
-    tiles = find_tiles(starts, columns, num_columns) if len(columns) >= 2 * num_columns else None
-    return Rows(starts, columns, values, tiles)
+    tiles = new_tiles(starts, columns) if columns.numel() >= 2 * num_columns else None
+    size = run_cpu("build_tiles", starts, columns, num_columns, tiles)
+    return Rows(starts, columns, values, used_tiles(tiles, size))
 
 
 class SparseMatrix(Prepared):

@@ -10,11 +10,11 @@ from torch import Tensor
 from geomops._runtime.checks import as_tensor, check_floating, check_type
 from geomops._runtime.dtypes import at_least_float32
 from geomops._runtime.indices import as_indices
-from geomops._runtime.native import run_cpu
 
 from .base import Constants, Prepared, builder
-from .differences import Differences, hinges
-from .sparse_matrix import Rows, find_tiles, group_positions, new_array, new_indices
+from .differences import Differences
+from .mesh_tables import mesh_tables
+from .sparse_matrix import Rows
 
 
 def as_faces(faces: Any, num_vertices: int | None) -> tuple[Tensor, int]:
@@ -24,10 +24,6 @@ def as_faces(faces: Any, num_vertices: int | None) -> tuple[Tensor, int]:
             f"faces must be triangles (F, 3), got {tuple(faces.shape)}; split quads and polygons first"
         )
     return as_indices("faces", faces, num_vertices, "F", 3)
-
-
-def _steps(last: int, step: int) -> Tensor:
-    return torch.arange(0, last + 1, step, dtype=torch.int32)
 
 
 class Topology(Prepared):
@@ -72,7 +68,7 @@ class Topology(Prepared):
 
     def __init__(self, faces: Any, num_vertices: int | None = None) -> None:
         cells, count = as_faces(faces, num_vertices)
-        self._rebuild(cells=cells, sizes=[count])
+        self._fill(cells, [count])
 
     @classmethod
     def from_edges(cls, edges: Any, num_vertices: int | None = None) -> "Topology":
@@ -109,94 +105,17 @@ class Topology(Prepared):
     def _sources(self) -> dict[str, Any]:
         return {"cells": self.edges if self._is_graph() else self.faces, "sizes": list(self.sizes)}
 
-    @builder
     def _rebuild(self, cells: Tensor, sizes: Sequence[int]) -> None:
-        device = cells.device
-        cells, count = as_indices("faces", cells.cpu(), sum(sizes), "F", "3")
-        faces = cells if cells.shape[1] == 3 else cells.new_empty((0, 3))
-        self._set(num_vertices=count, sizes=list(sizes), vertex_meshes=None, vertex_weights=None)
-        if len(sizes) > 1:
-            counts = torch.tensor(sizes)
-            meshes = torch.repeat_interleave(counts)
-            self._set(
-                vertex_meshes=meshes, vertex_weights=Constants(1 / (counts[meshes].double() * len(sizes)))
-            )
-        self._find_neighbors(cells)
-        self._number_edges()
-        self._index_faces(faces)
-        self._settle_on(device)
+        checked, _ = as_indices("faces", cells, sum(sizes), "F", "3")
+        self._fill(checked, sizes)
 
-    def _find_neighbors(self, cells: Tensor) -> None:
-        has_sides = cells.shape[1] == 3
-        capacity = cells.numel() * (1 + has_sides)
-        starts, columns, side_starts, sides = map(
-            new_indices, (self.num_vertices + 1, capacity, capacity + 1, capacity)
-        )
-        entries = run_cpu("mesh_adjacency", cells, starts, columns, side_starts, sides)
-        columns = columns[:entries].clone()
-        self._set(
-            neighbors=Rows(starts, columns, tiles=find_tiles(starts, columns, self.num_vertices)),
-            entry_sides=Rows(side_starts[: entries + 1].clone(), sides[: int(side_starts[entries])]),
-        )
-
-    def _number_edges(self) -> None:
-        starts, entries = self.neighbors.starts, self.neighbors.columns.numel()
-        rows, entry_edges, ends = (new_indices(entries) for _ in range(3))
-        entry_signs, end_signs = new_array(entries, torch.float32), new_array(entries, torch.float32)
-        inverse_degrees, counting = new_array(self.num_vertices, torch.float64), _steps(entries, 1)
-        run_cpu(
-            "mesh_edges",
-            starts,
-            self.neighbors.columns,
-            rows,
-            entry_edges,
-            entry_signs,
-            ends,
-            end_signs,
-            inverse_degrees,
-        )
-        edge_weights = None
-        if self.vertex_meshes is not None:
-            meshes = self.vertex_meshes[ends[::2]]
-            edge_weights = 1 / (meshes.bincount()[meshes].double() * len(self.sizes))
-        self._set(
-            edges=ends.view(-1, 2).long(),
-            edge_vectors=Differences(
-                Rows(_steps(entries, 2), ends),
-                end_signs,
-                Rows(starts, entry_edges),
-                entry_signs,
-                edge_weights,
-            ),
-            vertex_entries=Rows(starts, counting[:-1]),
-            entry_vertices=Rows(counting, rows),
-            inverse_degrees=Constants(inverse_degrees),
-        )
-
-    def _index_faces(self, faces: Tensor) -> None:
-        sides, entry_signs = self.entry_sides, self.edge_vectors.transposed_signs
-        side_entries = Rows(new_indices(faces.numel() + 1), new_indices(sides.columns.numel()))
-        run_cpu(
-            "mesh_side_entries",
-            faces,
-            sides.starts,
-            sides.columns,
-            entry_signs,
-            side_entries.starts,
-            side_entries.columns,
-        )
-        corner_starts, corners = group_positions(faces, self.num_vertices)
-        face_starts = corner_starts[[0, *itertools.accumulate(self.sizes)]] // 3
-        self._set(
-            faces=faces.long(),
-            triangles=faces,
-            face_starts=face_starts,
-            side_entries=side_entries,
-            hinges=hinges(faces, face_starts, sides, entry_signs),
-            vertex_corners=Rows(corner_starts, corners),
-            vertex_faces=Rows(corner_starts, corners.div(3, rounding_mode="trunc")),
-            face_vertices=Rows(_steps(faces.numel(), 3), faces.flatten()),
-        )
+    @builder
+    def _fill(self, cells: Tensor, sizes: Sequence[int]) -> None:
+        """`cells` are checked int32 faces or edges, which nothing else holds."""
+        # A later backward could not keep a tensor that was made in inference mode.
+        own = cells.to("cpu", copy=cells.is_inference())
+        self._set(num_vertices=sum(sizes), sizes=list(sizes), **mesh_tables(own, sizes))
+        self._settle_on(cells.device)
 
     def __repr__(self) -> str:
         return f"Topology({self.num_vertices} vertices, {len(self.edges)} edges, {len(self.faces)} faces)"

@@ -123,6 +123,7 @@ def _product(
     REAL: tl.constexpr,
     DIFFERENCES: tl.constexpr,
     SQUARED: tl.constexpr = False,
+    ADDS_INPUT: tl.constexpr = False,
 ) -> None:
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + WIDTH - 1) // WIDTH
     LONG: tl.constexpr = max(ROWS, LEAST_LONG_ROW)
@@ -190,6 +191,8 @@ def _product(
         if item_scale is not None:
             total *= tl.load(item_scale + item)
         place = (item * rows + row) * CHANNELS + channel
+        if ADDS_INPUT:
+            total += tl.load(x + place, mask=live, other=0).to(REAL)
         if loss_parts is not None:
             if offset is not None:
                 total -= tl.load(offset + place, mask=live, other=0)
@@ -240,6 +243,7 @@ def sparse_product(
     tiles: Tensor | None,
     weights: Tensor | None,
     differences: bool,
+    adds_input: bool,
     input_scale: Tensor | None,
     output_scale: Tensor | None,
     item_scale: Tensor | None,
@@ -249,7 +253,21 @@ def sparse_product(
     arguments = *plan.arguments, *rows_and_stride(input_scale, plan.items), out
     without_a_loss = [None] * 6
     programs = plan.blocks * plan.channel_blocks
-    launch(_product, programs, *arguments, *without_a_loss, DIFFERENCES=differences, **plan.constants)
+    launch(
+        _product,
+        programs,
+        *arguments,
+        *without_a_loss,
+        DIFFERENCES=differences,
+        ADDS_INPUT=adds_input,
+        **plan.constants,
+    )
+
+
+def sum_rows(x: Tensor, starts: Tensor, columns: Tensor, out: Tensor) -> None:
+    """The product with a matrix of ones."""
+    unused = dict.fromkeys(("tiles", "weights", "input_scale", "output_scale", "item_scale"))
+    sparse_product(x, starts, columns, differences=False, adds_input=False, out=out, **unused)
 
 
 def laplacian_loss(

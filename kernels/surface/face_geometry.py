@@ -10,7 +10,7 @@ from torch import Tensor
 from geomops.common.surface import QUANTITIES
 from geomops.kernels.launch import block_range, ceil_div, exact_sqrt, launch
 from geomops.kernels.sparse.rows import next_long_row, row_range
-from geomops.kernels.sparse.sparse_product import sparse_product
+from geomops.kernels.sparse.sparse_product import sum_rows
 
 _BLOCK = 128  # The faces or vertices of one program.
 
@@ -309,4 +309,4 @@ def face_geometry_backward(
 ) -> None:
     by_corner = vertices.new_empty((*vertices.shape[:-2], faces.numel(), 3))
     _run_faces(vertices, faces, quantity, upstream, by_corner)
-    sparse_product(by_corner, corner_starts, corner_columns, None, None, False, None, None, None, out)
+    sum_rows(by_corner, corner_starts, corner_columns, out)

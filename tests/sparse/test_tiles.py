@@ -54,7 +54,7 @@ def test_any_number_of_channels(fast_backend, threads, dtype):
     ("count", "edges"), [(383, 900), (384, 900), (385, 900), (1500, 300), (1100, 25_000)]
 )
 def test_tiles_that_end_by_their_rows_or_their_sources(fast_backend, count, edges):
-    for batch, channels in (1, 3), (4, 3), (1, 20):
+    for batch, channels in (2, 3), (3, 3), (4, 3), (6, 3), (1, 20):
         assert_is_laplacian(random_graph(count, edges), batch, channels, fast_backend)
 
 
@@ -67,7 +67,7 @@ def test_a_hub_that_fills_a_tile_or_fits_none(fast_backend, degree):
     )
     assert (topology.neighbors.tiles is None) == (degree >= 4096)
     for batch, channels in (5, 3), (1, 1), (2, 41):
-        assert_is_laplacian(topology, batch, channels, fast_backend)
+        assert_is_laplacian(topology, batch, channels, fast_backend, torch.float64)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +113,8 @@ def test_tiles_with_one_wrong_number_raise_or_stay_in_bounds():
             refused += 1
             with contextlib.suppress(ValueError):
                 for x in torch.ones(12, 3), torch.ones(12, 9):
-                    torch.ops.geomops.laplacian(x, rows.starts, rows.columns, tiles, weights, None, False)
+                    torch.ops.geomops.laplacian(
+                        x, rows.starts, rows.columns, tiles, weights, None, False, False
+                    )
                 refused -= 1
     assert 2 * len(rows.tiles) - 4 <= refused < 4 * len(rows.tiles)

@@ -57,6 +57,7 @@ class _Arguments(NamedTuple):
     weights: Tensor | None
     scale: Tensor | None
     transposed: bool
+    adds_input: bool  # Whether the matrix is I + L.
 
 
 class _Laplacian(Op[_Arguments]):
@@ -81,12 +82,15 @@ class _Laplacian(Op[_Arguments]):
             a.tiles,
             a.weights,
             differences=True,
+            adds_input=a.adds_input,
             input_scale=before,
             output_scale=after,
         )
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
-        (by_x,) = self(gradient, a.starts, a.columns, a.tiles, a.weights, a.scale, not a.transposed)
+        (by_x,) = self(
+            gradient, a.starts, a.columns, a.tiles, a.weights, a.scale, not a.transposed, a.adds_input
+        )
         return by_x
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
@@ -155,10 +159,11 @@ def _fit(factor: Tensor, x: Tensor) -> Tensor:
     return factor if x.dim() == 2 else factor.expand(*x.shape[:-2], -1)
 
 
-def apply_factors(x: Tensor, topology: Topology, factors: Factors) -> Tensor:
+def apply_factors(x: Tensor, topology: Topology, factors: Factors, *, adds_input: bool = False) -> Tensor:
+    """Lx, or x + Lx."""
     x, weights, scale = fit_factors(x, factors)
     rows = topology.neighbors
-    (product,) = _laplacian(x, rows.starts, rows.columns, rows.tiles, weights, scale, False)
+    (product,) = _laplacian(x, rows.starts, rows.columns, rows.tiles, weights, scale, False, adds_input)
     return product
 
 

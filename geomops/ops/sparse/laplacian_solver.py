@@ -126,7 +126,7 @@ class LaplacianSolver(Prepared):
         """The b whose solution is x, of shape (..., V, C): x + strength·M⁻¹L x, and x where fixed."""
         x = self._checked("x", x)
         weights = None if self.entry_weights is None else self.entry_weights.like(x)
-        return x + apply_factors(x, self.topology, (weights, self.inverse_scale.like(x)))
+        return apply_factors(x, self.topology, (weights, self.inverse_scale.like(x)), adds_input=True)
 
     def __repr__(self) -> str:
         return f"LaplacianSolver({self.topology.num_vertices} vertices, {self.strength}, weights={self.weights!r})"

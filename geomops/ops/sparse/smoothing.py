@@ -13,10 +13,12 @@ def _smooth(
 ) -> Tensor:
     vertices = as_vertices("vertices", vertices, topology).contiguous()
     # Negative weights, or weights that change between a step and its inflation, would amplify noise.
-    factors = make_factors(topology, weights, "degree", vertices, vertices, clamp=True)
+    values, scale = make_factors(topology, weights, "degree", vertices, vertices, clamp=True)
+    assert scale is not None
+    scales = [scale * -step for step in steps]
     for _ in range(as_count("iterations", iterations)):
-        for step in steps:
-            vertices = vertices.sub(apply_factors(vertices, topology, factors), alpha=step)
+        for scale in scales:
+            vertices = apply_factors(vertices, topology, (values, scale), adds_input=True)
     return vertices
 
 

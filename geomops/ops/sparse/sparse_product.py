@@ -25,6 +25,7 @@ def product_inputs(
     weights: Tensor | None,
     *,
     differences: bool = False,
+    adds_input: bool = False,
     input_scale: Tensor | None = None,
     output_scale: Tensor | None = None,
     item_scale: Tensor | None = None,
@@ -32,13 +33,15 @@ def product_inputs(
     """The inputs of PRODUCT, which computes every product of this family. An absent factor is 1.
 
     With yⱼ = input_scaleⱼ · xⱼ, row i of a batch item is item_scale · output_scaleᵢ · Σⱼ weightsᵢⱼ · yⱼ. With
-    `differences`, yᵢ - yⱼ takes the place of yⱼ. Only then may a scale of rows be given: a Laplacian scales its
-    output, and its transpose its input. The `tiles` of the matrix are optional, and only the CPU reads them.
+    `differences`, yᵢ - yⱼ takes the place of yⱼ. Only then do these apply: `output_scale` for a Laplacian,
+    `input_scale` for its transpose, and `adds_input`, which adds xᵢ to the result. The `tiles` of the matrix are
+    optional, and only the CPU reads them.
     """
     return (
         *contiguous(x, starts, columns, tiles),
         contiguous_rows(weights),
         differences,
+        adds_input,
         contiguous_rows(input_scale),
         contiguous_rows(output_scale),
         item_scale,
