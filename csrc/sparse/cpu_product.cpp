@@ -53,7 +53,8 @@ struct Product {
                        Body body) const {
     const int64_t tasks = ceil_div(end_item - first_item, group) * tiles.count;
     if (tasks == 0) return;
-    const double cycles = pattern.cycles_per_row(group * channels) * pattern.rows / tiles.count;
+    // The cost is understated, since threads may have to share the cache lines that they write.
+    const double cycles = pattern.cycles_per_row(group * channels) * pattern.rows / tiles.count / 2.5;
     parallel_ranges(tasks, workers_for(tasks, cycles), [&](int64_t begin, int64_t end, int) {
       const Buffer<T> slots(tiles.most_sources * slot_size);
       for (int64_t i = begin / tiles.count; i * tiles.count < end; ++i) {

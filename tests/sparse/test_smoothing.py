@@ -1,9 +1,11 @@
+import functools
+
 import pytest
 import torch
 
 import geomops
 from geomops import Topology, laplacian_smooth, taubin_smooth
-from tests.support import assert_close
+from tests.support import assert_close, assert_matches_reference
 
 from .meshes import dense_laplacian, for_meshes, named_mesh
 
@@ -25,6 +27,21 @@ def test_smoothing_takes_the_steps_that_it_is_given(weights):
     smoothed = taubin_smooth(vertices, topology, iterations=2, step=0.3, inflate=0.4, weights=weights)
     both = (identity + 0.4 * matrix) @ (identity - 0.3 * matrix)
     assert_close(smoothed, both @ both @ vertices, 1e-11)
+
+
+def test_a_step_and_its_gradient_on_every_back_end(backend):
+    vertices, faces = rough_sphere()
+    topology = Topology(faces).to(backend.device)
+    step = torch.eye(len(vertices)) - 0.3 * dense_laplacian(vertices, faces, "uniform")
+    poses = backend.tensor(vertices + torch.randn(5, 1, 3))
+    assert_matches_reference(lambda v: laplacian_smooth(v, topology, step=0.3), step.matmul, [poses])
+
+
+def test_cotangent_smoothing_has_derivatives_of_every_kind():
+    vertices, faces = rough_sphere()
+    smooth = functools.partial(taubin_smooth, topology=Topology(faces), iterations=1, weights="cotangent")
+    assert torch.autograd.gradcheck(smooth, vertices.requires_grad_(), fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(smooth, vertices, fast_mode=True, check_fwd_over_rev=True)
 
 
 def test_the_defaults_are_those_of_the_manual():

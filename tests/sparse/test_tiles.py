@@ -1,12 +1,14 @@
 """The CPU's tiled products, on both sides of each of their thresholds, against torch.sparse in float64."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
 
 import geomops
 from geomops import SparseMatrix, Topology, laplacian, sparse_product
+from geomops.ops.sparse.laplacian import apply_factors
 from tests.support import assert_matches_reference
 
 from .meshes import scan
@@ -32,11 +34,18 @@ def assert_is_product(function, matrix, batch, channels, backend, dtype=torch.fl
     assert_matches_reference(function, lambda x: torch.stack([matrix @ item for item in x]), [x])
 
 
+def plus_laplacian(x, topology):
+    return apply_factors(x, topology, (None, topology.inverse_degrees.like(x)), adds_input=True)
+
+
 def assert_is_laplacian(topology, batch, channels, backend, dtype=torch.float32):
-    moved = topology.to(backend.device)
-    assert_is_product(
-        lambda x: laplacian(x, moved), uniform_matrix(topology), batch, channels, backend, dtype
-    )
+    moved, matrix = topology.to(backend.device), uniform_matrix(topology)
+    diagonal = torch.arange(topology.num_vertices)
+    identity = coo(diagonal, diagonal, torch.ones_like(diagonal).double(), matrix.shape)
+    for function, expected in (laplacian, matrix), (plus_laplacian, matrix + identity):
+        assert_is_product(
+            functools.partial(function, topology=moved), expected, batch, channels, backend, dtype
+        )
 
 
 def random_graph(count, edges):

@@ -9,7 +9,8 @@ from .peers import product_peers
 
 MESHES = {"tiny": (1, 12), "odd": (7, 4321), "more": [(16, 130_000)]}
 BATCH = [(32, 13_000)]
-PRODUCTS = [(32, 3000, 3), (1, 160_000, 3), (16, 10_000, 64), (1, 468, 3)]
+LARGE_PRODUCTS = [(32, 3000, 3), (1, 160_000, 3), (16, 10_000, 64)]
+PRODUCTS = [*LARGE_PRODUCTS, (1, 468, 3)]
 
 
 def uniform_matrix(topology):
@@ -27,16 +28,28 @@ def uniform_matrix(topology):
     tiny=(1, 12, 3),
     sizes=PRODUCTS,
     odd=(7, 4321, 3),
-    more=[(1, 4321, 3), (16, 130_000, 3), (1, 130_000, 3)],
+    more=[(1, 35_000, 3), (1, 10_000, 64), (16, 130_000, 3), (1, 130_000, 3)],
     gpu=[*PRODUCTS, (1024, 13_000, 3), (128, 13_000, 64)],
     passes=(FORWARD, BOTH),
 )
-def product(setting, batch, count, channels):
-    topology = geomops.Topology(setting.mesh_of(count).faces.to(setting.device))
+def product(setting, batch, count, channels, shuffled=False):
+    vertices, faces = setting.mesh_of(count)
+    faces = torch.randperm(len(vertices))[faces] if shuffled else faces
+    topology = geomops.Topology(faces.to(setting.device))
     x = torch.randn(batch, topology.num_vertices, channels).squeeze(0)
     peers = product_peers(setting, uniform_matrix(topology), batch)
     floor = ((2 * nbytes(x) + nbytes(topology.edges.int()), 0),) * 2
     return Problem([x], lambda x: geomops.laplacian(x, topology), peers, floor=floor, graph=x.numel() < 2**24)
+
+
+@case("laplacian, shuffled vertices", tiny=(1, 12, 3), sizes=LARGE_PRODUCTS, passes=(FORWARD, BOTH))
+def shuffled_product(setting, *size):
+    return product(setting, *size, shuffled=True)
+
+
+@case("laplacian, one mesh", tiny=(1, 12, 3), odd=(1, 4321, 3), passes=(FORWARD, BOTH), also=("compiled",))
+def one_mesh(setting, *size):
+    return product(setting, *size)
 
 
 def weighted_sides(faces, vertices, weights_from):

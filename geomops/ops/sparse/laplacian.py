@@ -103,12 +103,15 @@ class _Laplacian(Op[_Arguments]):
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         rows = entry_rows(a.starts, a.columns.shape[0])
-        if not a.transposed:
-            return (formula(a.x, rows, a.columns, a.weights, a.scale).to(a.x.dtype),)
-        scaled = at_least_float32(a.x) if a.scale is None else a.x * a.scale.unsqueeze(-1)
-        terms = scaled[..., rows, :] if a.weights is None else scaled[..., rows, :] * a.weights.unsqueeze(-1)
-        total = torch.zeros_like(scaled).index_add(-2, rows, terms).index_add(-2, a.columns, -terms)
-        return (total.to(a.x.dtype),)
+        if a.transposed:
+            scaled = at_least_float32(a.x) if a.scale is None else a.x * a.scale.unsqueeze(-1)
+            terms = (
+                scaled[..., rows, :] if a.weights is None else scaled[..., rows, :] * a.weights.unsqueeze(-1)
+            )
+            total = torch.zeros_like(scaled).index_add(-2, rows, terms).index_add(-2, a.columns, -terms)
+        else:
+            total = formula(a.x, rows, a.columns, a.weights, a.scale)
+        return ((total + a.x if a.adds_input else total).to(a.x.dtype),)
 
 
 _laplacian = _Laplacian()
