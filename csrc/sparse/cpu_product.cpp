@@ -12,13 +12,15 @@ constexpr int64_t kLeastPrefetchedBytes = 12 << 20;
 
 template <class T>
 struct Product {
+  static constexpr Constant<kLanes<Vec<T>>> kWhole{};
+  static constexpr int kMostVectors = std::min<int>(4, 128 / sizeof(Vec<T>));  // Of a slice of channels.
+
   const Tensor &x, &weights, &input_scale, &output_scale, &item_scale;
   const Pattern pattern;
   const bool differences, adds_input;
   T* const out;
   const int64_t items = x.items(2), channels = x.size(-1);
-  const bool prefetches = items * std::max(pattern.sources, pattern.rows) * channels * int64_t{sizeof(T)} >=
-                          kLeastPrefetchedBytes;
+  const bool prefetches = items * pattern.rows * channels * int64_t{sizeof(T)} >= kLeastPrefetchedBytes;
 
   Item<T> item(int64_t i) const {
     return {x.data<T>() + i * pattern.sources * channels,
@@ -38,15 +40,26 @@ struct Product {
     return is_shared(weights) && is_shared(input_scale) && is_shared(output_scale);
   }
 
+  // A thread's memory for the tile that it is at.
+  struct Scratch {
+    Buffer<T> slots, weights;
+  };
+
+  Tile open_tile(const Tiles& tiles, int64_t index, const Item<T>& own, const Scratch& scratch) const {
+    const Tile tile = tiles[index];
+    if (own.weights) copy_weights(tile, pattern, own.weights, scratch.weights.data());
+    return tile;
+  }
+
   template <class Layout>
-  void sum_tile(const Tile& tile, const Layout& layout, const Item<T>& own, T* slots) const {
-    fill_slots(tile, layout, own.input_scale, slots);
+  void sum_tile(const Tile& tile, const Layout& layout, const Item<T>& own, const Scratch& scratch) const {
+    fill_slots(tile, layout, own.input_scale, scratch.slots.data());
     with_constant<0, 3>(2 * differences + weights.present, [&](auto options) {
-      sum_slots<options / 2, options % 2>(tile, layout, pattern, own, slots);
+      sum_slots<options / 2, options % 2>(tile, layout, own, scratch.slots.data(), scratch.weights.data());
     });
   }
 
-  // Calls body(first item, first tile, end tile, slots) for each group of items. A thread keeps to few
+  // Calls body(first item, first tile, end tile, scratch) for each group of items. A thread keeps to few
   // groups.
   template <class Body>
   void for_tile_ranges(const Tiles& tiles, int64_t first_item, int64_t end_item, int group, int slot_size,
@@ -56,68 +69,73 @@ struct Product {
     // The cost is understated, since threads may have to share the cache lines that they write.
     const double cycles = pattern.cycles_per_row(group * channels) * pattern.rows / tiles.count / 2.5;
     parallel_ranges(tasks, workers_for(tasks, cycles), [&](int64_t begin, int64_t end, int) {
-      const Buffer<T> slots(tiles.most_sources * slot_size);
+      const Scratch scratch{Buffer<T>(tiles.most_sources * slot_size),
+                            Buffer<T>(weights ? kMostTileEntries + kLanes<Vec<T>> : 0)};
       for (int64_t i = begin / tiles.count; i * tiles.count < end; ++i) {
         const int64_t before = i * tiles.count;
         body(first_item + i * group, std::max<int64_t>(begin - before, 0),
-             std::min(end - before, tiles.count), slots.data());
+             std::min(end - before, tiles.count), scratch);
       }
     });
   }
 
   template <int Items, class Channels>
   void run_narrow_tiles(const Tiles& tiles, int64_t first_item, int64_t end_item, Channels width) const {
-    const int64_t x_size = pattern.sources * width, out_size = pattern.rows * width;
-    const auto sum_range = [&](int64_t i, int64_t begin, int64_t end, T* slots) {
+    const int64_t size = pattern.rows * width;
+    const auto sum_range = [&](int64_t i, int64_t begin, int64_t end, const Scratch& scratch) {
       const Item<T> first = item(i);
-      ItemLayout<T, Items, Channels> layout{width, first.x, first.out, {}, {}, {}, nullptr, nullptr};
+      ItemLayout<T, Items, Channels> layout{width, first.x, first.out, {}, {}, 0};
       for (int s = 0; s < Items; ++s) {
         const int64_t member = std::min<int64_t>(s, end_item - 1 - i);  // Spare lanes repeat the last item.
-        layout.x_offsets[s] = member * x_size, layout.out_offsets[s] = member * out_size;
+        layout.item_starts[s] = member * size;
         layout.scales[s] = item(i + member).scale;
       }
       for (int64_t index = begin; index < end; ++index) {
-        if (prefetches && i + 2 * Items <= end_item) {
-          layout.x_ahead = first.x + Items * (x_size + x_size * index / tiles.count);
-          layout.out_ahead = first.out + Items * (out_size + out_size * index / tiles.count);
-        }
-        sum_tile(tiles[index], layout, first, slots);
+        if (prefetches && i + 2 * Items <= end_item)
+          layout.ahead = Items * (size + size * index / tiles.count);
+        sum_tile(open_tile(tiles, index, first, scratch), layout, first, scratch);
       }
     };
     for_tile_ranges(tiles, first_item, end_item, Items, 4 * Items, sum_range);
   }
 
   // A tile takes its channels a slice at a time, so that the slots fit in cache.
+  void sum_wide_tile(const Tile& tile, const Tile& following, const Item<T>& own,
+                     const Scratch& scratch) const {
+    for (int64_t first = 0; first < channels;) {
+      const auto sum_slice = [&](auto vectors, auto lanes) {
+        const int64_t after = std::min<int64_t>(first + vectors * lanes, channels);
+        const int64_t last = after - lanes - first, shift = after % channels - first;
+        const Tile next = !prefetches ? Tile{} : after < channels ? tile : following;
+        using Layout = ChannelLayout<T, vectors, decltype(lanes)>;
+        sum_tile(tile, Layout{lanes, channels, own.x + first, own.out + first, last, own.scale, next, shift},
+                 own, scratch);
+        first = after;
+      };
+      if (channels < kWhole) {
+        sum_slice(Constant<1>{}, int(channels));
+      } else if (channels - first > (kMostVectors - 1) * kWhole) {
+        sum_slice(Constant<kMostVectors>{}, kWhole);
+      } else if (channels - first > kWhole) {
+        sum_slice(Constant<2>{}, kWhole);
+      } else {
+        sum_slice(Constant<1>{}, kWhole);
+      }
+    }
+  }
+
   void run_wide_tiles(const Tiles& tiles) const {
-    constexpr Constant<kLanes<Vec<T>>> kWhole;
-    constexpr int kMostVectors = std::min<int>(4, 128 / sizeof(Vec<T>));
-    for_tile_ranges(
-        tiles, 0, items, 1, kMostVectors * kWhole, [&](int64_t i, int64_t begin, int64_t end, T* slots) {
-          const Item<T> own = item(i);
-          for (int64_t index = begin; index < end; ++index) {
-            const Tile tile = tiles[index], following = index + 1 < end ? tiles.unchecked(index + 1) : Tile{};
-            for (int64_t first = 0; first < channels;) {
-              const auto sum_slice = [&](auto vectors, auto lanes) {
-                const int64_t after = std::min<int64_t>(first + vectors * lanes, channels);
-                const Tile next = !prefetches ? Tile{} : after < channels ? tile : following;
-                const ChannelLayout<T, vectors, decltype(lanes)> layout{
-                    lanes,     channels, own.x + first,           own.out + first, after - lanes - first,
-                    own.scale, next,     after % channels - first};
-                sum_tile(tile, layout, own, slots);
-                first = after;
-              };
-              if (channels < kWhole) {
-                sum_slice(Constant<1>{}, int(channels));
-              } else if (channels - first > (kMostVectors - 1) * kWhole) {
-                sum_slice(Constant<kMostVectors>{}, kWhole);
-              } else if (channels - first > kWhole) {
-                sum_slice(Constant<2>{}, kWhole);
-              } else {
-                sum_slice(Constant<1>{}, kWhole);
-              }
-            }
-          }
-        });
+    // Items that share their weights take turns at a tile, which then copies them once.
+    const int group = weights && shares_matrix() && !prefetches ? std::min<int64_t>(items, kGroup) : 1;
+    const auto sum_range = [&](int64_t first, int64_t begin, int64_t end, const Scratch& scratch) {
+      for (int64_t index = begin; index < end; ++index) {
+        const Tile tile = open_tile(tiles, index, item(first), scratch);
+        const Tile following = index + 1 < end ? tiles.unchecked(index + 1) : Tile{};
+        for (int64_t i = first; i < std::min(first + group, items); ++i)
+          sum_wide_tile(tile, following, item(i), scratch);
+      }
+    };
+    for_tile_ranges(tiles, 0, items, group, kMostVectors * kWhole, sum_range);
   }
 
   void run_tiles(const Tiles& tiles) const {
@@ -150,7 +168,10 @@ struct Product {
         channels == 1 ? run_narrow_rows<1, weighted>() : run_narrow_rows<3, weighted>();
       });
     }
-    const auto sum_rows = differences ? sum_wide_rows<true, T> : sum_wide_rows<false, T>;
+    const auto sum_rows = differences
+                              ? (weights ? sum_wide_rows<true, true, T> : sum_wide_rows<true, false, T>)
+                          : weights ? sum_wide_rows<false, true, T>
+                                    : sum_wide_rows<false, false, T>;
     pattern.for_blocks(items, 1, channels, [&](int64_t i, int64_t, int64_t begin, int64_t end) {
       sum_rows(pattern, begin, end, item(i), channels);
     });
@@ -169,7 +190,8 @@ void sparse_product(const Tensor& x, const Tensor& starts, const Tensor& columns
     const Product<T> product{x,       weights,     input_scale, output_scale,   item_scale,
                              pattern, differences, adds_input,  out.output<T>()};
     if (!tiles) return product.run_rows();
-    product.run_tiles(Tiles(tiles, pattern.rows, pattern.sources));
+    if (pattern.rows != pattern.sources) fail("tiles are only for square matrices");
+    product.run_tiles(Tiles(tiles, pattern.rows));
   });
 }
 

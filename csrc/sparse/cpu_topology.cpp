@@ -281,7 +281,7 @@ int64_t finish_mesh_tables(const Tensor& faces, const Tensor& mesh_faces, const 
                            const Tensor& face_weights, const Tensor& constant) {
   int64_t size = 0;
   parallel_queue(3, workers_for(3, 10.0 * neighbors.numel()), [&](int64_t job, int) {
-    if (job == 0) size = build_tiles(starts, neighbors, starts.numel() - 1, tiles);
+    if (job == 0) size = build_tiles(starts, neighbors, tiles);
     if (job == 1) number_entry_edges(starts, neighbors, entry_edges);
     if (job == 2) {
       *constant.data<double>() =

@@ -5,49 +5,49 @@
 
 namespace geomops {
 
-// Any product, with the lanes across its channels.
-template <bool Differences, class T>
-void sum_wide_rows(const Pattern pattern, int64_t begin, int64_t end, const Item<T> item, int64_t channels) {
+// `Vectors` vectors of the channels from `first`, of which `lanes` are used.
+template <bool Differences, bool Weighted, int Vectors, class T, class Lanes>
+void sum_slice(const Pattern pattern, int64_t begin, int64_t end, const Item<T> item, int64_t channels,
+               int64_t first, Lanes lanes) {
   using V = Vec<T>;
-  const auto sum_vectors = [&](int64_t row, int64_t first, auto vectors, auto lanes) GEOMOPS_LAMBDA {
-    const auto read = [&](int64_t source, int v) GEOMOPS_LAMBDA {
-      const V value = load_first<V>(item.x + source * channels + first + v * kLanes<V>, lanes);
-      return Differences && item.input_scale ? value * item.input_scale[source] : value;
-    };
-    V sums[vectors] = {}, own[vectors];
-    if constexpr (Differences) unroll<vectors>([&](auto v) GEOMOPS_LAMBDA { own[v] = read(row, v); });
+  const auto read = [&](int64_t row, int v) GEOMOPS_LAMBDA {
+    return load_first<V>(item.x + first + row * channels + v * kLanes<V>, lanes);
+  };
+  const auto read_scaled = [&](int64_t row, int v) GEOMOPS_LAMBDA {
+    return Differences && item.input_scale ? read(row, v) * item.input_scale[row] : read(row, v);
+  };
+  for (int64_t row = begin; row < end; ++row) {
+    V sums[Vectors] = {}, own[Vectors];
+    if constexpr (Differences) unroll<Vectors>([&](auto v) GEOMOPS_LAMBDA { own[v] = read_scaled(row, v); });
     for (int64_t entry = pattern.starts[row], last = pattern.starts[row + 1]; entry < last; ++entry) {
-      const T weight = item.weights ? item.weights[entry] : 1;
-      unroll<vectors>([&](auto v) GEOMOPS_LAMBDA {
-        V term = read(pattern.columns[entry], v);
+      unroll<Vectors>([&](auto v) GEOMOPS_LAMBDA {
+        V term = read_scaled(pattern.columns[entry], v);
         if constexpr (Differences) term = own[v] - term;
-        sums[v] += term * weight;
+        sums[v] += Weighted ? term * item.weights[entry] : term;
       });
     }
     const T factor = Differences && item.output_scale ? item.scale * item.output_scale[row] : item.scale;
-    const T* added = Differences && item.adds_input ? item.x + row * channels + first : nullptr;
-    T* out = item.out + row * channels + first;
-    unroll<vectors>([&](auto v) GEOMOPS_LAMBDA {
-      const V sum = sums[v] * factor;
-      store_first(out + v * kLanes<V>, added ? sum + load_first<V>(added + v * kLanes<V>, lanes) : sum,
-                  lanes);
+    unroll<Vectors>([&](auto v) GEOMOPS_LAMBDA {
+      const V sum = Differences && item.adds_input ? sums[v] * factor + read(row, v) : sums[v] * factor;
+      store_first(item.out + first + row * channels + v * kLanes<V>, sum, lanes);
     });
-  };
-  constexpr Constant<kLanes<V>> kWhole;
-  for (int64_t row = begin; row < end; ++row) {
-    if (channels < kWhole) {
-      sum_vectors(row, 0, Constant<1>{}, int(channels));
-      continue;
-    }
-    int64_t first = 0;
-    for (; first + 4 * kWhole <= channels; first += 4 * kWhole)
-      sum_vectors(row, first, Constant<4>{}, kWhole);
-    for (; first + 2 * kWhole <= channels; first += 2 * kWhole)
-      sum_vectors(row, first, Constant<2>{}, kWhole);
-    // The last vector overlaps the one before it, which costs less than a mask.
-    for (; first < channels; first += kWhole)
-      sum_vectors(row, std::min(first, channels - kWhole), Constant<1>{}, kWhole);
   }
+}
+
+// Any product, with the lanes across its channels.
+template <bool Differences, bool Weighted, class T>
+void sum_wide_rows(const Pattern& pattern, int64_t begin, int64_t end, const Item<T>& item,
+                   int64_t channels) {
+  constexpr Constant<kLanes<Vec<T>>> kWhole;
+  const auto sum = [&](auto vectors, int64_t first, auto lanes) {
+    sum_slice<Differences, Weighted, vectors>(pattern, begin, end, item, channels, first, lanes);
+  };
+  if (channels < kWhole) return sum(Constant<1>{}, 0, int(channels));
+  int64_t first = 0;
+  for (; first + 4 * kWhole <= channels; first += 4 * kWhole) sum(Constant<4>{}, first, kWhole);
+  for (; first + 2 * kWhole <= channels; first += 2 * kWhole) sum(Constant<2>{}, first, kWhole);
+  // The last vector overlaps the one before it, which costs less than a mask.
+  for (; first < channels; first += kWhole) sum(Constant<1>{}, std::min(first, channels - kWhole), kWhole);
 }
 
 // Plain sums of one or three channels, for `Items` batch items that share the walk along each row.

@@ -19,21 +19,21 @@ struct ItemLayout {
   Channels channels;
   const T* x;
   T* out;
-  int64_t x_offsets[Items], out_offsets[Items];
+  int64_t item_starts[Items];
   T scales[Items];
-  // Where to prefetch the next group of items, at the pace of this one. Null if the batch fits in cache.
-  const T *x_ahead, *out_ahead;
+  // Where to prefetch the next group of items, at the pace of this one. 0 if the batch fits in cache.
+  int64_t ahead;
 
   GEOMOPS_INLINE Row read(int64_t source, int item) const {
-    return load_first<Row>(x + (item ? x_offsets[item] : 0) + source * channels, channels);
+    return load_first<Row>(x + (item ? item_starts[item] : 0) + source * channels, channels);
   }
   GEOMOPS_INLINE T scale(int item) const { return scales[item]; }
 
   template <bool AddsInput>
   GEOMOPS_INLINE void write(int64_t position, int64_t row, const V (&sums)[kVectors]) const {
-    if (Items > 1 && x_ahead) {
-      __builtin_prefetch(x_ahead + position * Items * channels, 0, 2);
-      __builtin_prefetch(out_ahead + position * Items * channels, 0, 2);
+    if (Items > 1 && ahead) {
+      __builtin_prefetch(x + ahead + position * Items * channels, 0, 2);
+      __builtin_prefetch(out + ahead + position * Items * channels, 0, 2);
     }
     unroll<Items>([&](auto item) GEOMOPS_LAMBDA {
       Row sum;
@@ -43,7 +43,7 @@ struct ItemLayout {
       } else {
         sum = load<Row>(reinterpret_cast<const T*>(sums) + 4 * item);
       }
-      store_row(out + (item ? out_offsets[item] : 0) + row * channels,
+      store_row(out + (item ? item_starts[item] : 0) + row * channels,
                 AddsInput ? sum + read(row, item) : sum, channels);
     });
   }
@@ -73,10 +73,10 @@ struct ChannelLayout {
 
   template <bool AddsInput>
   GEOMOPS_INLINE void write(int64_t position, int64_t row, const V (&sums)[Vectors]) const {
-    if (position < std::min(next.row_count, next.source_count)) {
+    if (position < next.row_count) {
       unroll<ceil_div(sizeof sums, 64)>([&](auto line) GEOMOPS_LAMBDA {
         __builtin_prefetch(x + next.sources[position] * channels + shift + line * 64 / sizeof(T), 0, 2);
-        __builtin_prefetch(out + next.rows[position] * channels + shift + line * 64 / sizeof(T), 0, 2);
+        __builtin_prefetch(out + next.sources[position] * channels + shift + line * 64 / sizeof(T), 0, 2);
       });
     }
     unroll<Vectors>([&](auto v) GEOMOPS_LAMBDA {
@@ -114,6 +114,26 @@ void fill_slots(const Tile tile, const Layout layout, const T* input_scale, T* s
   }
 }
 
+// Weights may change with each call, so they come in the order of the compressed rows. This copies them into
+// that of the tile, a whole vector at a time, so `copied` needs room for one beyond its entries.
+template <class T>
+void copy_weights(const Tile tile, const Pattern pattern, const T* weights, T* copied) {
+  using V = Vec<T>;
+  const int32_t* row = tile.sources;
+  for (const int32_t* run = tile.runs; run != tile.sources; run += 2) {
+    const int64_t length = run[0], last_whole = pattern.entries - round_up(length, kLanes<V>);
+    for (const int32_t* end = row + run[1]; row != end; ++row, copied += length) {
+      const int64_t first = uint32_t(pattern.starts[*row]);
+      if (first <= last_whole) {
+        for (int64_t k = 0; k < length; k += kLanes<V>) store(copied + k, load<V>(weights + first + k));
+      } else {
+        if (first + length > pattern.entries) fail("starts must match the tiles");
+        std::copy_n(weights + first, length, copied);
+      }
+    }
+  }
+}
+
 // The weight of an entry that has none. As the compiler cannot see that it is 1, sums become multiply-adds,
 // which have the same bits and use units of the processor that the subtractions leave idle.
 template <class T>
@@ -126,12 +146,11 @@ GEOMOPS_INLINE T unit_weight() {
 #endif
 }
 
-// Calls body with a row's length, as a constant if that is a usual one. float64 is not worth the code.
+// Calls body with a row's length, as a constant if that is a usual one. float64 is worth less code.
 template <class T, class Body>
 GEOMOPS_INLINE void with_length(int length, Body body) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (length >= 3 && length <= 8) return with_constant<3, 8>(length, body);
-  }
+  constexpr int kShortest = std::is_same_v<T, float> ? 4 : 5, kLongest = std::is_same_v<T, float> ? 8 : 7;
+  if (length >= kShortest && length <= kLongest) return with_constant<kShortest, kLongest>(length, body);
   body(length);
 }
 
@@ -145,17 +164,14 @@ GEOMOPS_INLINE void for_entries(Length length, Body body) {
 }
 
 template <bool Differences, bool Weighted, class Layout, class T>
-void sum_slots(const Tile tile, const Layout layout, const Pattern pattern, const Item<T> item,
-               const T* slots) {
+void sum_slots(const Tile tile, const Layout layout, const Item<T> item, const T* slots, const T* weights) {
   using V = typename Layout::V;
   constexpr int kVectors = Layout::kVectors;
   const T one = unit_weight<T>();
   const uint16_t* offsets = tile.offsets;
   int64_t position = 0;
   const auto sum_row = [&](auto length) GEOMOPS_LAMBDA {
-    // Weights stay in the order of the compressed rows, since they may change with each call.
-    const int64_t row = tile.rows[position], first_weight = Weighted ? uint32_t(pattern.starts[row]) : 0;
-    if (Weighted && first_weight + length > pattern.entries) fail("starts must match the tiles");
+    const int64_t row = tile.sources[position];
     V sums[kVectors] = {}, own[kVectors];
     if constexpr (Differences) {
       unroll<kVectors>(
@@ -167,7 +183,7 @@ void sum_slots(const Tile tile, const Layout layout, const Pattern pattern, cons
       unroll<kVectors>([&](auto v) GEOMOPS_LAMBDA {
         V term = load<V>(slot + v * kLanes<V>);
         if constexpr (Differences) term = own[v] - term;
-        sums[v] += term * (Weighted ? item.weights[first_weight + k] : one);
+        sums[v] += term * (Weighted ? weights[k] : one);
       });
     });
     if (Differences && item.output_scale)
@@ -175,10 +191,12 @@ void sum_slots(const Tile tile, const Layout layout, const Pattern pattern, cons
     if (Differences && item.adds_input) return layout.template write<true>(position, row, sums);
     layout.template write<false>(position, row, sums);
   };
-  for (const int32_t* run = tile.runs; run != tile.rows; run += 2) {
+  for (const int32_t* run = tile.runs; run != tile.sources; run += 2) {
     with_length<T>(run[0], [&](auto length) GEOMOPS_LAMBDA {
-      for (const int64_t end = position + run[1]; position < end; ++position, offsets += length)
+      for (const int64_t end = position + run[1]; position < end; ++position, offsets += length) {
         sum_row(length);
+        if constexpr (Weighted) weights += length;
+      }
     });
   }
 }

@@ -15,26 +15,20 @@ constexpr int kEnoughSources = 1024;
 
 class TileBuilder {
  public:
-  TileBuilder(const int32_t* starts, const int32_t* columns, int64_t rows, int64_t sources)
-      : starts_(starts),
-        columns_(columns),
-        row_count_(rows),
-        is_square_(rows == sources),
-        is_taken_(rows, false),
-        stamps_(sources, -1) {}
+  TileBuilder(const int32_t* starts, const int32_t* columns, int64_t rows)
+      : starts_(starts), columns_(columns), row_count_(rows), is_taken_(rows, false), stamps_(rows, -1) {}
 
   // Chooses the rows of the next tile, breadth first from the lowest row that is left. False when none is.
   bool grow() {
     first_stamp_ += source_count_, source_count_ = 0, entry_count_ = 0, rows_.clear();
     for (int visited = 0; int(rows_.size()) < kTileRows && source_count_ < kEnoughSources;) {
-      while (is_square_ && visited < source_count_ && is_taken_[sources_[visited]]) ++visited;
-      const bool has_neighbor = is_square_ && visited < source_count_;
+      while (visited < source_count_ && is_taken_[sources_[visited]]) ++visited;
+      const bool has_neighbor = visited < source_count_;
       while (!has_neighbor && seed_ < row_count_ && is_taken_[seed_]) ++seed_;
       const int32_t row = has_neighbor ? sources_[visited] : seed_;
-      if (row == row_count_ || source_count_ + length_of(row) >= kMostTileSources) break;
-      // The queue tells what a shuffled mesh will miss the cache for.
-      if (has_neighbor && visited + 4 < source_count_)
-        __builtin_prefetch(columns_ + starts_[sources_[visited + 4]]);
+      if (row == row_count_ || !has_room(length_of(row))) break;
+      // The queue tells which rows come next, and on a shuffled mesh they are not in cache.
+      if (visited + 4 < source_count_) __builtin_prefetch(columns_ + starts_[sources_[visited + 4]]);
       add_row(row);
     }
     return !rows_.empty();
@@ -49,11 +43,11 @@ class TileBuilder {
       ++run[-1];
     }
     tile[0] = rows_.size(), tile[1] = source_count_, tile[2] = (run - tile - 3) / 2;
-    int32_t *listed = run, *const first_source = run + (is_square_ ? 0 : rows_.size());
+    int32_t *listed = run, *const first_source = run;
     constexpr uint16_t kUnplaced = 1;
     std::fill_n(offset_of_.data(), source_count_, kUnplaced);
     for (const Row& row : rows_) {
-      if (is_square_) offset_of_[stamps_[row.index] - first_stamp_] = (listed - first_source) * kOffsetStep;
+      offset_of_[stamps_[row.index] - first_stamp_] = (listed - first_source) * kOffsetStep;
       *listed++ = row.index;
     }
     for (int source = 0; source < source_count_; ++source) {
@@ -79,10 +73,13 @@ class TileBuilder {
 
   int32_t length_of(int32_t row) const { return starts_[row + 1] - starts_[row]; }
 
+  bool has_room(int length) const {
+    return source_count_ + length < kMostTileSources && entry_count_ + length <= kMostTileEntries;
+  }
+
   void add_row(int32_t row) {
     const int length = length_of(row);
     is_taken_[row] = true, rows_.push_back({row, length, entry_count_});
-    if (entry_count_ + length > int(entries_.size())) entries_.resize(2 * (entry_count_ + length));
     const int32_t *const starts = starts_, *const columns = columns_ + starts_[row];
     int32_t* const sources = sources_.data();
     uint16_t* const entries = entries_.data() + entry_count_;
@@ -94,7 +91,7 @@ class TileBuilder {
       __builtin_prefetch(starts + source);
       return place;
     };
-    if (is_square_) place_of(row);
+    place_of(row);
     for (int k = 0; k < length; ++k) entries[k] = place_of(columns[k]);
     source_count_ = count, entry_count_ += length;
   }
@@ -112,28 +109,27 @@ class TileBuilder {
 
   const int32_t *const starts_, *const columns_;
   const int64_t row_count_;
-  const bool is_square_;
   Buffer<bool> is_taken_;
   // A source's place in the current tile is its stamp less the first, so old stamps need no clearing.
   Buffer<int64_t> stamps_;
   int64_t first_stamp_ = 0;
   int32_t seed_ = 0, source_count_ = 0, entry_count_ = 0;
   std::vector<Row> rows_, sorted_;
-  std::vector<uint16_t> entries_;  // The place of each entry's source, in the order of growth.
+  Buffer<uint16_t> entries_{kMostTileEntries};  // The place of each entry's source, in the order of growth.
   Buffer<int32_t> sources_{kMostTileSources + 1};
   Buffer<uint16_t> offset_of_{kMostTileSources};
 };
 
 }  // namespace
 
-int64_t build_tiles(const Tensor& starts, const Tensor& columns, int64_t sources, const Tensor& array) {
+int64_t build_tiles(const Tensor& starts, const Tensor& columns, const Tensor& array) {
   if (!array) return 0;
   const int32_t* start = starts.data<int32_t>();
   const int64_t rows = starts.numel() - 1;
   for (int64_t row = 0; row < rows; ++row) {
     if (start[row + 1] - start[row] >= kMostTileSources) return 0;
   }
-  TileBuilder builder(start, columns.data<int32_t>(), rows, sources);
+  TileBuilder builder(start, columns.data<int32_t>(), rows);
   int32_t *const first = array.output<int32_t>(), *end = first, most_sources = 0;
   std::vector<int32_t> tile_starts{0};
   while (builder.grow()) {

@@ -74,9 +74,11 @@ class Rows(Prepared):
 
 
 def _with_tiles(starts: Tensor, columns: Tensor, values: Tensor | None, num_columns: int) -> Rows:
-    """A tile copies its sources, which pays only if they are read several times."""
-    tiles = new_tiles(starts, columns) if columns.numel() >= 2 * num_columns else None
-    size = run_cpu("build_tiles", starts, columns, num_columns, tiles)
+    """Tiles copy their sources, which pays where each is read several times, and needs a square matrix."""
+    if starts.numel() - 1 != num_columns or columns.numel() < 4 * num_columns:
+        return Rows(starts, columns, values)
+    tiles = new_tiles(starts, columns)
+    size = run_cpu("build_tiles", starts, columns, tiles)
     return Rows(starts, columns, values, used_tiles(tiles, size))
 
 

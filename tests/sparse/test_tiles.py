@@ -60,9 +60,9 @@ def test_any_number_of_channels(fast_backend, threads, dtype):
 
 
 @pytest.mark.parametrize(
-    ("count", "edges"), [(383, 900), (384, 900), (385, 900), (1500, 300), (1100, 25_000)]
+    ("count", "edges"), [(383, 900), (384, 900), (385, 900), (1500, 300), (1100, 25_000), (300, 9000)]
 )
-def test_tiles_that_end_by_their_rows_or_their_sources(fast_backend, count, edges):
+def test_tiles_that_end_by_their_rows_sources_or_entries(fast_backend, count, edges):
     for batch, channels in (2, 3), (3, 3), (4, 3), (6, 3), (1, 20):
         assert_is_laplacian(random_graph(count, edges), batch, channels, fast_backend)
 
@@ -81,7 +81,7 @@ def test_a_hub_that_fills_a_tile_or_fits_none(fast_backend, degree):
 
 @pytest.mark.parametrize(
     ("rows", "columns", "entries"),
-    [(1000, 250, 3000), (250, 1000, 3000), (800, 800, 4000), (500, 900, 1200), (9, 0, 0)],
+    [(1000, 250, 3000), (250, 1000, 3000), (800, 800, 4000), (800, 800, 3000), (500, 900, 1200), (9, 0, 0)],
 )
 def test_matrices_of_any_shape(fast_backend, threads, rows, columns, entries):
     places = (torch.randint(max(count, 1), (entries,)) for count in (rows, columns))
@@ -98,6 +98,21 @@ def test_a_batch_that_is_prefetched(fast_backend, batch, channels):
     topology = Topology(faces, len(vertices)).to(fast_backend.device)
     x = fast_backend.tensor(torch.randn(len(vertices), channels))
     assert (laplacian(x.expand(batch, -1, -1), topology) == laplacian(x, topology)).all()
+
+
+@pytest.mark.parametrize("channels", [3, 20])
+def test_weights_that_a_batch_shares_or_not(fast_backend, threads, channels):
+    vertices, faces = scan()
+    topology, options = Topology(faces, len(vertices)), {"weights": "cotangent", "normalize": None}
+    for shapes in vertices, vertices + 0.003 * torch.randn(6, *vertices.shape):
+        assert_matches_reference(
+            lambda x, v: laplacian(x, topology.to(x.device), vertices=v, **options),
+            lambda x, v: geomops.reference.laplacian(x, topology, vertices=v, **options),
+            [
+                fast_backend.tensor(x, torch.float64)
+                for x in (torch.randn(6, len(vertices), channels), shapes)
+            ],
+        )
 
 
 def test_the_losses_of_a_shuffled_mesh_with_weights_for_each_item(fast_backend, threads):
