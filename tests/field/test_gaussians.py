@@ -70,6 +70,15 @@ def test_each_way_to_give_the_shape_matches_scipys_rotations(device_backend, ndi
         assert_close(reference.gaussian_field(points, means, **options, cull=cull), expected, 1e-12)
 
 
+def test_only_culling_leaves_a_far_gaussian_without_a_gradient():
+    points, means = torch.zeros(64, 2), torch.zeros(100, 2)
+    means[0, 0] = 10
+    for cull, expected in (False, 64 * math.exp(-50)), (True, 0):
+        weights = torch.ones(100, requires_grad=True)
+        gaussian_field(points, means, scales=torch.ones(100, 2), weights=weights, cull=cull).sum().backward()
+        assert weights.grad[0].item() == pytest.approx(expected, rel=1e-4, abs=0)
+
+
 def test_no_gaussians_give_zero(device_backend):
     inputs = [device_backend.tensor(x) for x in (torch.ones(4, 3), torch.ones(0, 3))]
     (values,), (by_points, _) = with_gradients(lambda p, m: gaussian_field(p, m, scales=m), inputs)
@@ -137,7 +146,9 @@ def test_culling_changes_nothing_above_rounding(backend, threads, wrap, ndim, si
     assert_sample_matches_reference(scene(ndim, *sizes, batch, dtype), backend.device, wrap, tolerance)
 
 
-@pytest.mark.parametrize("sizes", [(600_000, 1024), (1024, 40_000)])
+@pytest.mark.parametrize(
+    "sizes", [pytest.param((600_000, 1024), marks=pytest.mark.exhaustive), (1024, 40_000)]
+)
 def test_trees_with_several_roots(device_backend, sizes):
     points, means, scales, rotations, weights = scene(3, *sizes, dtype=torch.float32)
     inputs = [torch.rand_like(points), torch.rand_like(means), scales / 4, rotations, weights]

@@ -20,7 +20,7 @@ from geomops.reference.field.sample_features import formula
 from .interpolation import MOST_NODES_PER_AXIS, InterpolationOp, Pass
 
 # Maps whose channels are not adjacent are transposed when the points read each node this often on average.
-_READS_WORTH_TRANSPOSING = 2
+_READS_WORTH_TRANSPOSING = 3
 
 
 class _Arguments(NamedTuple):
