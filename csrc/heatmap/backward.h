@@ -78,11 +78,15 @@ struct TileGradient {
     if (place >= 0 && place < tile.count) target[int(place)] += derivative * factor;
   }
 
-  // Sets every entry's derivative to weigh(entries) * ramp.
-  template <int Axes, class Weigh>
-  GEOMOPS_INLINE void fill_ramp(const Ramp& ramp, Weigh weigh) {
+  // Sets every entry's derivative to exp(size * (entry - top)) * ramp.
+  template <int Axes>
+  GEOMOPS_INLINE void fill_softmax(const Ramp& ramp, T size) {
     // A huge factor must come last, or it could overflow the ramp where the weight is zero.
-    if (!sums_beta && vabs(factor) < T(0x1p20)) return fill_by_periods<Axes>({ramp, tile, factor}, weigh);
+    if (!sums_beta && vabs(factor) < T(0x1p20) && ScaledExponential<T>::accepts(top, size)) {
+      const ScaledExponential<T> weigh(top, size);
+      return fill_by_periods<Axes>({ramp, tile, factor / weigh(splat<V>(top))[0]}, weigh);
+    }
+    const Exponential<T> weigh(top, size);
     const TileRamp<Axes, T> own(ramp, tile);
     fill([&](V h, int64_t first) GEOMOPS_LAMBDA { return weigh(h) * own.at(tiling, first); });
   }

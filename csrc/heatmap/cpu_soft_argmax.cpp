@@ -159,9 +159,8 @@ void soft_argmax_backward(const Tensor& logits, const Tensor& betas, double beta
         const Sharpness<T> sharpness(betas, beta, i);
         const Ramp ramp(grad_means + i * ndim, frame, records[i]);
         backward.run(map, gradient, sharpness, records[i], sharpness.beta,
-                     [&](TileGradient<T>& part) GEOMOPS_LAMBDA {
-                       part.template fill_ramp<axes>(ramp, Exponential<T>(part.top, sharpness.size));
-                     });
+                     [&](TileGradient<T>& part)
+                         GEOMOPS_LAMBDA { part.template fill_softmax<axes>(ramp, sharpness.size); });
       });
     });
   }

@@ -1,7 +1,7 @@
 // The weights of a map's entries, and their moments.
 #pragma once
 
-#include "common/exp_log.h"
+#include "heatmap/exponential.h"
 #include "heatmap/maps.h"
 
 namespace geomops {
@@ -17,48 +17,6 @@ struct Sharpness {
   }
   bool negate() const { return beta < 0; }
   T sign() const { return negate() ? -1 : 1; }
-};
-
-// exp(size * (h - top)) for h <= top. It is exactly 1 at the top and 0 at -inf, and it keeps NaN.
-template <class T>
-class Exponential {
-  using V = Vec<T>;
-
- public:
-  GEOMOPS_INLINE Exponential(T top, T size)
-      : top_(top), quarters_(size * T(4 * kLog2e)), floor_(-4 * 127 / quarters_) {}
-
-  // The same function below another top, without the constructor's division.
-  GEOMOPS_INLINE Exponential with_top(T top) const {
-    Exponential other = *this;
-    other.top_ = top;
-    return other;
-  }
-
-  GEOMOPS_INLINE V operator()(V h) const {
-#if defined(__AVX2__) && defined(GEOMOPS_X86)
-    // This arithmetic limits the speed of every heatmap op. A table of 2^(j/4) leaves a cubic, with a
-    // relative error of 4e-7, and the floor gives a power whose bits are all zero, which saves a comparison.
-    if constexpr (std::is_same_v<T, float>) {
-      constexpr float kRounder = (3 << 22) + 4 * 127;  // Adding it leaves the biased exponent above j.
-      const V below = vmax(splat<V>(floor_), h - top_), rounded = below * quarters_ + kRounder;
-      const V rest = below * quarters_ - (rounded - kRounder);
-      // The mantissa of 2^(j/4), less the j that the shift puts in its place.
-      const Bits<V> table = gather<Bits<V>>([](int lane) {
-        constexpr int kMantissas[] = {0, 0x1837f0, 0x3504f3, 0x5744fd};
-        return kMantissas[lane % 4] - (lane % 4 << 21);
-      });
-      using Indices = decltype(GEOMOPS_X86(cvtps_epi32)(h));
-      const Bits<V> mantissa = Bits<V>(GEOMOPS_X86(permutevar_ps)(V(table), Indices(rounded)));
-      const V power = V(mantissa + (Bits<V>(rounded) << 21));
-      return power * (1.f + rest * (0.17328677f + rest * (0.015021937f + rest * 0.00086766f)));
-    }
-#endif
-    return vexp2((h - top_) * (quarters_ / 4));
-  }
-
- private:
-  T top_, quarters_, floor_;
 };
 
 // Where the maximum is infinite, the entries that reach it take all the weight, in equal parts.

@@ -42,6 +42,14 @@ def test_a_single_peak_is_found_exactly_and_has_no_gradient(fast_backend, beta):
     assert not gradient.any()
 
 
+@pytest.mark.parametrize(("offset", "beta"), [(-131e3, 1), (131e3, 1), (132e3, 1), (1e3, -37.3), (-3e38, 0)])
+def test_a_large_offset_costs_no_digits(fast_backend, offset, beta):
+    logits = torch.randn(3, 40, 37) / max(abs(beta), 1) + offset
+    logits[:, 5:9] = -math.inf
+    functions = [lambda x, api=api: api.soft_argmax(x, 2, beta=beta) for api in (geomops, reference)]
+    assert_matches_reference(*functions, [fast_backend.tensor(logits)], 2e-6)
+
+
 def test_weights_are_accurate_down_to_underflow(fast_backend):
     below = torch.linspace(-80, 0, 4001)
     found = soft_argmax(fast_backend.tensor(torch.stack([torch.zeros_like(below), below], -1)), 1)
