@@ -56,7 +56,7 @@ class Solver {
   }
 
  private:
-  static constexpr int kFewestInCluster = 12, kCandidatesPerVisit = 64;
+  static constexpr int kFewestInCluster = 12, kCandidatesPerVisit = 80;
   // Clusters are tried while the patience is positive. Each one adds 1 to it, and each trial adds or takes
   // these.
   static constexpr int kPatience = 48, kSuccess = 8, kFailure = 16;
@@ -125,15 +125,18 @@ class Solver {
   int32_t face(int q) const { return packet_.faces[q] < 0 ? tree_.mesh.first_face : packet_.faces[q]; }
 
   __attribute__((noinline)) void measure() {
+    // Finding all addresses first lets their cache misses overlap.
     const Positions<T> positions = tree_.positions;
+    const T* addresses[kPacket][3];
+    for (int q = 0; q < count_; ++q) {
+      for (int k = 0; k < 3; ++k) __builtin_prefetch(addresses[q][k] = positions.corner(face(q), k));
+    }
     for (int first = 0; first < count_; first += kLanes<D>) {
       const auto query = [&](int lane) GEOMOPS_LAMBDA { return std::min(first + lane, count_ - 1); };
       const Vec3<D> point =
           gather_doubles([&](int lane) GEOMOPS_LAMBDA -> const T* { return &packet_.points[query(lane)].x; });
       const auto corner = [&](int k) GEOMOPS_LAMBDA {
-        return gather_doubles([&](int lane)
-                                  GEOMOPS_LAMBDA { return positions.corner(face(query(lane)), k); }) -
-               point;
+        return gather_doubles([&](int lane) GEOMOPS_LAMBDA { return addresses[query(lane)][k]; }) - point;
       };
       const Projection<D> closest = project(corner(0), corner(1), corner(2));
       // A query on the surface is marked by a distance of zero, and is finished on its own.
