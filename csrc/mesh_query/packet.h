@@ -22,7 +22,8 @@ class Packet {
     return wavefront_.search(tree, *this, list, count, best_, faces);
   }
 
-  // These two are what the wavefront measures.
+  // The wavefront asks for these three.
+  static constexpr bool any_serves() { return false; }
   GEOMOPS_INLINE V boxes(const Node<T>& node, int first, int q) const {
     return Boxes<V>(node, first).squared_distance(splat3<V>(points[q]));
   }

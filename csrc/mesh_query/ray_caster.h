@@ -29,10 +29,13 @@ class RayCaster {
       const Vec3<int> descends{std::signbit(step.x), std::signbit(step.y), std::signbit(step.z)};
       single.near_rows = rows + descends * 3, single.far_rows = rows + (Vec3<int>{1, 1, 1} - descends) * 3;
     }
-    wavefront_.search(tree, *this, list, left, rays_.depths, rays_.faces, !needs_first);
+    any_serves_ = !needs_first;
+    wavefront_.search(tree, *this, list, left, rays_.depths, rays_.faces);
   }
 
   const RayRows<T>& rays() const { return rays_; }
+
+  bool any_serves() const { return any_serves_; }
 
   // These two are what the wavefront measures: the depth at which a ray enters each box or meets each
   // triangle.
@@ -99,6 +102,7 @@ class RayCaster {
   RayRows<T> rays_;
   Single singles_[kPacket];
   Wavefront<T> wavefront_;
+  bool any_serves_;
 };
 
 }  // namespace geomops

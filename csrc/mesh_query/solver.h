@@ -56,7 +56,7 @@ class Solver {
   }
 
  private:
-  static constexpr int kFewestInCluster = 12, kCandidatesPerVisit = 80;
+  static constexpr int kFewestInCluster = 12, kCandidatesPerVisit = 96;
   // Clusters are tried while the patience is positive. Each one adds 1 to it, and each trial adds or takes
   // these.
   static constexpr int kPatience = 48, kSuccess = 8, kFailure = 16;
@@ -90,7 +90,7 @@ class Solver {
     }
     const double reach = limit + 1.001 * radius;
     const int visits = packet_.search(tree_, centers, tried, reach);
-    // A cluster pays while its candidates cost less than the visits that each query would make alone.
+    // A full cluster pays while its candidates cost less than the visits that each query would make alone.
     const int most =
         std::min<int>(kCandidatesPerVisit * visits / std::max(tried, 1), Cluster<T>::kMostCandidates);
     ray_count_ = 0;
@@ -107,7 +107,7 @@ class Solver {
           std::fill_n(packet_.faces + first, size, -1);
           continue;
         }
-        if (nearest >= 0 && try_cluster(extent, nearest, limit, most)) {
+        if (nearest >= 0 && try_cluster(extent, nearest, limit, most * size / kCluster)) {
           cluster_.find_nearest(packet_.points + first, size, limit, packet_.faces + first);
           if (!with_windings) continue;
           cluster_.find_windings(size, windings_ + first);

@@ -53,11 +53,11 @@ class Wavefront {
  public:
   // Each listed query q lowers best[q] to the least probe.triangles(leaf, first, q), and sets faces[q] to
   // that face. Ties go to the lowest face. probe.boxes(node, first, q) bounds what each box holds from below.
-  // Neither is ever negative. With `any_serves`, a query ends on the first face that lowers its best. Returns
-  // how many nodes and leaves the queries visited.
+  // Neither is ever negative. If probe.any_serves(), a query ends on the first face that lowers its best.
+  // Returns how many nodes and leaves the queries visited.
   template <class Probe>
   __attribute__((noinline)) int search(const Tree<T>& tree, const Probe& probe, const uint16_t* list,
-                                       int count, T* best, int32_t* faces, bool any_serves = false) {
+                                       int count, T* best, int32_t* faces) {
     Visits visits(tree.mesh);
     const Node<T>* const nodes = tree.nodes;
     const Leaf<T>* const leaves = tree.leaves;
@@ -84,7 +84,7 @@ class Wavefront {
           const int q = list[lanes[node_count + i] = lane];
           keep_nearest(leaf, best[q], faces[q],
                        [&](int first) GEOMOPS_LAMBDA { return probe.triangles(leaf, first, q); });
-          walks_[lane].limit = limit_key(best[q]) & -uint32_t(!(any_serves & (faces[q] >= 0)));
+          walks_[lane].limit = limit_key(best[q]) & -uint32_t(!(probe.any_serves() & (faces[q] >= 0)));
         }
         const int active = node_count + leaf_count;
         node_count = leaf_count = 0, total += active;

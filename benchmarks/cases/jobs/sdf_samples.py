@@ -89,11 +89,14 @@ def folder_to_samples(setting, names, count):
             return {key: torch.from_numpy(file[key]) for key in file}
 
     def spread_error(theirs, found):
-        """The two draw different points, so their values can agree only in how they are spread."""
-        levels = torch.linspace(-0.1, 0.1, 9)
+        """The two draw different points, so their sizes can agree only in how they are spread.
+
+        Open3D's signs are wrong where parts overlap.
+        """
+        levels = torch.logspace(-3, 0, 9)
         shares = [
             torch.stack(
-                [(read(folder, name)["values"].unsqueeze(1) < levels).float().mean(0) for name in names]
+                [(read(folder, name)["values"].abs().unsqueeze(1) < levels).float().mean(0) for name in names]
             )
             for folder in (theirs, found)
         ]
