@@ -125,17 +125,14 @@ struct Product {
   }
 
   void run_wide_tiles(const Tiles& tiles) const {
-    // Items that share their weights take turns at a tile, which then copies them once.
-    const int group = weights && shares_matrix() && !prefetches ? std::min<int64_t>(items, kGroup) : 1;
-    const auto sum_range = [&](int64_t first, int64_t begin, int64_t end, const Scratch& scratch) {
+    const auto sum_range = [&](int64_t i, int64_t begin, int64_t end, const Scratch& scratch) {
+      const Item<T> own = item(i);
       for (int64_t index = begin; index < end; ++index) {
-        const Tile tile = open_tile(tiles, index, item(first), scratch);
         const Tile following = index + 1 < end ? tiles.unchecked(index + 1) : Tile{};
-        for (int64_t i = first; i < std::min(first + group, items); ++i)
-          sum_wide_tile(tile, following, item(i), scratch);
+        sum_wide_tile(open_tile(tiles, index, own, scratch), following, own, scratch);
       }
     };
-    for_tile_ranges(tiles, 0, items, group, kMostVectors * kWhole, sum_range);
+    for_tile_ranges(tiles, 0, items, 1, kMostVectors * kWhole, sum_range);
   }
 
   void run_tiles(const Tiles& tiles) const {
@@ -147,6 +144,8 @@ struct Product {
     };
     if (channels == 3) return run_narrow(Constant<3>{});
     if (channels <= 4) return run_narrow(int(channels));
+    // A copy of rows of several cache lines gains nothing if they are in cache and in a good order.
+    if (tiles.is_well_ordered && !prefetches && channels * sizeof(T) >= 128) return run_rows();
     run_wide_tiles(tiles);
   }
 
@@ -168,12 +167,13 @@ struct Product {
         channels == 1 ? run_narrow_rows<1, weighted>() : run_narrow_rows<3, weighted>();
       });
     }
-    const auto sum_rows = differences
-                              ? (weights ? sum_wide_rows<true, true, T> : sum_wide_rows<true, false, T>)
-                          : weights ? sum_wide_rows<false, true, T>
-                                    : sum_wide_rows<false, false, T>;
-    pattern.for_blocks(items, 1, channels, [&](int64_t i, int64_t, int64_t begin, int64_t end) {
-      sum_rows(pattern, begin, end, item(i), channels);
+    with_constant<0, 1>(weights.present, [&](auto weighted) {
+      const auto sum_rows = !differences  ? sum_wide_rows<false, false, weighted, T>
+                            : input_scale ? sum_wide_rows<true, true, weighted, T>
+                                          : sum_wide_rows<true, false, weighted, T>;
+      pattern.for_blocks(items, 1, channels, [&](int64_t i, int64_t, int64_t begin, int64_t end) {
+        sum_rows(pattern, begin, end, item(i), channels);
+      });
     });
   }
 };

@@ -53,6 +53,18 @@ struct Item {
   bool adds_input;
 };
 
+// The weight of an entry that has none. As the compiler cannot see that it is 1, sums become multiply-adds,
+// which have the same bits and use units of the processor that the subtractions leave idle.
+template <class T>
+GEOMOPS_INLINE T unit_weight() {
+#ifdef __FMA__
+  volatile T one = 1;
+  return one;
+#else
+  return 1;
+#endif
+}
+
 // Writes up to four channels and no more, since the next row may be another thread's.
 template <class T, class Channels>
 GEOMOPS_INLINE void store_row(T* target, Vec<T, 4> row, Channels channels) {

@@ -1,4 +1,4 @@
-// The sparse product of compressed rows, for matrices that have no tiles.
+// The sparse product of compressed rows, which reads its sources where they lie.
 #pragma once
 
 #include "sparse/product.h"
@@ -6,15 +6,16 @@
 namespace geomops {
 
 // `Vectors` vectors of the channels from `first`, of which `lanes` are used.
-template <bool Differences, bool Weighted, int Vectors, class T, class Lanes>
+template <bool Differences, bool ScalesInput, bool Weighted, int Vectors, class T, class Lanes>
 void sum_slice(const Pattern pattern, int64_t begin, int64_t end, const Item<T> item, int64_t channels,
                int64_t first, Lanes lanes) {
   using V = Vec<T>;
+  const T one = Differences && !ScalesInput ? unit_weight<T>() : 1;
   const auto read = [&](int64_t row, int v) GEOMOPS_LAMBDA {
     return load_first<V>(item.x + first + row * channels + v * kLanes<V>, lanes);
   };
   const auto read_scaled = [&](int64_t row, int v) GEOMOPS_LAMBDA {
-    return Differences && item.input_scale ? read(row, v) * item.input_scale[row] : read(row, v);
+    return ScalesInput ? read(row, v) * item.input_scale[row] : read(row, v);
   };
   for (int64_t row = begin; row < end; ++row) {
     V sums[Vectors] = {}, own[Vectors];
@@ -23,7 +24,7 @@ void sum_slice(const Pattern pattern, int64_t begin, int64_t end, const Item<T> 
       unroll<Vectors>([&](auto v) GEOMOPS_LAMBDA {
         V term = read_scaled(pattern.columns[entry], v);
         if constexpr (Differences) term = own[v] - term;
-        sums[v] += Weighted ? term * item.weights[entry] : term;
+        sums[v] += term * (Weighted ? item.weights[entry] : one);
       });
     }
     const T factor = Differences && item.output_scale ? item.scale * item.output_scale[row] : item.scale;
@@ -35,12 +36,12 @@ void sum_slice(const Pattern pattern, int64_t begin, int64_t end, const Item<T> 
 }
 
 // Any product, with the lanes across its channels.
-template <bool Differences, bool Weighted, class T>
+template <bool Differences, bool ScalesInput, bool Weighted, class T>
 void sum_wide_rows(const Pattern& pattern, int64_t begin, int64_t end, const Item<T>& item,
                    int64_t channels) {
   constexpr Constant<kLanes<Vec<T>>> kWhole;
   const auto sum = [&](auto vectors, int64_t first, auto lanes) {
-    sum_slice<Differences, Weighted, vectors>(pattern, begin, end, item, channels, first, lanes);
+    sum_slice<Differences, ScalesInput, Weighted, vectors>(pattern, begin, end, item, channels, first, lanes);
   };
   if (channels < kWhole) return sum(Constant<1>{}, 0, int(channels));
   int64_t first = 0;

@@ -134,18 +134,6 @@ void copy_weights(const Tile tile, const Pattern pattern, const T* weights, T* c
   }
 }
 
-// The weight of an entry that has none. As the compiler cannot see that it is 1, sums become multiply-adds,
-// which have the same bits and use units of the processor that the subtractions leave idle.
-template <class T>
-GEOMOPS_INLINE T unit_weight() {
-#ifdef __FMA__
-  volatile T one = 1;
-  return one;
-#else
-  return 1;
-#endif
-}
-
 // Calls body with a row's length, as a constant if that is a usual one. float64 is worth less code.
 template <class T, class Body>
 GEOMOPS_INLINE void with_length(int length, Body body) {
@@ -183,7 +171,8 @@ void sum_slots(const Tile tile, const Layout layout, const Item<T> item, const T
       unroll<kVectors>([&](auto v) GEOMOPS_LAMBDA {
         V term = load<V>(slot + v * kLanes<V>);
         if constexpr (Differences) term = own[v] - term;
-        sums[v] += term * (Weighted ? weights[k] : one);
+        const bool is_first = !Weighted && !std::is_integral_v<decltype(length)> && k == 0;
+        sums[v] = is_first ? term : sums[v] + term * (Weighted ? weights[k] : one);
       });
     });
     if (Differences && item.output_scale)

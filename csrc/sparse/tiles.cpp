@@ -66,6 +66,13 @@ class TileBuilder {
 
   int source_count() const { return source_count_; }
 
+  // How many rows of the tile are followed, in number, by one of its sources.
+  int followed_rows() const {
+    return std::count_if(rows_.begin(), rows_.end(), [&](const Row& row) {
+      return row.index + 1 < row_count_ && stamps_[row.index + 1] >= first_stamp_;
+    });
+  }
+
  private:
   struct Row {
     int32_t index, length, first_entry;
@@ -132,12 +139,14 @@ int64_t build_tiles(const Tensor& starts, const Tensor& columns, const Tensor& a
   TileBuilder builder(start, columns.data<int32_t>(), rows);
   int32_t *const first = array.output<int32_t>(), *end = first, most_sources = 0;
   std::vector<int32_t> tile_starts{0};
+  int64_t followed_rows = 0;
   while (builder.grow()) {
+    followed_rows += builder.followed_rows();
     end = builder.write(end), tile_starts.push_back(end - first);
     most_sources = std::max(most_sources, builder.source_count());
   }
   end = std::copy(tile_starts.begin(), tile_starts.end(), end);
-  *end++ = most_sources, *end++ = tile_starts.size() - 1;
+  *end++ = 3 * followed_rows > 2 * rows, *end++ = most_sources, *end++ = tile_starts.size() - 1;
   return end - first;
 }
 

@@ -9,7 +9,7 @@
 //   each run's row length and row count;
 //   its sources, of which its own rows are the first;
 //   its offsets, two to a number.
-// After them come the start of each tile, the end of the last, the most sources of any, and their count.
+// After them come the start of each tile, the end of the last, and the three numbers that Tiles has.
 #pragma once
 
 #include "common/indices.h"
@@ -33,12 +33,14 @@ struct Tile {
 // Reads the array. Anything can reach a kernel through torch.ops, so each tile is checked as it is read.
 class Tiles {
  public:
-  int64_t count, most_sources;
+  bool is_well_ordered;  // Whether most rows lie near the row that is numbered next.
+  int64_t most_sources, count;
 
   Tiles(const Tensor& array, int64_t rows) : numbers_(array.data<int32_t>()), rows_(rows) {
     const int64_t size = array.numel();
-    require(size >= 3);
-    count = numbers_[size - 1], most_sources = numbers_[size - 2], end_ = size - 3 - count;
+    require(size >= 4);
+    is_well_ordered = numbers_[size - 3], most_sources = numbers_[size - 2], count = numbers_[size - 1];
+    end_ = size - 4 - count;
     require(count >= 0 && end_ >= 0 && most_sources >= 0 && most_sources <= kMostTileSources);
   }
 

@@ -9,6 +9,7 @@ import torch
 import geomops
 from geomops import SparseMatrix, Topology, laplacian, sparse_product
 from geomops.ops.sparse.laplacian import apply_factors
+from tests.meshes import sheet
 from tests.support import assert_matches_reference
 
 from .meshes import scan
@@ -53,8 +54,10 @@ def random_graph(count, edges):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_any_number_of_channels(fast_backend, threads, dtype):
-    topology = random_graph(900, 2500)
+@pytest.mark.parametrize("is_well_ordered", [False, True])
+def test_any_number_of_channels(fast_backend, threads, dtype, is_well_ordered):
+    topology = Topology(sheet(20, 30)[1]) if is_well_ordered else random_graph(1300, 2200)
+    assert topology.neighbors.tiles[-3] == is_well_ordered
     for channels in CHANNELS:
         assert_is_laplacian(topology, 5 if channels <= 4 else 2, channels, fast_backend, dtype)
 
@@ -141,4 +144,4 @@ def test_tiles_with_one_wrong_number_raise_or_stay_in_bounds():
                         x, rows.starts, rows.columns, tiles, weights, None, False, False
                     )
                 refused -= 1
-    assert 2 * len(rows.tiles) - 4 <= refused < 4 * len(rows.tiles)
+    assert 2 * len(rows.tiles) - 6 <= refused < 4 * len(rows.tiles)
