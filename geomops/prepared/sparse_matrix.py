@@ -36,15 +36,31 @@ def entry_rows(starts: Tensor, num_entries: int) -> Tensor:
     return steps[:-1].cumsum(0).int()
 
 
+def new_tiles(starts: Tensor, columns: Tensor) -> Tensor | None:
+    """Room for the rows, regrouped as csrc/sparse/tiles.h describes. None if int32 could not index them."""
+    # In the worst case each row is a tile, and each entry has a source of its own.
+    capacity = 8 * starts.numel() + 3 * columns.numel() // 2
+    return new_indices(capacity) if capacity <= INDEX_LIMIT else None
+
+
+def used_tiles(tiles: Tensor | None, size: int) -> Tensor | None:
+    """A builder gives the size 0 where a row is too long for a tile."""
+    return tiles[:size].clone() if tiles is not None and size else None
+
+
 class Rows(Prepared):
     """Compressed rows. Without values, every entry is 1."""
 
     starts: Tensor
     columns: Tensor
     values: Constants | None
+    tiles: Tensor | None
 
-    def __init__(self, starts: Tensor, columns: Tensor, values: Tensor | None = None) -> None:
-        self._set(starts=starts, columns=columns, values=None if values is None else Constants(values))
+    def __init__(
+        self, starts: Tensor, columns: Tensor, values: Tensor | None = None, tiles: Tensor | None = None
+    ) -> None:
+        constants = None if values is None else Constants(values)
+        self._set(starts=starts, columns=columns, values=constants, tiles=tiles)
 
     def arguments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.starts, self.columns, None if self.values is None else self.values.like(x)
@@ -53,7 +69,17 @@ class Rows(Prepared):
         starts, order = group_positions(self.columns, num_columns)
         values = None if self.values is None else self.values.double.index_select(0, order)
         rows = torch.repeat_interleave(self.starts.diff(), output_size=len(self.columns))
-        return Rows(starts, rows.index_select(0, order), values)
+        columns = rows.index_select(0, order)
+        return _with_tiles(starts, columns, values, len(self.starts) - 1)
+
+
+def _with_tiles(starts: Tensor, columns: Tensor, values: Tensor | None, num_columns: int) -> Rows:
+    """Tiles copy their sources, which pays where each is read several times, and needs a square matrix."""
+    if starts.numel() - 1 != num_columns or columns.numel() < 4 * num_columns:
+        return Rows(starts, columns, values)
+    tiles = new_tiles(starts, columns)
+    size = run_cpu("build_tiles", starts, columns, tiles)
+    return Rows(starts, columns, values, used_tiles(tiles, size))
 
 
 class SparseMatrix(Prepared):
@@ -98,7 +124,8 @@ class SparseMatrix(Prepared):
             raise ValueError(f"matrix has an entry outside its shape {tuple(shape)}")
         row, column = indices.int()
         starts, order = group_positions(row, shape[0])
-        rows = Rows(starts, column.index_select(0, order), values.index_select(0, order))
+        columns = column.index_select(0, order)
+        rows = _with_tiles(starts, columns, values.index_select(0, order), shape[1])
         self._set(rows=rows, columns=rows.transposed(shape[1]))
         self._settle_on(device)
 
