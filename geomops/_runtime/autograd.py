@@ -100,8 +100,9 @@ class Recorder:
             answer[0] = op.adjoint(gradients[0], a)
             return None, *answer
         eager, recorded = private.is_plain_eager(), torch.is_grad_enabled()
-        # An eikonal term asks only for the gradient by the points, though the field requires one too.
-        _, *wanted = private.requested_gradients(context) if eager and recorded else context.needs_input_grad
+        # An eikonal term asks first only for the gradient by the points, and then only for that by the field.
+        prunes = eager and (recorded or op.is_gradient)
+        _, *wanted = private.requested_gradients(context) if prunes else context.needs_input_grad
         needs = [wanted[i] for i in self.inputs]
         plain = eager and not recorded and native.signature(gradients + saved)
         if op.gradient_op is None or (not plain and private.forward_mode_active()):

@@ -17,12 +17,14 @@ from .schema import Spec, Tensors
 class GradientOp(Op[Any]):
     """Its formula recomputes everything from the primal op's inputs, so results are only a cache to it."""
 
+    is_gradient = True
+
     def __init__(self, primal: Op[Any]) -> None:
         self.primal, self.synchronises, self.exportable = primal, primal.synchronises, primal.exportable
         self.name = f"{primal.name}_backward"
         self._results = [f"saved_{name}" for name in (*primal.outputs, *primal.intermediates)]
         self._gradients = [f"grad_{name}" for name in primal.outputs]
-        is_second = isinstance(primal, GradientOp)
+        is_second = primal.is_gradient
         self._needs = "second_needs" if is_second else "needs"
         self.Arguments = namedtuple(self.name, list(self._schema_types()))  # type: ignore[misc]
         self.outputs = primal.differentiable

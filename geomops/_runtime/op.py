@@ -42,6 +42,7 @@ class Op(Generic[A]):
     synchronises = False
     # False where the formula needs a search or a factor, which no exported program should hold.
     exportable = True
+    is_gradient = False  # Whether this is the backward of another op.
     registry: ClassVar[dict[str, "Op[Any]"]] = {}
 
     def describe(self, a: A) -> Sequence[Spec]:

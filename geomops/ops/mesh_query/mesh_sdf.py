@@ -48,8 +48,7 @@ def _room_to_sort(a: _Arguments) -> Tensor | None:
     return new_tensor(a.points, (count + min(4 * count, sets * _MOST_CELL_NUMBERS),), torch.int32)
 
 
-class _MeshSDF(Op[_Arguments]):
-    name = "mesh_sdf"
+class _NearestFaceOp(Op[_Arguments]):
     Arguments = _Arguments
     exportable = False
     outputs: Sequence[str] = ("distance",)
@@ -98,7 +97,26 @@ class _MeshSDF(Op[_Arguments]):
         return face, state
 
 
-class _MeshClosest(_MeshSDF):
+class _MeshSDF(_NearestFaceOp):
+    name = "mesh_sdf"
+
+    def second_backward(
+        self, a: _Arguments, results: Tensors, gradients: Tensors, directions: Tensors, needs: Sequence[bool]
+    ) -> Tensors:
+        (_, face, state), (upstream,), (needs_points, needs_vertices, needs_upstream) = (
+            results,
+            gradients,
+            needs,
+        )
+        by_points = self.new_gradient("points", a.points) if needs_points else None
+        by_upstream = new_tensor(upstream, upstream.shape, upstream.dtype) if needs_upstream else None
+        chosen = ChosenFaces(a, face, needs_vertices)
+        given = contiguous(a.points, a.index, state, upstream, *directions)
+        native.run_native("mesh_sdf_second_backward", *chosen.inputs, *given, by_points, by_upstream)
+        return by_points, chosen.vertex_gradient(), by_upstream
+
+
+class _MeshClosest(_NearestFaceOp):
     name = "mesh_closest"
     outputs = ("distance", "barycentric", "point", "gradient")
 

@@ -1,0 +1,1 @@
+#include "mesh_query/second_backward.h"
