@@ -38,7 +38,8 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", CALLABLES)
 def test_every_argument_is_described(name):
     prose = PUBLIC[name].__doc__.partition(">>>")[0]
-    assert undescribed(inspect.signature(PUBLIC[name]).parameters, prose) == []
+    parameters = inspect.signature(PUBLIC[name]).parameters
+    assert undescribed(parameters.keys() - {"args", "kwargs"}, prose) == []
 
 
 @pytest.mark.parametrize("name", RESULT_TYPES)

@@ -20,7 +20,8 @@ def broadcast_batches(**shapes: Sequence[int]) -> tuple[int, ...]:
 
 
 def expand_to(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    if tensor.shape == tuple(shape):
+    # Tuples compare their items before their lengths, which would fix a dynamic size in a trace.
+    if tensor.dim() == len(shape) and tensor.shape == tuple(shape):
         return tensor
     own, extra = tensor.shape, len(shape) - tensor.dim()
     if extra < 0 or (own and any(size != 1 and size != shape[extra + i] for i, size in enumerate(own))):

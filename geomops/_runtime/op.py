@@ -114,7 +114,7 @@ class Op(Generic[A]):
             if requires_grad and torch.is_grad_enabled():
                 return self.recorder.function.apply(run, *arguments)
             return run(arguments)
-        if private.is_exporting_to_onnx():
+        if torch.compiler.is_exporting() and private.is_exporting_to_onnx():
             return self.schema.as_tuple(self.decompose(*arguments))
         if arguments[0].device.type not in KERNEL_DEVICES:
             return self._run_reference(self.Arguments(*arguments))

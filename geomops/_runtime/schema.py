@@ -11,6 +11,7 @@ from torch import Tensor
 Tensors = Sequence[Any]  # Tensors, with None where one is absent or unwanted.
 Spec = tuple[Sequence[int], torch.dtype]  # The shape and dtype of a result.
 
+_INFINITY, _LARGEST = math.inf, sys.float_info.max
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -41,10 +42,10 @@ class Schema:
 
     def to_dispatcher(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """An AOTInductor package cannot hold infinity, so the largest float stands for it in traced graphs."""
-        return self._replaced(arguments, math.inf, sys.float_info.max)
+        return self._replaced(arguments, _INFINITY, _LARGEST)
 
     def from_dispatcher(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        return self._replaced(arguments, sys.float_info.max, math.inf)
+        return self._replaced(arguments, _LARGEST, _INFINITY)
 
     def _replaced(self, arguments: Sequence[Any], old: float, new: float) -> Sequence[Any]:
         replaced = list(arguments)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import pyfunctorch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad, profiler
 from torch.utils import _pytree
@@ -19,6 +20,7 @@ pytree: Any = _pytree
 register_pytree_node = _pytree.register_pytree_node
 AttributeKey = _pytree.GetAttrKey
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+outside_transforms: Any = pyfunctorch.temporarily_clear_interpreter_stack
 without_autocast = _C._DisableAutocast
 # (shape, strides, dtype) -> a tensor. Inductor's code allocates with it, in a third of torch.empty's time.
 empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
@@ -56,6 +58,14 @@ def current_stream(device: int) -> int | None:
     The public calls build a Stream object and a device guard, which takes longer than a launch.
     """
     return _C._cuda_getCurrentRawStream(device) if device == _C._cuda_getDevice() else None
+
+
+def first_unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor behind torch.func's wrappers, and of a mapped one the first item. Use it `outside_transforms`."""
+    if not _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor.detach()
+    inner, axis = first_unwrapped(_C._functorch.get_unwrapped(tensor)), _C._functorch.maybe_get_bdim(tensor)
+    return inner if axis < 0 else inner.select(axis, 0)
 
 
 def has_tangent(tensor: Tensor) -> bool:

@@ -15,6 +15,11 @@ class PreparedModule(torch.nn.Module):
 
     They are not buffers, which `.half()` would round and DistributedDataParallel would overwrite. A MeshSDF of
     the module's own parameters or buffers answers for whichever tensors have their names at the time.
+
+    >>> module = geomops.nn.PreparedModule()
+    >>> module.topology = geomops.Topology([[0, 1, 2]])
+    >>> module.half().topology.faces.dtype
+    torch.int64
     """
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -121,9 +121,16 @@ class Topology(Prepared):
         return f"Topology({self.num_vertices} vertices, {len(self.edges)} edges, {len(self.faces)} faces)"
 
 
+def as_topology(topology: Any, vertices: Any = None) -> Topology:
+    """A Topology as it is, or one built from bare faces for the count of these (..., V, C) vertices."""
+    if isinstance(topology, Topology):
+        return topology
+    has_count = isinstance(vertices, Tensor) and vertices.dim() > 1
+    return Topology(topology, vertices.shape[-2] if has_count else None)
+
+
 def check_on_topology(name: str, x: Tensor, topology: Topology, channels: int | None = None) -> None:
     """x must be (..., V, channels) for the topology's V."""
-    check_type("topology", topology, Topology)
     check_floating(name, x)
     shape = x.shape
     if len(shape) < 2 or (channels is not None and shape[-1] != channels):

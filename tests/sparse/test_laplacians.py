@@ -325,7 +325,7 @@ def test_descent_towards_a_target_lowers_the_loss_without_folding(name):
         (lambda: Topology([[1, 2, 3]], 3), "index 3, but there are 3 vertices.*count from 0"),
         (lambda: laplacian(torch.ones(3, 3), Topology([[1, 2, 3]])), "3 vertices.*indices up to 3"),
         (lambda: laplacian(torch.ones(5, 3), Topology([[0, 1, 2]])), "5 vertices.*num_vertices"),
-        (lambda: laplacian(torch.ones(3, 3), torch.tensor([[0, 1, 2]])), "must be a geomops.Topology"),
+        (lambda: laplacian(torch.ones(3, 3), torch.tensor([[0, 1, 3]])), "there are 3 vertices"),
         (lambda: laplacian_loss(torch.ones(3, 2), Topology([[0, 1, 2]])), r"\(\.\.\., V, 3\)"),
         (
             lambda: laplacian_loss(torch.ones(2, 3, 3), Topology([[0, 1, 2]]), target=torch.ones(4, 3, 3)),

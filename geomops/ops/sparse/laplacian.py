@@ -16,7 +16,7 @@ from geomops.common.numerics import safe_inverse
 from geomops.common.sparse import needs_vertices, required_vertices
 from geomops.ops.surface.face_geometry import face_quantity, inverse_vertex_areas
 from geomops.prepared.sparse_matrix import entry_rows
-from geomops.prepared.topology import Topology, check_on_topology
+from geomops.prepared.topology import Topology, as_topology, check_on_topology
 from geomops.reference.sparse.laplacian import formula
 
 from .sparse_product import PRODUCT, check_pattern, multiply, product_inputs
@@ -172,7 +172,7 @@ def apply_factors(x: Tensor, topology: Topology, factors: Factors, *, adds_input
 
 def laplacian(
     x: Tensor,
-    topology: Topology,
+    topology: Topology | Tensor,
     *,
     weights: str = "uniform",
     normalize: str | None = "degree",
@@ -182,7 +182,7 @@ def laplacian(
 
     Args:
         x: (..., V, C).
-        topology: a `Topology` of V vertices.
+        topology: a `Topology` of V vertices, or bare (F, 3) faces.
         weights: "uniform" (w = 1) or "cotangent" (w = (cot α + cot β) / 2).
         normalize: "degree" (n = Σⱼ wᵢⱼ), "area" (n = a third of the adjacent area) or None (n = 1).
         vertices: (..., V, 3), the shape that gives cotangents and areas. Its batch broadcasts with x's.
@@ -195,5 +195,6 @@ def laplacian(
         >>> geomops.laplacian(torch.tensor([[0.0], [1.0], [5.0]]), path).flatten()
         tensor([-1.0000, -1.5000,  4.0000])
     """
+    topology = as_topology(topology, x)
     check_on_topology("x", x, topology)
     return apply_factors(x, topology, make_factors(topology, weights, normalize, vertices, x))

@@ -14,7 +14,7 @@ from geomops.ops.surface.face_geometry import face_quantity
 from geomops.prepared.base import Prepared, builder
 from geomops.prepared.factorization import Factorization, SingularError
 from geomops.prepared.sparse_matrix import SparseMatrix
-from geomops.prepared.topology import Topology
+from geomops.prepared.topology import Topology, as_topology
 
 from . import laplacian_systems as systems
 from .factored_solve import factored_solve
@@ -73,7 +73,7 @@ class LaplacianEditor(Prepared):
     rotation_weights: Tensor
 
     def __init__(self, vertices: Tensor, topology: Topology | Tensor, handles: Any) -> None:
-        self._rebuild(vertices=vertices, topology=systems.as_topology(topology, vertices), handles=handles)
+        self._rebuild(vertices=vertices, topology=as_topology(topology, vertices), handles=handles)
 
     def _sources(self) -> dict[str, Any]:
         return {"vertices": self.vertices, "topology": self.topology, "handles": self.handles}

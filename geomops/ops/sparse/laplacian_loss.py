@@ -13,7 +13,7 @@ from geomops._runtime.op import Op, Spec, Tensors
 from geomops.common.numerics import batch_mean
 from geomops.common.sparse import needs_vertices
 from geomops.prepared.sparse_matrix import entry_rows
-from geomops.prepared.topology import Topology, as_vertices
+from geomops.prepared.topology import Topology, as_topology, as_vertices
 from geomops.reference.sparse.laplacian import formula, residual_sizes
 
 from .laplacian import Factors, apply_factors, check_matrix, factor_gradients, fit_factors, make_factors
@@ -87,7 +87,7 @@ def loss_of_factors(
 
 def laplacian_loss(
     vertices: Tensor,
-    topology: Topology,
+    topology: Topology | Tensor,
     *,
     target: Tensor | None = None,
     weights: str = "uniform",
@@ -99,7 +99,7 @@ def laplacian_loss(
 
     Args:
         vertices, target: (..., V, 3). Each mesh gives the weights of its own L.
-        topology: a `Topology` of V vertices.
+        topology: a `Topology` of V vertices, or bare (F, 3) faces.
         weights, normalize: as in `laplacian`.
         squared: use the squared norm.
         detach_weights: treat cotangents and areas as constants. By default smoothing does, as in PyTorch3D,
@@ -113,6 +113,7 @@ def laplacian_loss(
         >>> geomops.laplacian_loss(vertices + 7, geomops.Topology(faces), target=vertices) < 1e-5
         tensor(True)
     """
+    topology = as_topology(topology, vertices)
     if detach_weights is None:
         detach_weights = target is None
     detaches = detach_weights and needs_vertices(weights, normalize)

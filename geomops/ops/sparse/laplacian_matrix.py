@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from geomops._runtime.checks import check_type
 from geomops.prepared.base import Prepared, builder
 from geomops.prepared.sparse_matrix import entry_rows
-from geomops.prepared.topology import Topology, as_vertices, check_on_topology
+from geomops.prepared.topology import Topology, as_topology, as_vertices, check_on_topology
 
 from .laplacian import apply_factors, make_factors
 from .laplacian_loss import loss_of_factors
@@ -18,7 +17,7 @@ class LaplacianMatrix(Prepared):
     It keeps the gradient path to `vertices`. Detach them to use one matrix in many training steps.
 
     Args:
-        topology: a `Topology` of V vertices.
+        topology: a `Topology` of V vertices, or bare (F, 3) faces.
         weights, normalize: as in `laplacian`.
         vertices: (..., V, 3), the shape that gives cotangents and areas.
 
@@ -36,13 +35,13 @@ class LaplacianMatrix(Prepared):
     @builder
     def __init__(
         self,
-        topology: Topology,
+        topology: Topology | Tensor,
         *,
         weights: str = "uniform",
         normalize: str | None = "degree",
         vertices: Tensor | None = None,
     ) -> None:
-        check_type("topology", topology, Topology)
+        topology = as_topology(topology, vertices)
         values, scale = make_factors(topology, weights, normalize, vertices, topology.inverse_degrees.double)
         self._set(topology=topology, weights=values, scale=scale)
 

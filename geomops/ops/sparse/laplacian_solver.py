@@ -10,7 +10,7 @@ from geomops.common.sparse import as_strength, needs_vertices, required_vertices
 from geomops.prepared.base import Constants, Prepared, builder
 from geomops.prepared.factorization import Factorization, SingularError
 from geomops.prepared.sparse_matrix import SparseMatrix
-from geomops.prepared.topology import Topology, check_on_topology
+from geomops.prepared.topology import Topology, as_topology, check_on_topology
 
 from . import laplacian_systems as systems
 from .factored_solve import factored_solve
@@ -59,7 +59,7 @@ class LaplacianSolver(Prepared):
         vertices: Tensor | None = None,
         fixed: Any = None,
     ) -> None:
-        topology = systems.as_topology(topology, vertices)
+        topology = as_topology(topology, vertices)
         self._rebuild(topology=topology, strength=strength, weights=weights, vertices=vertices, fixed=fixed)
 
     def _sources(self) -> dict[str, Any]:

@@ -20,14 +20,6 @@ def scipy_sparse() -> ModuleType:
     return optional_module("scipy.sparse", "a Laplacian solve")
 
 
-def as_topology(topology: Any, vertices: Any) -> Topology:
-    if isinstance(topology, Topology):
-        return topology
-    return Topology(
-        topology, vertices.shape[-2] if isinstance(vertices, Tensor) and vertices.dim() > 1 else None
-    )
-
-
 def as_constant_vertices(vertices: Tensor, topology: Topology) -> Tensor:
     """A float64 copy on the CPU."""
     check_on_topology("vertices", vertices, topology, 3)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from geomops._runtime.indices import as_count
-from geomops.prepared.topology import Topology, as_vertices
+from geomops.prepared.topology import Topology, as_topology, as_vertices
 
 from .laplacian import apply_factors, make_factors
 
@@ -23,13 +23,18 @@ def _smooth(
 
 
 def laplacian_smooth(
-    vertices: Tensor, topology: Topology, *, iterations: int = 1, step: float = 0.5, weights: str = "uniform"
+    vertices: Tensor,
+    topology: Topology | Tensor,
+    *,
+    iterations: int = 1,
+    step: float = 0.5,
+    weights: str = "uniform",
 ) -> Tensor:
     """Repeat v ← v - step·Lv, with the degree-normalised Laplacian L. The mesh shrinks.
 
     Args:
         vertices: (..., V, 3).
-        topology: a `Topology` of V vertices.
+        topology: a `Topology` of V vertices, or bare (F, 3) faces.
         iterations: how many steps to take.
         step: how far a vertex moves towards the mean of its neighbours; 1 takes it all the way.
         weights: "uniform", or "cotangent" for the cotangents of the input, with zero in place of a negative
@@ -43,12 +48,13 @@ def laplacian_smooth(
         >>> geomops.laplacian_smooth(pair, geomops.Topology.from_edges([[0, 1]]), step=0.25)[:, 0]
         tensor([1., 3.])
     """
+    topology = as_topology(topology, vertices)
     return _smooth(vertices, topology, iterations, (step,), weights)
 
 
 def taubin_smooth(
     vertices: Tensor,
-    topology: Topology,
+    topology: Topology | Tensor,
     *,
     iterations: int = 10,
     step: float = 0.5,
@@ -72,6 +78,7 @@ def taubin_smooth(
         >>> round(smooth.norm(dim=1).mean().item(), 1)
         1.0
     """
+    topology = as_topology(topology, vertices)
     if inflate < 0:
         raise ValueError(f"inflate is -μ, so it must not be negative; got {inflate}")
     return _smooth(vertices, topology, iterations, (step, -inflate), weights)

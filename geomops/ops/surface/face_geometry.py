@@ -15,7 +15,7 @@ from geomops._runtime.torch_private import may_be_differentiated
 from geomops.common.numerics import safe_inverse
 from geomops.common.surface import QUANTITIES, inverse_areas
 from geomops.ops.sparse.sparse_product import check_pattern, multiply
-from geomops.prepared.topology import Topology, as_vertices, check_has_faces, check_on_topology
+from geomops.prepared.topology import Topology, as_topology, as_vertices, check_has_faces, check_on_topology
 from geomops.reference.surface.face_geometry import formula
 
 
@@ -75,12 +75,12 @@ def face_quantity(vertices: Tensor, topology: Topology, quantity: str, purpose: 
     return values
 
 
-def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
+def face_normals(vertices: Tensor, topology: Topology | Tensor) -> Tensor:
     """The unit vector along (b - a) × (c - a) for each face (a, b, c), or zero for a degenerate face.
 
     Args:
         vertices: (..., V, 3).
-        topology: a `Topology` of V vertices and F faces.
+        topology: a `Topology` of V vertices and F faces, or bare (F, 3) faces.
 
     Returns:
         (..., F, 3), in at least float32.
@@ -90,15 +90,16 @@ def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
         >>> geomops.face_normals(triangle, geomops.Topology([[0, 1, 2]]))
         tensor([[0.5774, 0.5774, 0.5774]])
     """
+    topology = as_topology(topology, vertices)
     return face_quantity(vertices, topology, "normal", "face_normals")
 
 
-def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
+def face_areas(vertices: Tensor, topology: Topology | Tensor) -> Tensor:
     """|(b - a) × (c - a)| / 2 for each face (a, b, c).
 
     Args:
         vertices: (..., V, 3).
-        topology: a `Topology` of V vertices and F faces.
+        topology: a `Topology` of V vertices and F faces, or bare (F, 3) faces.
 
     Returns:
         (..., F), in at least float32.
@@ -108,15 +109,16 @@ def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
         >>> geomops.face_areas(triangle, geomops.Topology([[0, 1, 2]]))
         tensor([6.])
     """
+    topology = as_topology(topology, vertices)
     return face_quantity(vertices, topology, "area", "face_areas").squeeze(-1)
 
 
-def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
+def vertex_areas(vertices: Tensor, topology: Topology | Tensor) -> Tensor:
     """A third of the area of the faces around each vertex.
 
     Args:
         vertices: (..., V, 3).
-        topology: a `Topology` of V vertices, built from faces.
+        topology: a `Topology` of V vertices, built from faces, or bare (F, 3) faces.
 
     Returns:
         (..., V), in at least float32.
@@ -126,6 +128,7 @@ def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
         >>> geomops.vertex_areas(triangle, geomops.Topology([[0, 1, 2]]))
         tensor([2., 2., 2.])
     """
+    topology = as_topology(topology, vertices)
     areas = face_quantity(vertices, topology, "area", "vertex_areas")
     return multiply(topology.vertex_faces, topology.face_vertices, areas).squeeze(-1) / 3
 

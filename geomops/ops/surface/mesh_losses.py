@@ -14,7 +14,7 @@ from geomops._runtime.op import Op, Spec, Tensors
 from geomops.common.numerics import batch_mean
 from geomops.ops.sparse.sparse_product import PRODUCT, check_pattern, product_inputs
 from geomops.prepared.differences import Differences
-from geomops.prepared.topology import Topology, as_vertices
+from geomops.prepared.topology import Topology, as_topology, as_vertices
 from geomops.reference.surface.mesh_losses import formula
 
 from .face_geometry import face_quantity
@@ -86,12 +86,14 @@ def _loss(x: Tensor, differences: Differences, targets: Tensor | None, target: f
     return batch_mean(losses)
 
 
-def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: float | Tensor = 0.0) -> Tensor:
+def edge_length_loss(
+    vertices: Tensor, topology: Topology | Tensor, *, target_length: float | Tensor = 0.0
+) -> Tensor:
     """The mean of (|vᵢ - vⱼ| - target_length)² over edges, then over meshes.
 
     Args:
         vertices: (..., V, 3).
-        topology: a `Topology` of V vertices and E edges.
+        topology: a `Topology` of V vertices and E edges, or bare (F, 3) faces.
         target_length: a number, or a tensor that broadcasts to (..., E) in the order of `topology.edges`.
 
     Returns:
@@ -102,6 +104,7 @@ def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: flo
         >>> geomops.edge_length_loss(triangle, geomops.Topology([[0, 1, 2]]), target_length=4)
         tensor(0.6667)
     """
+    topology = as_topology(topology, vertices)
     vertices = as_vertices("vertices", vertices, topology)
     if not isinstance(target_length, Tensor):
         return _loss(vertices, topology.edge_vectors, None, float(target_length))
@@ -116,14 +119,14 @@ def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: flo
     )
 
 
-def normal_consistency_loss(vertices: Tensor, topology: Topology) -> Tensor:
+def normal_consistency_loss(vertices: Tensor, topology: Topology | Tensor) -> Tensor:
     """The mean of 1 - cos(angle between normals) over the pairs of faces that share an edge, then over meshes.
 
     It does not depend on how the faces are wound. A degenerate face is at a right angle to its neighbours.
 
     Args:
         vertices: (..., V, 3).
-        topology: a `Topology` of V vertices, built from faces.
+        topology: a `Topology` of V vertices, built from faces, or bare (F, 3) faces.
 
     Returns:
         A scalar, in at least float32.
@@ -133,5 +136,6 @@ def normal_consistency_loss(vertices: Tensor, topology: Topology) -> Tensor:
         >>> geomops.normal_consistency_loss(corner, geomops.Topology([[0, 1, 2], [1, 0, 3]]))
         tensor(1.)
     """
+    topology = as_topology(topology, vertices)
     normals = face_quantity(vertices, topology, "normal", "normal_consistency_loss")
     return _loss(normals, topology.hinges, None, 0.0)

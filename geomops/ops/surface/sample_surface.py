@@ -13,7 +13,7 @@ from geomops._runtime.indices import as_count
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Op, Spec, Tensors
 from geomops.common.surface import SurfaceSamples
-from geomops.prepared.topology import Topology, as_vertices
+from geomops.prepared.topology import Topology, as_topology, as_vertices
 from geomops.reference.surface.sample_surface import choose, formula
 
 from .face_geometry import face_areas
@@ -82,7 +82,7 @@ sample_op = _SampleSurface()
 
 
 def sample_surface(
-    vertices: Tensor, topology: Topology, count: int, *, generator: torch.Generator | None = None
+    vertices: Tensor, topology: Topology | Tensor, count: int, *, generator: torch.Generator | None = None
 ) -> SurfaceSamples:
     """`count` points per mesh, uniform by area. They move with the vertices; the choice of faces is constant.
 
@@ -91,7 +91,7 @@ def sample_surface(
 
     Args:
         vertices: (..., V, 3).
-        topology: a `Topology` of V vertices, built from faces.
+        topology: a `Topology` of V vertices, built from faces, or bare (F, 3) faces.
         count: N, the number of points on each mesh.
         generator: the source of random numbers, on the device of the vertices. The default is torch's own.
 
@@ -100,6 +100,7 @@ def sample_surface(
         >>> geomops.sample_surface(vertices, geomops.Topology(faces), 1000).points.shape
         torch.Size([1000, 3])
     """
+    topology = as_topology(topology, vertices)
     vertices, count = as_vertices("vertices", vertices, topology), as_count("count", count)
     meshes, batch, device = len(topology.sizes), vertices.shape[:-2], vertices.device
     areas = face_areas(vertices.detach(), topology)

@@ -8,7 +8,7 @@ from torch import Tensor
 from geomops._runtime import native
 from geomops._runtime.layout import contiguous
 from geomops._runtime.op import Op, Spec, Tensors
-from geomops.prepared.topology import Topology
+from geomops.prepared.topology import Topology, as_topology
 from geomops.reference.surface.face_geometry import normals_at_vertices
 
 from .face_geometry import check_mesh, mesh_arguments
@@ -49,14 +49,14 @@ class _VertexNormals(Op[_Arguments]):
 _vertex_normals = _VertexNormals()
 
 
-def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
+def vertex_normals(vertices: Tensor, topology: Topology | Tensor) -> Tensor:
     """The unit vector along Σ area · normal over the faces around each vertex.
 
     It is zero at a vertex that is in no face, and where its faces cancel.
 
     Args:
         vertices: (..., V, 3).
-        topology: a `Topology` of V vertices, built from faces.
+        topology: a `Topology` of V vertices, built from faces, or bare (F, 3) faces.
 
     Returns:
         (..., V, 3), in at least float32.
@@ -66,5 +66,6 @@ def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
         >>> torch.allclose(geomops.vertex_normals(sphere, geomops.Topology(faces)), sphere, atol=0.02)
         True
     """
+    topology = as_topology(topology, vertices)
     normals, _ = _vertex_normals(*mesh_arguments(vertices, topology, "vertex_normals"))
     return normals

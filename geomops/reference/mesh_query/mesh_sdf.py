@@ -7,6 +7,7 @@ from torch import Tensor
 
 from geomops._runtime.broadcasting import broadcast_batches
 from geomops._runtime.dtypes import accumulation_dtype
+from geomops._runtime.torch_private import first_unwrapped, outside_transforms
 from geomops.common.mesh_query import (
     AGAINST_NORMAL,
     INTERIOR,
@@ -29,8 +30,10 @@ def _first_mesh_weighting(vertices: Tensor, faces: Tensor, sign: str) -> Weighti
     """The weights of a sign are prepared data: a solid's come from rays that the build casts."""
     if sign == "none" or vertices.numel() == 0:
         return Weighting(weights=torch.ones_like(faces[:, 0]), is_one_sided=False)
-    tree = TriangleTree([(vertices.detach().reshape(-1, *vertices.shape[-2:])[0], faces)], sign)
-    return weightings(tree.data, tree.sizes, len(faces))[0]
+    with outside_transforms():
+        first = first_unwrapped(vertices).reshape(-1, *vertices.shape[-2:])[0]
+        tree = TriangleTree([(first, first_unwrapped(faces))], sign)
+        return weightings(tree.data, tree.sizes, len(faces))[0]
 
 
 def _inner_sign(corners: Tensor, weights: Tensor) -> Tensor:

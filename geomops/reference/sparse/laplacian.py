@@ -8,7 +8,7 @@ from geomops.common.numerics import safe_inverse, safe_norm
 from geomops.common.row_sums import sum_entries
 from geomops.common.sparse import needs_vertices, required_vertices
 from geomops.common.surface import inverse_areas
-from geomops.prepared.topology import Topology, check_has_faces
+from geomops.prepared.topology import Topology, as_topology, check_has_faces
 from geomops.reference.surface import face_geometry
 
 
@@ -51,19 +51,20 @@ def _apply(
 
 def laplacian(
     x: Tensor,
-    topology: Topology,
+    topology: Topology | Tensor,
     *,
     weights: str = "uniform",
     normalize: str | None = "degree",
     vertices: Tensor | None = None,
 ) -> Tensor:
     """`geomops.laplacian` in plain PyTorch."""
+    topology = as_topology(topology, x)
     return _apply(x, topology, weights, normalize, vertices).to(x.dtype)
 
 
 def laplacian_loss(
     vertices: Tensor,
-    topology: Topology,
+    topology: Topology | Tensor,
     *,
     target: Tensor | None = None,
     weights: str = "uniform",
@@ -72,6 +73,7 @@ def laplacian_loss(
     detach_weights: bool | None = None,
 ) -> Tensor:
     """`geomops.laplacian_loss` in plain PyTorch."""
+    topology = as_topology(topology, vertices)
     if detach_weights is None:
         detach_weights = target is None
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from geomops._runtime.dtypes import accumulation_dtype, at_least_float32
 from geomops.common.numerics import safe_inverse, safe_norm, unit_vectors
 from geomops.common.row_sums import sum_entries, take_rows
-from geomops.prepared.topology import Topology, check_has_faces
+from geomops.prepared.topology import Topology, as_topology, check_has_faces
 
 
 def formula(vertices: Tensor, faces: Tensor, quantity: str) -> Tensor:
@@ -44,26 +44,30 @@ def normals_at_vertices(vertices: Tensor, faces: Tensor) -> Tensor:
     return unit_vectors(sums.masked_fill(cancels, 0))
 
 
-def face_normals(vertices: Tensor, topology: Topology) -> Tensor:
+def face_normals(vertices: Tensor, topology: Topology | Tensor) -> Tensor:
     """`geomops.face_normals` in plain PyTorch."""
+    topology = as_topology(topology, vertices)
     check_has_faces("face_normals", topology)
     return formula(vertices, topology.faces, "normal")
 
 
-def face_areas(vertices: Tensor, topology: Topology) -> Tensor:
+def face_areas(vertices: Tensor, topology: Topology | Tensor) -> Tensor:
     """`geomops.face_areas` in plain PyTorch."""
+    topology = as_topology(topology, vertices)
     check_has_faces("face_areas", topology)
     return formula(vertices, topology.faces, "area")[..., 0]
 
 
-def vertex_normals(vertices: Tensor, topology: Topology) -> Tensor:
+def vertex_normals(vertices: Tensor, topology: Topology | Tensor) -> Tensor:
     """`geomops.vertex_normals` in plain PyTorch."""
+    topology = as_topology(topology, vertices)
     check_has_faces("vertex_normals", topology)
     return normals_at_vertices(vertices, topology.faces)
 
 
-def vertex_areas(vertices: Tensor, topology: Topology) -> Tensor:
+def vertex_areas(vertices: Tensor, topology: Topology | Tensor) -> Tensor:
     """`geomops.vertex_areas` in plain PyTorch."""
+    topology = as_topology(topology, vertices)
     check_has_faces("vertex_areas", topology)
     areas = formula(vertices, topology.faces, "area")
     return _sum_around_vertices(areas, topology.faces, topology.num_vertices)[..., 0] / 3

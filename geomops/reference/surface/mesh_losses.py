@@ -5,7 +5,7 @@ from torch import Tensor
 
 from geomops._runtime.dtypes import at_least_float32
 from geomops.common.numerics import safe_inverse, safe_norm
-from geomops.prepared.topology import Topology, check_has_faces
+from geomops.prepared.topology import Topology, as_topology, check_has_faces
 from geomops.reference.sparse import sparse_product
 
 from .face_geometry import face_normals
@@ -37,15 +37,19 @@ def _mean_per_mesh(values: Tensor, vertices: Tensor, topology: Topology) -> Tens
     return (values * row_weights).sum() / max(values.shape[:-1].numel() * meshes, 1)
 
 
-def edge_length_loss(vertices: Tensor, topology: Topology, *, target_length: float | Tensor = 0.0) -> Tensor:
+def edge_length_loss(
+    vertices: Tensor, topology: Topology | Tensor, *, target_length: float | Tensor = 0.0
+) -> Tensor:
     """`geomops.edge_length_loss` in plain PyTorch."""
+    topology = as_topology(topology, vertices)
     vertices, (first, second) = at_least_float32(vertices), topology.edges.unbind(1)
     lengths = safe_norm(vertices[..., first, :] - vertices[..., second, :])
     return _mean_per_mesh((lengths - target_length).square(), first, topology)
 
 
-def normal_consistency_loss(vertices: Tensor, topology: Topology) -> Tensor:
+def normal_consistency_loss(vertices: Tensor, topology: Topology | Tensor) -> Tensor:
     """`geomops.normal_consistency_loss` in plain PyTorch. It compares every side of a face with every other."""
+    topology = as_topology(topology, vertices)
     check_has_faces("normal_consistency_loss", topology)
     start, end = topology.faces.flatten(), topology.faces.roll(-1, 1).flatten()
     edge = start.minimum(end) * topology.num_vertices + start.maximum(end)
