@@ -120,10 +120,11 @@ __attribute__((noinline)) void multiply_registers(const T* a, const T* b, int de
 }
 
 // c (+)= a b[first : first + depth], where a(m, k) = a[m * RowStep + k * DepthStep] and c has b's padded
-// width.
+// width. Only the panels of columns left .. right are computed.
 template <int RowStep, int DepthStep, bool Pairs = false, class T>
-void multiply_tile(const T* a, int rows, const Panels<T>& b, int64_t first, int depth, T* c, bool add) {
-  for (int64_t column = 0; column < b.width; column += Panels<T>::kWidth) {
+void multiply_tile(const T* a, int rows, const Panels<T>& b, int64_t first, int depth, T* c, bool add,
+                   int64_t left, int64_t right) {
+  for (int64_t column = left; column < right; column += Panels<T>::kWidth) {
     with_constant<1, kPanelVectors>(b.pitch(column) / Panels<T>::kVector, [&](auto vectors) {
       constexpr int kRows = std::min(12, kVectorRegisters * 3 / 4 / vectors);
       const auto block = [&](auto count, int row) {

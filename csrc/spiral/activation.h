@@ -22,19 +22,26 @@ struct Output {
   bool is_bfloat16 = false;  // If set, `data` really points to BFloat16 values.
 
   void write(T* tile, int64_t pitch, int64_t begin, int64_t end) const {
-    if (!is_bfloat16) return activate(tile, pitch, end - begin, data + begin * channels, channels);
-    activate(tile, pitch, end - begin, tile, pitch);
+    write(tile, pitch, begin, end, 0, channels);
+  }
+
+  // The tile holds only the channels left .. right.
+  __attribute__((noinline)) void write(T* tile, int64_t pitch, int64_t begin, int64_t end, int64_t left,
+                                       int64_t right) const {
+    activate(tile, pitch, end - begin, left, right - left,
+             is_bfloat16 ? tile : data + begin * channels + left, is_bfloat16 ? pitch : channels);
     if constexpr (std::is_same_v<T, float>) {
-      for (int64_t row = begin; row < end; ++row)
-        narrow_row(tile + (row - begin) * pitch, channels, reinterpret_cast<BFloat16*>(data) + row * channels,
-                   1);
+      for (int64_t row = begin; is_bfloat16 && row < end; ++row)
+        narrow_row(tile + (row - begin) * pitch, right - left,
+                   reinterpret_cast<BFloat16*>(data) + row * channels + left, 1);
     }
   }
 
-  void activate(const T* tile, int64_t pitch, int64_t rows, T* target, int64_t step) const {
+  void activate(const T* tile, int64_t pitch, int64_t rows, int64_t left, int64_t width, T* target,
+                int64_t step) const {
     with_constant<0, 3>(int(activation), [=, self = *this](auto kind) {
-      for_vectors<V>(self.channels, [&](int64_t c, auto count) GEOMOPS_LAMBDA {
-        const V shift = self.bias ? load_first<V>(self.bias + c, count) : V{};
+      for_vectors<V>(width, [&](int64_t c, auto count) GEOMOPS_LAMBDA {
+        const V shift = self.bias ? load_first<V>(self.bias + left + c, count) : V{};
         for (int64_t row = 0; row < rows; ++row) {
           V y = load<V>(tile + row * pitch + c) + shift;
           if constexpr (Activation(kind.value) == Activation::Relu) y = vmax(V{}, y);

@@ -1,12 +1,20 @@
 // spiral_conv and spiral_depthwise_conv: the choice of method for each pass.
-#include "spiral/dense.h"
 #include "spiral/depthwise.h"
+#include "spiral/distinct.h"
 
 namespace geomops {
 namespace {
 
-void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& weight, const Tensor& bias,
-                 Activation activation, bool is_depthwise, const Tensor& out) {
+template <class T>
+void convolve(const SpiralLists& lists, const InverseLists& inverse, const T* x, WeightView<const T> weight,
+              Output<T> out) {
+  if (scattering_is_faster(inverse, weight)) return multiply_and_scatter(inverse, x, weight, out);
+  gather_and_multiply<SpiralLists, T>(lists, x, weight, out, nullptr, {});
+}
+
+void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& starts, const Tensor& readers,
+                 const Tensor& owners, const Tensor& weight, const Tensor& bias, Activation activation,
+                 bool is_depthwise, const Tensor& out) {
   dispatch_real(x, [&](auto real) {
     using T = decltype(real);
     const SpiralLists lists(x, spirals);
@@ -18,13 +26,14 @@ void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& weight, c
     const auto view = WeightView<const T>::forward(weight.data<T>(), lists.slots, x.size(-1), out.size(-1));
     if (is_narrow<T>(view.gathered, view.other) && lists.sources <= 4 * lists.rows)
       return multiply_and_gather(lists, source, view, output);
-    gather_and_multiply<SpiralLists, T>(lists, source, view, output, nullptr, {});
+    convolve(lists, {lists, starts, readers, owners}, source, view, output);
   });
 }
 
 // Runs a bfloat16 convolution with the instruction that multiplies pairs of channels. Returns false, having
 // done nothing, where widening to float32 is faster or the pairs are not aligned.
-bool spiral_conv_of_pairs(const Tensor& x, const Tensor& spirals, const Tensor& weight, const Tensor& bias,
+bool spiral_conv_of_pairs(const Tensor& x, const Tensor& spirals, const Tensor& starts, const Tensor& readers,
+                          const Tensor& owners, const Tensor& weight, const Tensor& bias,
                           Activation activation, bool is_depthwise, const Tensor& out) {
   const int64_t in = x.size(-1), channels = out.size(-1);
   const auto as_pairs = [](const Tensor& tensor) {
@@ -38,9 +47,10 @@ bool spiral_conv_of_pairs(const Tensor& x, const Tensor& spirals, const Tensor& 
   Buffer<float> shift(channels, 0);
   if (bias) widen_row(bias.data<BFloat16>(), 1, channels, shift.data());
   const SpiralLists lists(x, spirals);
-  gather_and_multiply<SpiralLists, float, true>(
-      lists, as_pairs(x), WeightView<const float>::forward(as_pairs(weight), lists.slots, in / 2, channels),
-      {as_pairs(out), channels, shift.data(), activation, true}, nullptr, {});
+  auto view = WeightView<const float>::forward(as_pairs(weight), lists.slots, in / 2, channels);
+  view.in_pairs = true;
+  convolve<float>(lists, {lists, starts, readers, owners}, as_pairs(x), view,
+                  {as_pairs(out), channels, shift.data(), activation, true});
   return true;
 }
 
@@ -70,6 +80,9 @@ void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& 
       multiply_and_gather(inverse, gradient, view.flipped(), by_x);
       by_x.data = nullptr;
     }
+    if ((by_x.data || by_weight.data) && !is_narrow<T>(channels, in) &&
+        skipping_is_faster(inverse, view.flipped()))
+      return gather_and_multiply_used(inverse, gradient, view.flipped(), by_x, input, by_weight.flipped());
     // One gather of the upstream gradient can serve both grad_x and the weight's gradient. With fewer spirals
     // than vertices, gathering x again is cheaper, since that product has fewer rows.
     const bool shares_gather =

@@ -17,6 +17,8 @@ template <class T>
 struct WeightView {
   T* data;
   int64_t slots, gathered, other, slot_stride, gathered_stride, other_stride;
+  bool in_pairs =
+      false;  // If set, each float of the weight and of the gathered side holds two bfloat16 channels.
 
   static WeightView forward(T* data, int64_t slots, int64_t in, int64_t out) {
     return {data, slots, in, out, in, 1, slots * in};
@@ -60,30 +62,51 @@ struct WeightView {
   }
 };
 
+// c (+)= tile weight[first : first + depth], for the columns left .. right.
+template <class T>
+__attribute__((noinline)) void multiply_by_weight(const T* tile, int rows, const Panels<T>& weight,
+                                                  int64_t first, int depth, T* c, bool add,
+                                                  [[maybe_unused]] bool in_pairs = false, int64_t left = 0,
+                                                  int64_t right = INT64_MAX) {
+  right = std::min(right, weight.width);
+#ifdef GEOMOPS_AVX512
+  if constexpr (std::is_same_v<T, float>) {
+    if (in_pairs)
+      return multiply_tile<kTilePitch, 1, true>(tile, rows, weight, first, depth, c, add, left, right);
+  }
+#endif
+  multiply_tile<kTilePitch, 1>(tile, rows, weight, first, depth, c, add, left, right);
+}
+
+// c += tile^T partners. It rounds its rows up, so the tile's next kSpareRows columns must be zero.
+template <class T>
+__attribute__((noinline)) void add_transposed_product(const T* tile, int columns, const Panels<T>& partners,
+                                                      int rows, T* c) {
+  multiply_tile<1, kTilePitch>(tile, columns, partners, 0, rows, c, true, 0, partners.width);
+}
+
 // Puts `width` channels of one slot into the tile. The caller zeroes the tile first if the lists have gaps.
 template <class Lists, class T>
 void gather_slot(const Lists& lists, int64_t slot, int64_t begin, int64_t end, const T* source,
                  int64_t channels, int width, T* tile) {
   using V = Vec<T>;
+  // Storing whole vectors is safe: the lanes past `width` are zero, and the next slot comes later.
   if (width <= 4) {
-    return with_constant<1, 4>(width, [&](auto count) {
-      using Narrow = Vec<T, 4>;
-      // The sum stays in a register: a load cannot be forwarded from a partial store.
-      Narrow sum{};
-      int64_t previous = -1;
-      lists.for_each(slot, begin, end, [&](int64_t row, int64_t from) GEOMOPS_LAMBDA {
-        const Narrow value = load_first<Narrow>(source + from * channels, count);
-        sum = Lists::kRepeatsRows ? Narrow(Bits<Narrow>(sum) & -Lane<Bits<Narrow>>(row == previous)) + value
-                                  : value;
-        previous = row;
-        store_first(tile + row * kTilePitch, sum, count);
-      });
+    using Narrow = Vec<T, 4>;
+    // The sum stays in a register, which is faster than reading the tile back.
+    Narrow sum{};
+    int64_t previous = -1;
+    return lists.for_each(slot, begin, end, [=, &sum, &previous](int64_t row, int64_t from) GEOMOPS_LAMBDA {
+      const Narrow value = load_first<Narrow>(source + from * channels, width);
+      sum = Lists::kRepeatsRows ? Narrow(Bits<Narrow>(sum) & -Lane<Bits<Narrow>>(row == previous)) + value
+                                : value;
+      previous = row;
+      store(tile + row * kTilePitch, sum);
     });
   }
   const auto move = [&](auto size) GEOMOPS_LAMBDA {
     lists.for_each(slot, begin, end, [=](int64_t row, int64_t from) GEOMOPS_LAMBDA {
       for_vectors<V>(size, [=](int64_t c, auto count) GEOMOPS_LAMBDA {
-        // Storing whole vectors is safe: the lanes past `width` add zero, or the next slot overwrites them.
         T* target = tile + row * kTilePitch + c;
         const V value = load_first<V>(source + from * channels + c, count);
         store(target, Lists::kRepeatsRows ? load<V>(target) + value : value);
@@ -93,6 +116,31 @@ void gather_slot(const Lists& lists, int64_t slot, int64_t begin, int64_t end, c
   if (width == 16) return move(std::integral_constant<int, 16>{});
   if (width == 32) return move(std::integral_constant<int, 32>{});
   move(width);
+}
+
+// The same for all slots of at most four channels. Going row by row reads the indices in order.
+template <class T>
+void gather_short_rows(const SpiralLists& lists, int64_t begin, int64_t end, const T* source, int channels,
+                       T* tile) {
+  using Narrow = Vec<T, 4>;
+  const int64_t slots = lists.slots;
+  const int32_t* indices = lists.indices;
+  lists.for_items(begin, end, [=](int64_t base, int64_t from, int64_t to, int64_t shift) GEOMOPS_LAMBDA {
+    const T* item = source + base * channels;
+    for (int64_t row = from; row < to; ++row) {
+      T* target = tile + (row + shift) * kTilePitch;
+      for (const int32_t *index = indices + row * slots, *last = index + slots; index < last;
+           ++index, target += channels)
+        store(target,
+              *index < 0 ? Narrow{} : load_first<Narrow>(item + int64_t{*index} * channels, channels));
+    }
+  });
+}
+
+// Asks for memory that will be used after the next product, which hides the wait for it.
+template <class T>
+GEOMOPS_INLINE void prefetch_range(const T* begin, const T* end) {
+  for (; begin < end; begin += 64 / sizeof(T)) __builtin_prefetch(begin, 0, 2);
 }
 
 // One worker's tile, and the walk over the column blocks of the gathered matrix.
@@ -105,6 +153,12 @@ class Gatherer {
   template <class Lists, class Use>
   void for_blocks(const Lists& lists, int64_t begin, int64_t end, const T* source, int64_t channels,
                   Use use) {
+    if constexpr (std::is_same_v<Lists, SpiralLists>) {
+      if (channels <= 4 && lists.slots * channels <= kTileDepth) {
+        gather_short_rows(lists, begin, end, source, channels, tile_.data());
+        return use(tile_.data(), 0, lists.slots * channels);
+      }
+    }
     const int64_t group = std::max<int64_t>(kTileDepth / channels, 1);
     for (int64_t slot = 0; slot < lists.slots; slot += group) {
       for (int64_t channel = 0; channel < channels; channel += kTileDepth) {
@@ -125,23 +179,22 @@ class Gatherer {
   Buffer<T> tile_;
 };
 
-// Taller tiles spread the cost of streaming a large weight through the cache.
-inline int tile_rows(int64_t weight_size, int64_t rows) {
-  const int64_t wanted = weight_size <= 32768 ? 48 : 192;
+// The height, at most `wanted`, that gives each thread as many tiles.
+inline int tile_rows(int64_t wanted, int64_t rows) {
   const int64_t tiles = round_up(std::max<int64_t>(ceil_div(rows, wanted), 1), context.threads);
   return std::max<int64_t>(round_up(ceil_div(rows, tiles), 12), 12);
 }
 
 // Gathers the rows G of `source` once, for two products: out = G weight if `out.data` is set, and the
-// weight's gradient G^T partner if `gradient.data` is set. With Pairs, each float holds two bfloat16
-// channels.
-template <class Lists, class T, bool Pairs = false>
+// weight's gradient G^T partner if `gradient.data` is set.
+template <class Lists, class T>
 void gather_and_multiply(const Lists& lists, const T* source, WeightView<const T> weight, Output<T> out,
                          const T* partner, WeightView<T> gradient) {
   const int64_t depth = weight.slots * weight.gathered, width = weight.other, rows = lists.total_rows();
   const Panels<T> panels(out.data ? depth : 0, width);
   if (out.data) panels.gather_from(weight.data, weight.gathered_offsets(true), weight.other_offsets(false));
-  const int height = tile_rows(depth * width, rows);
+  // Taller tiles spread the cost of streaming a large weight through the cache.
+  const int height = tile_rows(depth * width <= 32768 ? 48 : 192, rows);
   const int64_t pitch = panels.padded_width, tiles = ceil_div(rows, height),
                 part = gradient.data ? (depth + kSpareRows) * pitch : 0;
   const int workers = workers_for(tiles, height * depth * (0.2 + pitch / 32.0));
@@ -155,19 +208,19 @@ void gather_and_multiply(const Lists& lists, const T* source, WeightView<const T
     for (int64_t tile = tiles * worker / workers; tile < tiles * (worker + 1) / workers; ++tile) {
       const int64_t begin = tile * height, end = std::min(begin + height, rows);
       if (gradient.data) partners.copy_rows(partner + begin * width, end - begin);
-      gatherer.for_blocks(lists, begin, end, source, weight.gathered,
-                          [&](T* gathered, int64_t first, int columns) {
-                            if (out.data)
-                              multiply_tile<kTilePitch, 1, Pairs>(gathered, end - begin, panels, first,
-                                                                  columns, result.data(), first > 0);
-                            if (!gradient.data) return;
-                            // This product rounds its rows up into those of the next block, so the columns
-                            // that give the extra rows must be zero.
-                            for (int64_t row = 0; row < end - begin; ++row)
-                              std::fill_n(gathered + row * kTilePitch + columns, kSpareRows, 0);
-                            multiply_tile<1, kTilePitch>(gathered, columns, partners, 0, end - begin,
-                                                         sums + first * pitch, true);
-                          });
+      if (gradient.data)
+        prefetch_range(partner + end * width, partner + std::min(end + height, rows) * width);
+      if (out.data && !out.is_bfloat16) prefetch_range(out.data + begin * width, out.data + end * width);
+      gatherer.for_blocks(
+          lists, begin, end, source, weight.gathered, [&](T* gathered, int64_t first, int columns) {
+            if (out.data)
+              multiply_by_weight(gathered, end - begin, panels, first, columns, result.data(), first > 0,
+                                 weight.in_pairs);
+            if (!gradient.data) return;
+            for (int64_t row = 0; row < end - begin; ++row)
+              std::fill_n(gathered + row * kTilePitch + columns, kSpareRows, 0);
+            add_transposed_product(gathered, columns, partners, end - begin, sums + first * pitch);
+          });
       if (out.data) out.write(result.data(), pitch, begin, end);
     }
   });
@@ -202,12 +255,12 @@ void multiply_and_gather(const Lists& lists, const T* source, WeightView<const T
             if (!gatherers[worker]) gatherers[worker].emplace(kHeight);
             for (int64_t begin = from * kHeight; begin < to * kHeight; begin += kHeight) {
               const int64_t end = std::min(begin + kHeight, lists.sources);
-              gatherers[worker]->for_blocks(
-                  IdentityLists(lists.sources), begin, end, source + item * lists.sources * channels,
-                  channels, [&](T* tile, int64_t column, int columns) {
-                    multiply_tile<kTilePitch, 1>(tile, end - begin, panels, column, columns,
-                                                 &products[begin * pitch], column > 0);
-                  });
+              gatherers[worker]->for_blocks(IdentityLists(lists.sources), begin, end,
+                                            source + item * lists.sources * channels, channels,
+                                            [&](T* tile, int64_t column, int columns) {
+                                              multiply_by_weight(tile, end - begin, panels, column, columns,
+                                                                 &products[begin * pitch], column > 0);
+                                            });
             }
           });
           parallel_for(ceil_div(lists.rows, kHeight), 3 * kHeight * lists.slots, [&](int64_t tile) {

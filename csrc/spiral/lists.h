@@ -66,6 +66,13 @@ struct InverseLists : ListShape {
     check_indices("readers", readers, reader_tensor.numel(), sources);
   }
 
+  // The fraction of the lists that are not empty.
+  double used_fraction() const {
+    int32_t used = 0;
+    for (int64_t i = 0; i < slots * rows; ++i) used += starts[i] != starts[i + 1];
+    return double(used) / (slots * rows);
+  }
+
   template <class Body>
   GEOMOPS_INLINE void for_each(int64_t slot, int64_t begin, int64_t end, Body body) const {
     for_items(begin, end, [&](int64_t base, int64_t from, int64_t to, int64_t shift) GEOMOPS_LAMBDA {

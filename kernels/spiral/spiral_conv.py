@@ -329,6 +329,9 @@ def _launch_convolve(
 def spiral_conv(
     x: Tensor,
     spirals: Tensor,
+    starts: Tensor,  # Only the CPU's forward reads this and the next two.
+    readers: Tensor,
+    owners: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     activation: int,

@@ -55,7 +55,8 @@ class _SpiralConv(Op[_Arguments]):
         return (((*a.x.shape[:-2], rows, out_channels), a.x.dtype),)
 
     def kernel_inputs(self, a: _Arguments) -> Tensors:
-        return *contiguous(a.x, a.spirals, a.weight, a.bias), a.activation, a.depthwise
+        tensors = contiguous(a.x, a.spirals, a.starts, a.readers, a.owners, a.weight, a.bias)
+        return *tensors, a.activation, a.depthwise
 
     def backward_reads_outputs(self, a: _Arguments) -> bool:
         return ACTIVATIONS[a.activation] is not None
