@@ -49,13 +49,20 @@ __attribute__((noinline)) void copy_chosen_rows(const T* source, int64_t source_
   }
 }
 
-// Adds whole vectors, so the target must be padded to them.
+// target = base + source. It reads and writes whole vectors of `base` and `target`.
 template <class T>
-GEOMOPS_INLINE void add_row(const T* source, int width, T* target) {
+GEOMOPS_INLINE void add_row(const T* base, const T* source, int64_t width, T* target) {
   using V = Vec<T>;
-  for_vectors<V>(width, [=](int64_t c, auto count) GEOMOPS_LAMBDA {
-    store(target + c, load<V>(target + c) + load_first<V>(source + c, count));
-  });
+  constexpr int kStep = 4 * kLanes<V>;
+  int64_t c = 0;
+  for (; c + kStep <= width; c += kStep) {
+    unroll<4>([&](auto i) GEOMOPS_LAMBDA {
+      const int64_t at = c + i * kLanes<V>;
+      store(target + at, load<V>(base + at) + load<V>(source + at));
+    });
+  }
+  for (; c + kLanes<V> <= width; c += kLanes<V>) store(target + c, load<V>(base + c) + load<V>(source + c));
+  if (c < width) store(target + c, load<V>(base + c) + load_first<V>(source + c, width - c));
 }
 
 // A worker of the forward takes whole items, so that no other adds to its rows. Small items go together, to
@@ -74,6 +81,8 @@ struct ScatterTasks {
 template <class T>
 bool scattering_is_faster(const InverseLists& lists, WeightView<const T> weight) {
   if (weight.gathered < 16 || lists.rows == 0 || lists.items * lists.rows < 256) return false;
+  // The sums of an item are scratch memory, and adding to them pays only while they stay in cache.
+  if (lists.sources * weight.other * sizeof(T) > 32 << 20) return false;
   const int64_t tasks = ScatterTasks<T>(lists, weight.other).count;
   const double imbalance = double(round_up(tasks, context.threads)) / tasks;
   return imbalance * (lists.used_fraction() * weight.gathered + 6) * lists.rows <
@@ -90,15 +99,16 @@ bool skipping_is_faster(const InverseLists& lists, WeightView<const T> weight) {
 template <class T>
 void multiply_and_scatter(const InverseLists& lists, const T* x, WeightView<const T> weight, Output<T> out) {
   using V = Vec<T>;
-  constexpr int kHeight = UsedRows::kMost;
+
   const int64_t channels = weight.gathered, width = weight.other;
   const Panels<T> panels(weight.slots * channels, width);
   panels.gather_from(weight.data, weight.gathered_offsets(true), weight.other_offsets(false));
   const ScatterTasks<T> tasks(lists, width);
-  const int64_t pitch = panels.padded_width;
+  const int64_t pitch = panels.padded_width,
+                height = std::min<int64_t>(UsedRows::kMost, tasks.items_each * lists.rows);
   const int workers = workers_for(tasks.count, tasks.items_each * lists.rows * panels.depth);
   parallel_ranges(tasks.count, workers, [&](int64_t task, int64_t last_task, int) {
-    const Buffer<T> tile((kHeight + kSpareRows) * kTilePitch, 0), products((kHeight + kSpareRows) * pitch);
+    const Buffer<T> tile((height + kSpareRows) * kTilePitch, 0), products((height + kSpareRows) * pitch);
     const Buffer<T> sums(tasks.items_each * lists.sources *
                          std::min(pitch, (last_task - task) * Panels<T>::kWidth));
     while (task < last_task) {
@@ -110,8 +120,8 @@ void multiply_and_scatter(const InverseLists& lists, const T* x, WeightView<cons
                     span = round_up(right - left, kLanes<V>), first_reader = item * lists.sources;
       task += taken;
       std::fill_n(sums.data(), (end_item - item) * lists.sources * span, 0);
-      for (int64_t begin = item * lists.rows; begin < end_item * lists.rows; begin += kHeight) {
-        const int64_t end = std::min(begin + kHeight, end_item * lists.rows);
+      for (int64_t begin = item * lists.rows; begin < end_item * lists.rows; begin += height) {
+        const int64_t end = std::min(begin + height, end_item * lists.rows);
         for (int64_t slot = 0; slot < lists.slots; ++slot) {
           const UsedRows used(lists, slot, begin, end);
           for (int64_t channel = 0; channel < channels; channel += kTileDepth) {
@@ -124,7 +134,8 @@ void multiply_and_scatter(const InverseLists& lists, const T* x, WeightView<cons
           const T* source = &products[left];
           T* target = sums.data();
           lists.for_each(slot, begin, end, [=, &used](int64_t row, int64_t reader) GEOMOPS_LAMBDA {
-            add_row(source + used.places[row] * pitch, span, target + (reader - first_reader) * span);
+            T* sum = target + (reader - first_reader) * span;
+            add_row(sum, source + used.places[row] * pitch, span, sum);
           });
         }
       }
@@ -138,7 +149,6 @@ void multiply_and_scatter(const InverseLists& lists, const T* x, WeightView<cons
 template <class T>
 void gather_and_multiply_used(const InverseLists& lists, const T* source, WeightView<const T> weight,
                               Output<T> out, const T* partner, WeightView<T> gradient) {
-  using V = Vec<T>;
   const int64_t channels = weight.gathered, width = weight.other, rows = lists.total_rows();
   const int64_t depth = weight.slots * channels;
   const Panels<T> panels(out.data ? depth : 0, width);
@@ -148,14 +158,18 @@ void gather_and_multiply_used(const InverseLists& lists, const T* source, Weight
                 part = gradient.data ? (depth + kSpareRows) * pitch : 0;
   const int workers = workers_for(tiles, height * depth * (0.2 + pitch / 32.0));
   Buffer<T> parts(workers * part);
+  // Parts of one mesh differ in how many rows they use, so workers that share an item take its tiles in turn.
+  const bool in_turn = lists.items < workers;
   parallel_ranges(tiles, workers, [&](int64_t first_tile, int64_t last_tile, int worker) {
+    alignas(64) static constexpr T zeros[kTileDepth] = {};
     const Buffer<T> tile((height + kSpareRows) * kTilePitch, 0), products((height + kSpareRows) * pitch),
         result(height * pitch);
     const Panels<T> partners(gradient.data ? height : 0, width);
     T* sums = &parts[worker * part];
     std::fill_n(sums, part, 0);
-    for (int64_t begin = first_tile * height; begin < last_tile * height; begin += height) {
-      const int64_t end = std::min(begin + height, rows);
+    for (int64_t i = in_turn ? worker : first_tile; i < (in_turn ? tiles : last_tile);
+         i += in_turn ? workers : 1) {
+      const int64_t begin = i * height, end = std::min(begin + height, rows);
       if (out.data) std::fill_n(result.data(), height * pitch, 0);
       for (int64_t slot = 0; slot < lists.slots; ++slot) {
         const UsedRows used(lists, slot, begin, end);
@@ -169,19 +183,26 @@ void gather_and_multiply_used(const InverseLists& lists, const T* source, Weight
           const int columns = std::min<int64_t>(kTileDepth, channels - channel);
           const int64_t first = slot * channels + channel;
           T* gathered = tile.data();
-          for (int c = 0; c < columns + kSpareRows; c += kLanes<V>) {
-            for (int row = 0; row < used.count; ++row) store(gathered + row * kTilePitch + c, V{});
-          }
-          lists.for_each(slot, begin, end, [=, &used](int64_t row, int64_t from) GEOMOPS_LAMBDA {
-            add_row(source + from * channels + channel, columns, gathered + used.places[row] * kTilePitch);
+          // A row's first term is added to zeros, which saves clearing the tile.
+          int64_t previous = -1;
+          lists.for_each(slot, begin, end, [=, &used, &previous](int64_t row, int64_t from) GEOMOPS_LAMBDA {
+            T* sum = gathered + used.places[row] * kTilePitch;
+            const T* bases[] = {zeros, sum};
+            add_row(bases[row == previous], source + from * channels + channel, columns, sum);
+            previous = row;
           });
+          // Only a wider block before this one can have left numbers in the spare columns.
+          for (int row = 0; channels > kTileDepth && row < used.count; ++row)
+            std::fill_n(gathered + row * kTilePitch + columns, kSpareRows, 0);
           if (out.data)
             multiply_by_weight(gathered, used.count, panels, first, columns, products.data(), channel > 0);
           if (gradient.data)
             add_transposed_product(gathered, columns, partners, used.count, sums + first * pitch);
         }
-        for (int i = 0; out.data && i < used.count; ++i)
-          add_row(&products[i * pitch], pitch, &result[used.rows[i] * pitch]);
+        for (int row = 0; out.data && row < used.count; ++row) {
+          T* sum = &result[used.rows[row] * pitch];
+          add_row(sum, &products[row * pitch], pitch, sum);
+        }
       }
       if (out.data) out.write(result.data(), pitch, begin, end);
     }

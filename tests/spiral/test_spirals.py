@@ -175,6 +175,7 @@ SHAPES = [
     (300, 33, 2),
     (50, 290, 7),
     (2, 700, 2),
+    (4, 17, 73),
     (37, None, 9),
 ]
 
@@ -195,6 +196,30 @@ def test_shapes_of_every_path(fast_backend, channels, out_channels, length, batc
         assert_matches_reference(
             call(geomops, spirals.to(fast_backend.device)), call(reference, spirals), tensors
         )
+
+
+@pytest.mark.parametrize(("channels", "out_channels"), [(15, 16), (16, 15), (21, 147), (290, 301)])
+@pytest.mark.parametrize(("batch", "vertices"), [(1, 401), (3, 200), (37, 23), (2, 31)])
+def test_slots_that_hold_few_vertices(fast_backend, threads, channels, out_channels, batch, vertices):
+    """Each is then multiplied once per slot. Small integers make every dtype's sums exact."""
+    indices = torch.randint(vertices // 5, (vertices + 3, 4)) * 5
+    indices[:, 1], indices[:, 2], indices[::7, 3] = -1, vertices - 1, -1
+    spirals = Spirals(indices, vertices).to(fast_backend.device)
+    shapes = (batch, vertices, channels), (out_channels, 4 * channels), (out_channels,)
+    inputs = [torch.randint(-2, 3, shape).float().requires_grad_() for shape in shapes]
+    gathered = torch.nn.functional.pad(inputs[0], (0, 0, 0, 1))[:, indices].flatten(2)
+    expected = torch.nn.functional.linear(gathered, *inputs[1:])
+    upstream = torch.randint_like(expected, -2, 3)
+    gradients = torch.autograd.grad(expected, inputs, upstream)
+    for dtype, needs in (torch.float32, (0, 1)), (torch.float64, (0,)), (torch.bfloat16, (1,)):
+        given = [
+            x.detach().to(fast_backend.device, dtype).requires_grad_(i in needs) for i, x in enumerate(inputs)
+        ]
+        found = geomops.spiral_conv(given[0], spirals, *given[1:])
+        assert torch.equal(found.cpu(), expected.to(dtype))
+        found.backward(upstream.to(found))
+        for i in needs:
+            assert torch.equal(given[i].grad.cpu(), gradients[i].to(dtype))
 
 
 @pytest.mark.parametrize("activation", [None, "elu"])
