@@ -11,6 +11,19 @@ namespace geomops {
 enum class Activation { None, Relu, Elu, LeakyRelu };
 constexpr double kLeak = 0.01;
 
+// Only the products of bfloat16 pairs write that type, and they need AVX-512.
+template <class T>
+GEOMOPS_INLINE void store_bfloat16([[maybe_unused]] BFloat16* target, [[maybe_unused]] Vec<T> value,
+                                   [[maybe_unused]] int count) {
+#ifdef GEOMOPS_AVX512
+  if constexpr (std::is_same_v<T, float>) {
+    const auto bits = Vec<uint32_t>(value);
+    const Vec<uint32_t> rounded = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    _mm256_mask_storeu_epi16(target, (1u << count) - 1, _mm512_cvtepi32_epi16(__m512i(rounded)));
+  }
+#endif
+}
+
 // Adds the bias to the finished rows of a padded tile, activates them, and writes them to the output.
 template <class T>
 struct Output {
@@ -21,33 +34,24 @@ struct Output {
   Activation activation = Activation::None;
   bool is_bfloat16 = false;  // If set, `data` really points to BFloat16 values.
 
-  void write(T* tile, int64_t pitch, int64_t begin, int64_t end) const {
+  void write(const T* tile, int64_t pitch, int64_t begin, int64_t end) const {
     write(tile, pitch, begin, end, 0, channels);
   }
 
   // The tile holds only the channels left .. right.
-  __attribute__((noinline)) void write(T* tile, int64_t pitch, int64_t begin, int64_t end, int64_t left,
+  __attribute__((noinline)) void write(const T* tile, int64_t pitch, int64_t begin, int64_t end, int64_t left,
                                        int64_t right) const {
-    activate(tile, pitch, end - begin, left, right - left,
-             is_bfloat16 ? tile : data + begin * channels + left, is_bfloat16 ? pitch : channels);
-    if constexpr (std::is_same_v<T, float>) {
-      for (int64_t row = begin; is_bfloat16 && row < end; ++row)
-        narrow_row(tile + (row - begin) * pitch, right - left,
-                   reinterpret_cast<BFloat16*>(data) + row * channels + left, 1);
-    }
-  }
-
-  void activate(const T* tile, int64_t pitch, int64_t rows, int64_t left, int64_t width, T* target,
-                int64_t step) const {
     with_constant<0, 3>(int(activation), [=, self = *this](auto kind) {
-      for_vectors<V>(width, [&](int64_t c, auto count) GEOMOPS_LAMBDA {
+      for_vectors<V>(right - left, [&](int64_t c, auto count) GEOMOPS_LAMBDA {
         const V shift = self.bias ? load_first<V>(self.bias + left + c, count) : V{};
-        for (int64_t row = 0; row < rows; ++row) {
-          V y = load<V>(tile + row * pitch + c) + shift;
+        for (int64_t row = begin; row < end; ++row) {
+          V y = load<V>(tile + (row - begin) * pitch + c) + shift;
           if constexpr (Activation(kind.value) == Activation::Relu) y = vmax(V{}, y);
           if constexpr (Activation(kind.value) == Activation::Elu) y = y < 0 ? vexpm1(y) : y;
           if constexpr (Activation(kind.value) == Activation::LeakyRelu) y = y < 0 ? y * T(kLeak) : y;
-          store_first(target + row * step + c, y, count);
+          const int64_t at = row * self.channels + left + c;
+          self.is_bfloat16 ? store_bfloat16<T>(reinterpret_cast<BFloat16*>(self.data) + at, y, count)
+                           : store_first(self.data + at, y, count);
         }
       });
     });

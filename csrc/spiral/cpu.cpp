@@ -1,4 +1,6 @@
 // spiral_conv and spiral_depthwise_conv: the choice of method for each pass.
+#include <cstring>
+
 #include "spiral/depthwise.h"
 #include "spiral/distinct.h"
 
@@ -30,27 +32,46 @@ void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& starts, c
   });
 }
 
+// Rows of bfloat16 channels, with two in each float. Rows that are odd or not aligned are copied, and padded.
+class ChannelPairs {
+ public:
+  ChannelPairs(const Tensor& tensor, int64_t channels) {
+    const BFloat16* source = tensor.data<BFloat16>();
+    data = reinterpret_cast<const float*>(source);
+    if (channels % 2 == 0 && uintptr_t(source) % sizeof(float) == 0) return;
+    const int64_t rows = tensor.numel() / channels, pairs = ceil_div(channels, 2);
+    float* target = copy_.emplace(rows * pairs).data();
+    parallel_for(rows, 8 + pairs / 8, [=](int64_t row) {
+      target[(row + 1) * pairs - 1] = 0;
+      std::memcpy(target + row * pairs, source + row * channels, channels * sizeof(BFloat16));
+    });
+    data = target;
+  }
+
+  const float* data;
+
+ private:
+  std::optional<Buffer<float>> copy_;
+};
+
 // Runs a bfloat16 convolution with the instruction that multiplies pairs of channels. Returns false, having
-// done nothing, where widening to float32 is faster or the pairs are not aligned.
+// done nothing, where widening to float32 is faster.
 bool spiral_conv_of_pairs(const Tensor& x, const Tensor& spirals, const Tensor& starts, const Tensor& readers,
                           const Tensor& owners, const Tensor& weight, const Tensor& bias,
                           Activation activation, bool is_depthwise, const Tensor& out) {
-  const int64_t in = x.size(-1), channels = out.size(-1);
-  const auto as_pairs = [](const Tensor& tensor) {
-    return reinterpret_cast<float*>(tensor.data<BFloat16>());
-  };
-  if (!has_fast_pairs() || x.dtype != DType::BFloat16 || is_depthwise || in % 2 ||
-      is_narrow<float>(in / 2, channels) || out.numel() == 0)
+  const int64_t in = x.size(-1), pairs = ceil_div(in, 2), channels = out.size(-1);
+  if (!has_fast_pairs() || x.dtype != DType::BFloat16 || is_depthwise || is_narrow<float>(pairs, channels) ||
+      out.numel() == 0)
     return false;
-  if ((uintptr_t(x.pointer) | uintptr_t(weight.pointer)) % sizeof(float)) return false;
-  out.output<BFloat16>();
+  const ChannelPairs x_pairs(x, in), weight_pairs(weight, in);
   Buffer<float> shift(channels, 0);
   if (bias) widen_row(bias.data<BFloat16>(), 1, channels, shift.data());
   const SpiralLists lists(x, spirals);
-  auto view = WeightView<const float>::forward(as_pairs(weight), lists.slots, in / 2, channels);
+  auto view = WeightView<const float>::forward(weight_pairs.data, lists.slots, pairs, channels);
   view.in_pairs = true;
-  convolve<float>(lists, {lists, starts, readers, owners}, as_pairs(x), view,
-                  {as_pairs(out), channels, shift.data(), activation, true});
+  convolve<float>(
+      lists, {lists, starts, readers, owners}, x_pairs.data, view,
+      {reinterpret_cast<float*>(out.output<BFloat16>()), channels, shift.data(), activation, true});
   return true;
 }
 

@@ -224,7 +224,8 @@ def test_slots_that_hold_few_vertices(fast_backend, threads, channels, out_chann
 
 @pytest.mark.parametrize("activation", [None, "elu"])
 @pytest.mark.parametrize(
-    ("channels", "out_channels", "offset"), [(2, 5, 0), (34, 70, 0), (600, 17, 0), (34, 70, 1)]
+    ("channels", "out_channels", "offset"),
+    [(2, 5, 0), (3, 32, 0), (21, 45, 1), (34, 70, 0), (600, 17, 0), (34, 70, 1)],
 )
 def test_bfloat16_rounds_only_the_result(fast_backend, threads, channels, out_channels, offset, activation):
     spirals = Spirals(torch.randint(-1, 50, (61, 5)), 50)
