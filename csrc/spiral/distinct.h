@@ -82,10 +82,12 @@ template <class T>
 bool scattering_is_faster(const InverseLists& lists, WeightView<const T> weight) {
   if (weight.gathered < 16 || lists.rows == 0 || lists.items * lists.rows < 256) return false;
   // The sums of an item are scratch memory, and adding to them pays only while they stay in cache.
-  if (lists.sources * weight.other * sizeof(T) > 32 << 20) return false;
+  const int64_t bytes = lists.sources * weight.other * sizeof(T);
+  if (bytes > 32 << 20) return false;
+  const int scatter_cost = bytes > 2 << 20 ? 6 + sizeof(Vec<T>) / 8 : 6;
   const int64_t tasks = ScatterTasks<T>(lists, weight.other).count;
   const double imbalance = double(round_up(tasks, context.threads)) / tasks;
-  return imbalance * (lists.used_fraction() * weight.gathered + 6) * lists.rows <
+  return imbalance * (lists.used_fraction() * weight.gathered + scatter_cost) * lists.rows <
          weight.gathered * lists.sources;
 }
 
