@@ -12,7 +12,7 @@ PACKAGE = Path(geomops.__file__).parent
 ROOT = Path(__file__).parents[1]
 FAMILIES = {"cloud", "field", "heatmap", "mesh_query", "skinning", "sparse", "spiral", "surface"}
 # From the bottom up. A layer imports only from itself and from those before it.
-LAYERS = "_runtime kernels prepared common reference ops fields io models nn shapes plot deploy cli"
+LAYERS = "_runtime prepared common kernels reference ops fields io models nn shapes plot deploy cli"
 HEIGHTS = {layer: height for height, layer in enumerate(LAYERS.split())}
 SOURCES = {
     ".".join(("geomops", *path.relative_to(PACKAGE).with_suffix("").parts)): path
@@ -63,7 +63,7 @@ def test_only_the_runtime_chooses_a_route():
 def test_folders_are_named_after_families(layer):
     if not (ROOT / layer).exists():
         pytest.skip("needs the checkout")
-    others = {"__pycache__", "common", "io", "jobs", "rehearsal", "saved"}
+    others = {"__pycache__", "common", "emulated", "io", "jobs", "rehearsal", "saved"}
     folders = {path.name for path in (ROOT / layer).iterdir() if path.is_dir()} - others
     # The other families have their GPU kernels in CUDA C++.
     assert folders <= FAMILIES if layer == "kernels" else folders == FAMILIES

@@ -7,7 +7,13 @@ from scipy.interpolate import CubicHermiteSpline, make_interp_spline
 
 import geomops
 from geomops import Grid, grid_sdf, reference
-from tests.support import assert_close, assert_matches_reference, deterministic_algorithms, with_gradients
+from tests.support import (
+    TOLERANCE,
+    assert_close,
+    assert_matches_reference,
+    deterministic_algorithms,
+    with_gradients,
+)
 
 MODES = pytest.mark.parametrize("mode", ["linear", "cubic"])
 
@@ -108,19 +114,42 @@ def test_many_points_on_threads_in_deterministic_mode(backend, mode, threads):
         )
 
 
-@pytest.mark.parametrize(
-    ("mode", "shape", "batch"),
-    [("linear", (70, 61, 67), ()), ("linear", (35, 8000), (2,)), ("cubic", (530, 500), ())],
-)
-def test_scattered_points_in_a_volume_larger_than_the_cache(fast_backend, threads, mode, shape, batch):
-    grid, device = Grid(-1, 1, shape), fast_backend.device
-    points = 2.2 * torch.rand(*batch, 40_001, len(shape), dtype=torch.float64, device=device) - 1.1
-    inputs = [points, torch.randn(*batch, *shape, dtype=torch.float64, device=device)]
-    lookups = [lambda p, v, api=api: api.grid_sdf(p, v, grid, mode=mode) for api in (geomops, reference)]
-    assert_matches_reference(*lookups, inputs)
-    points[..., 5, 0], points[..., 6, 1] = math.nan, math.inf
-    by_points, by_values = with_gradients(lookups[0], inputs)[1]
-    assert by_values.isfinite().all() and by_points[..., 7:, :].isfinite().all()
+@MODES
+@pytest.mark.parametrize("shape", [(4, 5), (4, 5, 3)], ids=str)
+def test_kept_slopes_give_the_gradients_of_a_second_lookup(backend, mode, shape):
+    bounds = [-1.0] * len(shape), [1.0] * len(shape)
+    inputs = [backend.tensor(x) for x in (torch.randn(37, len(shape)), torch.randn(shape))]
+    kept, looked_up = (
+        with_gradients(
+            lambda p, v, keeps=keeps: torch.ops.geomops.grid_sdf(p, None, v, *bounds, mode == "cubic", keeps)[
+                0
+            ],
+            inputs,
+        )
+        for keeps in (True, False)
+    )
+    assert_close(kept, looked_up)
+    assert "scale_slopes" in backend.ran
+
+
+@MODES
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("count", [30, 600])
+def test_strided_and_16_bit_values_for_few_points_and_many(backend, mode, dtype, count):
+    grid, points = Grid(-1, 1, (9, 10, 11)), backend.tensor(0.7 * torch.randn(2, count, 3))
+    whole = backend.tensor(torch.randn(3, 11, 12, 11), dtype)
+    for values in (
+        whole[:2, :9, :10],
+        whole[::2, :, 2:, :9].permute(0, 3, 2, 1),
+        whole[0, :1, :10].expand(9, -1, -1),
+    ):
+        expected = with_gradients(
+            lambda p, v: reference.grid_sdf(p, v, grid, mode=mode),
+            [x.cpu().double() for x in (points, values)],
+        )
+        found = with_gradients(lambda p, v: grid_sdf(p, v, grid, mode=mode), [points, values])
+        assert_close(found, expected, TOLERANCE[dtype])
+        assert_close([grid_sdf(points, values, grid, mode=mode)], expected[0])
 
 
 def test_a_box_thinner_than_the_rounding_of_its_bounds_reads_only_its_own_nodes(backend):

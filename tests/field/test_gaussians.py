@@ -20,6 +20,17 @@ def test_a_tiny_gaussian_one_scale_from_its_mean(backend):
         assert gaussian_field(points, means, **shape).item() == pytest.approx(math.exp(-0.5))
 
 
+def test_each_value_is_accurate_down_to_underflow_and_then_zero(backend):
+    distances = torch.cat([torch.arange(2048) / 128, torch.tensor([1e4, 1e30])])
+    points = backend.tensor(torch.stack([distances, 0 * distances], dim=-1))
+    one = backend.tensor([[1, 1]])
+    found = gaussian_field(points, 0 * one, scales=one, weights=backend.tensor([-3])).cpu()
+    exponents = distances.double().square() / 2
+    errors = (found / (-3 * torch.exp(-exponents)) - 1).abs()
+    assert (errors < 3e-7 * (1 + exponents))[distances < 13].all()
+    assert not found[distances > 15].any()
+
+
 def test_rotations_turn_the_long_axis_counter_clockwise():
     point, scales = torch.tensor([[3 * math.cos(0.4), 3 * math.sin(0.4), 0]]), torch.tensor([[3, 0.1, 0.1]])
     quaternion = 5 * torch.tensor([[math.cos(0.2), 0, 0, math.sin(0.2)]])
@@ -59,6 +70,15 @@ def test_each_way_to_give_the_shape_matches_scipys_rotations(device_backend, ndi
         assert_close(reference.gaussian_field(points, means, **options, cull=cull), expected, 1e-12)
 
 
+def test_only_culling_leaves_a_far_gaussian_without_a_gradient():
+    points, means = torch.zeros(64, 2), torch.zeros(100, 2)
+    means[0, 0] = 10
+    for cull, expected in (False, 64 * math.exp(-50)), (True, 0):
+        weights = torch.ones(100, requires_grad=True)
+        gaussian_field(points, means, scales=torch.ones(100, 2), weights=weights, cull=cull).sum().backward()
+        assert weights.grad[0].item() == pytest.approx(expected, rel=1e-4, abs=0)
+
+
 def test_no_gaussians_give_zero(device_backend):
     inputs = [device_backend.tensor(x) for x in (torch.ones(4, 3), torch.ones(0, 3))]
     (values,), (by_points, _) = with_gradients(lambda p, m: gaussian_field(p, m, scales=m), inputs)
@@ -69,7 +89,7 @@ def test_no_gaussians_give_zero(device_backend):
 def scene(ndim, point_count, count, batch=(), dtype=torch.float64):
     """Small, flat Gaussians that crowd in a corner, with one wide one, and weights of either sign or zero."""
     points, means = torch.rand(*batch, point_count, ndim) ** 3, torch.rand(*batch, count, ndim) ** 3
-    points[..., :70, :] = points[..., :1, :]
+    points[..., : min(70, point_count // 2), :] = points[..., :1, :]
     scales, weights = 0.02 * torch.rand(*batch, count, ndim) + 1e-3, torch.randn(*batch, count)
     scales[..., 7, 0], weights[..., ::3] = 2, 0
     return [
@@ -113,8 +133,10 @@ def alone(field):
     ("ndim", "sizes", "batch", "dtype"),
     [
         (3, (700, 95), (), torch.float32),
+        (3, (32, 300), (), torch.float64),
+        (3, (33, 300), (), torch.float64),
         (2, (5000, 700), (), torch.float64),
-        (3, (16383, 1024), (), torch.float32),
+        pytest.param(3, (16383, 1024), (), torch.float32, marks=pytest.mark.exhaustive),
         (3, SORTED, (), torch.float64),
         (2, (16411, 1031), (2,), torch.float32),
     ],
@@ -124,7 +146,9 @@ def test_culling_changes_nothing_above_rounding(backend, threads, wrap, ndim, si
     assert_sample_matches_reference(scene(ndim, *sizes, batch, dtype), backend.device, wrap, tolerance)
 
 
-@pytest.mark.parametrize("sizes", [(600_000, 1024), (1024, 40_000)])
+@pytest.mark.parametrize(
+    "sizes", [pytest.param((600_000, 1024), marks=pytest.mark.exhaustive), (1024, 40_000)]
+)
 def test_trees_with_several_roots(device_backend, sizes):
     points, means, scales, rotations, weights = scene(3, *sizes, dtype=torch.float32)
     inputs = [torch.rand_like(points), torch.rand_like(means), scales / 4, rotations, weights]

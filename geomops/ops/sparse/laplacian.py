@@ -29,9 +29,10 @@ Factors = tuple[Tensor | None, Tensor | None]
 
 
 def check_matrix(x: Tensor, a: Any) -> None:
-    """Checks the starts, columns, weights and scale among an op's arguments against x."""
+    """Checks the starts, columns, tiles, weights and scale among an op's arguments against x."""
     shape, dtype = x.shape, accumulation_dtype(x.dtype)
     check_pattern("", a.starts, a.columns, shape[-2])
+    check_exact("tiles", a.tiles, torch.int32, "size")
     check_exact("weights", a.weights, dtype, *shape[:-2], a.columns.shape[0])
     check_exact("scale", a.scale, dtype, *shape[:-1])
 
@@ -52,9 +53,11 @@ class _Arguments(NamedTuple):
     x: Tensor
     starts: Tensor
     columns: Tensor
+    tiles: Tensor | None
     weights: Tensor | None
     scale: Tensor | None
     transposed: bool
+    adds_input: bool  # Whether the matrix is I + L.
 
 
 class _Laplacian(Op[_Arguments]):
@@ -73,11 +76,21 @@ class _Laplacian(Op[_Arguments]):
     def kernel_inputs(self, a: _Arguments) -> Tensors:
         before, after = (a.scale, None) if a.transposed else (None, a.scale)
         return product_inputs(
-            a.x, a.starts, a.columns, a.weights, differences=True, input_scale=before, output_scale=after
+            a.x,
+            a.starts,
+            a.columns,
+            a.tiles,
+            a.weights,
+            differences=True,
+            adds_input=a.adds_input,
+            input_scale=before,
+            output_scale=after,
         )
 
     def adjoint(self, gradient: Tensor, a: _Arguments) -> Tensor:
-        (by_x,) = self(gradient, a.starts, a.columns, a.weights, a.scale, not a.transposed)
+        (by_x,) = self(
+            gradient, a.starts, a.columns, a.tiles, a.weights, a.scale, not a.transposed, a.adds_input
+        )
         return by_x
 
     def backward(self, a: _Arguments, results: Tensors, gradients: Tensors, needs: Sequence[bool]) -> Tensors:
@@ -90,12 +103,15 @@ class _Laplacian(Op[_Arguments]):
 
     def formula(self, a: _Arguments, intermediates: Tensors) -> Tensors:
         rows = entry_rows(a.starts, a.columns.shape[0])
-        if not a.transposed:
-            return (formula(a.x, rows, a.columns, a.weights, a.scale).to(a.x.dtype),)
-        scaled = at_least_float32(a.x) if a.scale is None else a.x * a.scale.unsqueeze(-1)
-        terms = scaled[..., rows, :] if a.weights is None else scaled[..., rows, :] * a.weights.unsqueeze(-1)
-        total = torch.zeros_like(scaled).index_add(-2, rows, terms).index_add(-2, a.columns, -terms)
-        return (total.to(a.x.dtype),)
+        if a.transposed:
+            scaled = at_least_float32(a.x) if a.scale is None else a.x * a.scale.unsqueeze(-1)
+            terms = (
+                scaled[..., rows, :] if a.weights is None else scaled[..., rows, :] * a.weights.unsqueeze(-1)
+            )
+            total = torch.zeros_like(scaled).index_add(-2, rows, terms).index_add(-2, a.columns, -terms)
+        else:
+            total = formula(a.x, rows, a.columns, a.weights, a.scale)
+        return ((total + a.x if a.adds_input else total).to(a.x.dtype),)
 
 
 _laplacian = _Laplacian()
@@ -146,9 +162,11 @@ def _fit(factor: Tensor, x: Tensor) -> Tensor:
     return factor if x.dim() == 2 else factor.expand(*x.shape[:-2], -1)
 
 
-def apply_factors(x: Tensor, topology: Topology, factors: Factors) -> Tensor:
+def apply_factors(x: Tensor, topology: Topology, factors: Factors, *, adds_input: bool = False) -> Tensor:
+    """Lx, or x + Lx."""
     x, weights, scale = fit_factors(x, factors)
-    (product,) = _laplacian(x, topology.neighbors.starts, topology.neighbors.columns, weights, scale, False)
+    rows = topology.neighbors
+    (product,) = _laplacian(x, rows.starts, rows.columns, rows.tiles, weights, scale, False, adds_input)
     return product
 
 
