@@ -67,7 +67,7 @@ struct FillLeaves {
             boxes.high[axis][p] = finite ? point[axis] : boxes.high[axis][p];
           }
           const auto row = load_part(leaf.index, p);
-          boxes.min_index[p] = finite | (row == kLargest<T>) ? row : kNonFinite;
+          boxes.min_index[p] = (finite | (row == kLargest<T>)) ? row : kNonFinite;
         });
       }
       boxes.write_union(node, child);

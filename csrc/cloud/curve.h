@@ -45,7 +45,7 @@ struct Frames {
     for (int other = 0; other < kWidth; ++other) {
       const Lanes<T> distance = distances_to(samples.at(other));
       each_part<T>([&](int p) GEOMOPS_LAMBDA {
-        spacing[p] = (distance[p] > 0) & (distance[p] < spacing[p]) ? distance[p] : spacing[p];
+        spacing[p] = ((distance[p] > 0) & (distance[p] < spacing[p])) ? distance[p] : spacing[p];
       });
     }
     const Vec3<T> any = samples.at(0);

@@ -149,7 +149,7 @@ template <int Axes, class V>
 GEOMOPS_INLINE void store_points(Lane<V>* target, int count, const V (&point)[3]) {
   if constexpr (Axes == 3) return store_triples(target, Vec3<V>{point[0], point[1], point[2]}, count);
   if (count == kLanes<V>) return store_interleaved(target, {point[0], point[1]});
-  for (int lane = 0; lane < count; ++lane)
+  for (int lane = 0; lane < kLanes<V> && lane < count; ++lane)
     target[2 * lane] = point[0][lane], target[2 * lane + 1] = point[1][lane];
 }
 

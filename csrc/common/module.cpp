@@ -190,28 +190,12 @@ void define(py::module_& module, PyMethodDef method, py::object self) {
                                         PyCFunction_New(&methods.emplace_back(method), self.ptr())));
 }
 
-py::list instruction_sets() {
-  py::list names;
-  names.append("baseline");
-#ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2"))
-    return names;
-  names.append("avx2");
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    names.append("avx512");
-  }
-#endif
-  return names;
-}
-
 }  // namespace
 }  // namespace geomops
 
 PYBIND11_MODULE(GEOMOPS_MODULE, module) {
   using namespace geomops;
   torch = new Torch;
-  module.def("instruction_sets", instruction_sets, "The instruction sets of this processor, slowest first.");
   define(module, {"signature", signature, METH_O, nullptr}, py::none());
   for (size_t i = 0; i < kernels().size(); ++i)
     define(module, {kernels()[i].name, PyCFunction(reinterpret_cast<void*>(call)), METH_FASTCALL, nullptr},

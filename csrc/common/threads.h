@@ -1,4 +1,4 @@
-// The only OpenMP in the project.
+// Parallel loops, on torch's OpenMP threads where the build has OpenMP.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +11,8 @@
 
 #ifdef _OPENMP
 #include <omp.h>
+#else
+#include "common/thread_pool.h"
 #endif
 
 namespace geomops {
@@ -31,20 +33,24 @@ void run_workers(int workers, Body body) {
   const Context caller = context;
   std::exception_ptr error;
   std::atomic<bool> failed{false};
-  // The team always has torch's size: another size makes OpenMP rebuild the shared pool.
-#ifdef _OPENMP
-#pragma omp parallel num_threads(caller.threads)
-  for (int worker = omp_get_thread_num(); worker < workers; worker += omp_get_num_threads()) {
-#else
-  for (int worker = 0; worker < workers; ++worker) {
-#endif
+  const auto guarded = [&](int worker) {
     context.threads = 1;
     try {
       body(worker);
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
     }
-  }
+  };
+#ifdef _OPENMP
+  // The team always has torch's size: another size makes OpenMP rebuild the shared pool.
+#pragma omp parallel num_threads(caller.threads)
+  for (int worker = omp_get_thread_num(); worker < workers; worker += omp_get_num_threads()) guarded(worker);
+#else
+  const int team = std::min(workers, caller.threads);
+  ThreadPool::run(team, [&](int first) {
+    for (int worker = first; worker < workers; worker += team) guarded(worker);
+  });
+#endif
   context = caller;
   if (error) std::rethrow_exception(error);
 }
