@@ -12,27 +12,30 @@ from geomops.plot import new_figure
 class NeuralSDF(nn.Module):
     """A small network on a grid of features. Without the grid, it would smooth thin parts away."""
 
-    def __init__(self, resolution: int, channels: int = 4, width: int = 48) -> None:
+    def __init__(self, low: Tensor, high: Tensor, nodes: int, channels: int = 4, width: int = 48) -> None:
         super().__init__()
-        self.features = nn.Parameter(torch.zeros(channels, resolution, resolution, resolution))
+        self.low, self.size = low, high - low
+        x, y, z = (self.size * (nodes / self.size.prod()) ** (1 / 3)).ceil().long().tolist()
+        self.features = nn.Parameter(torch.zeros(channels, z, y, x))
         self.layers = nn.Sequential(
             nn.Linear(3 + channels, width),
-            nn.Softplus(beta=30),
+            nn.Softplus(beta=100),
             nn.Linear(width, width),
-            nn.Softplus(beta=30),
+            nn.Softplus(beta=100),
             nn.Linear(width, 1),
         )
 
     def forward(self, points: Tensor) -> Tensor:
-        features = geomops.sample_features(self.features, (points + 1.1) / 2.2, coords="unit")
+        features = geomops.sample_features(self.features, (points - self.low) / self.size, coords="unit")
         correction = self.layers(torch.cat([points, features], dim=-1))[..., 0]
         return points.norm(dim=-1) - 0.5 + correction / 3  # It starts as a sphere.
 
 
 options = parse_options(__doc__)
 vertices, faces, center, radius = unit_mesh(options.mesh)
-resolution, steps, spacing = (16, 150, 0.04) if options.quick else (80, 6000, 0.006)
-sdf, topology, model = geomops.MeshSDF(vertices, faces), geomops.Topology(faces), NeuralSDF(resolution)
+nodes, steps, spacing = (16**3, 150, 0.04) if options.quick else (80**3, 6000, 0.006)
+low, high = vertices.amin(0) - 0.1, vertices.amax(0) + 0.1
+sdf, topology, model = geomops.MeshSDF(vertices, faces), geomops.Topology(faces), NeuralSDF(low, high, nodes)
 surface = geomops.sample_surface(vertices, topology, 200_000).points
 spreads = torch.logspace(-2.5, -1.3, 1536).unsqueeze(1)
 optimizer = torch.optim.Adam(model.parameters(), fused=True)
@@ -44,7 +47,7 @@ for step in trange(steps, desc="fitting"):
         with torch.no_grad():
             missed = candidates[model(candidates).abs().multinomial(len(candidates), replacement=True)]
     near = missed[torch.randint(len(missed), (len(spreads),))] + spreads * torch.randn(len(spreads), 3)
-    points = torch.cat([near, 2.2 * torch.rand(512, 3) - 1.1]).requires_grad_()
+    points = torch.cat([near, low + (high - low) * torch.rand(512, 3)]).requires_grad_()
     values = model(points)
     (slopes,) = torch.autograd.grad(values.sum(), points, create_graph=True)
     targets = sdf(points.detach())
@@ -57,7 +60,6 @@ for step in trange(steps, desc="fitting"):
     schedule.step()
 
 with torch.no_grad():
-    low, high = vertices.amin(0) - 0.1, vertices.amax(0) + 0.1
     grid = geomops.Grid(low, high, ((high - low) / spacing).long())
     values = geomops.sample_grid(model, grid, chunk_size=8192, progress=True)
     fitted, fitted_faces = geomops.marching_cubes(values, grid)
