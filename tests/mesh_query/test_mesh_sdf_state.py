@@ -142,3 +142,27 @@ def test_one_mesh_of_a_pack(device_backend, count, mesh_index):
     assert [bool(x.any()) for x in gradients] == [i == 7 for i in range(count)]
     pack.update([part.requires_grad_() for part in parts])
     assert_close(torch.autograd.grad(check(7.5).sum(), parts)[0], torch.zeros_like(parts[0]))
+
+
+@pytest.mark.parametrize("sign", ["solid", "normal"])
+@pytest.mark.parametrize(
+    "copied",
+    [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), lambda x: x.to("cpu")],
+    ids=["deepcopy", "pickle", "to"],
+)
+def test_a_copy_keeps_its_options(sign, copied):
+    sdf = copied(MeshSDF(*cube(), signed=False, sign=sign, max_distance=0.25))
+    points = torch.tensor([[0.5, 0.5, 0.875], [0.5, 0.5, 3]])
+    assert sdf(points).tolist() == [0.125, 0.25]
+    assert sdf(points, signed=True, max_distance=None).tolist() == [-0.125, 2]
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_lattice_meets_each_mesh_of_a_pack_in_order(tracked):
+    vertices, faces = cube()
+    pack = MeshSDF.pack([(vertices.requires_grad_(tracked), faces), (vertices + 1, faces)])
+    axes = torch.linspace(-1, 2, 3), torch.linspace(0, 2, 4), torch.linspace(0, 3, 5)
+    points = torch.cartesian_prod(*axes).view(3, 4, 5, 3)
+    found = pack.on_lattice(*axes)
+    assert found.requires_grad == tracked
+    assert_close(found, torch.stack([box_distance(points), box_distance(points - 1)]))

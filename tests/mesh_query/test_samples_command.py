@@ -54,6 +54,8 @@ def test_the_samples_of_a_double_sided_cube_far_from_the_origin(device_backend):
     assert file["center"].tolist() == [4e6 + 0.5] * 3
     assert scale.item() == pytest.approx(1.03 * 0.75**0.5)
     assert (values - box_distance(points.double() * scale + 0.5) / scale).abs().max() < 1e-6
+    uniform = points[values > 0.25]
+    assert (uniform.amin(0) < -0.9).all() and (uniform.amax(0) > 0.9).all() and uniform.abs().max() <= 1
     for half in values.chunk(2):
         assert 0.015 < (half.abs() > 0.2).float().mean() < 0.05
         assert 0.4 < (half < 0).float().mean() < 0.55
