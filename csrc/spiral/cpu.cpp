@@ -1,12 +1,22 @@
 // spiral_conv and spiral_depthwise_conv: the choice of method for each pass.
-#include "spiral/dense.h"
+#include <cstring>
+
 #include "spiral/depthwise.h"
+#include "spiral/distinct.h"
 
 namespace geomops {
 namespace {
 
-void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& weight, const Tensor& bias,
-                 Activation activation, bool is_depthwise, const Tensor& out) {
+template <class T>
+void convolve(const SpiralLists& lists, const InverseLists& inverse, const T* x, WeightView<const T> weight,
+              Output<T> out) {
+  if (scattering_is_faster(inverse, weight)) return multiply_and_scatter(inverse, x, weight, out);
+  gather_and_multiply<SpiralLists, T>(lists, x, weight, out, nullptr, {});
+}
+
+void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& starts, const Tensor& readers,
+                 const Tensor& owners, const Tensor& weight, const Tensor& bias, Activation activation,
+                 bool is_depthwise, const Tensor& out) {
   dispatch_real(x, [&](auto real) {
     using T = decltype(real);
     const SpiralLists lists(x, spirals);
@@ -18,29 +28,50 @@ void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& weight, c
     const auto view = WeightView<const T>::forward(weight.data<T>(), lists.slots, x.size(-1), out.size(-1));
     if (is_narrow<T>(view.gathered, view.other) && lists.sources <= 4 * lists.rows)
       return multiply_and_gather(lists, source, view, output);
-    gather_and_multiply<SpiralLists, T>(lists, source, view, output, nullptr, {});
+    convolve(lists, {lists, starts, readers, owners}, source, view, output);
   });
 }
 
+// Rows of bfloat16 channels, with two in each float. Rows that are odd or not aligned are copied, and padded.
+class ChannelPairs {
+ public:
+  ChannelPairs(const Tensor& tensor, int64_t channels) {
+    const BFloat16* source = tensor.data<BFloat16>();
+    data = reinterpret_cast<const float*>(source);
+    if (channels % 2 == 0 && uintptr_t(source) % sizeof(float) == 0) return;
+    const int64_t rows = tensor.numel() / channels, pairs = ceil_div(channels, 2);
+    float* target = copy_.emplace(rows * pairs).data();
+    parallel_for(rows, 8 + pairs / 8, [=](int64_t row) {
+      target[(row + 1) * pairs - 1] = 0;
+      std::memcpy(target + row * pairs, source + row * channels, channels * sizeof(BFloat16));
+    });
+    data = target;
+  }
+
+  const float* data;
+
+ private:
+  std::optional<Buffer<float>> copy_;
+};
+
 // Runs a bfloat16 convolution with the instruction that multiplies pairs of channels. Returns false, having
-// done nothing, where widening to float32 is faster or the pairs are not aligned.
-bool spiral_conv_of_pairs(const Tensor& x, const Tensor& spirals, const Tensor& weight, const Tensor& bias,
+// done nothing, where widening to float32 is faster.
+bool spiral_conv_of_pairs(const Tensor& x, const Tensor& spirals, const Tensor& starts, const Tensor& readers,
+                          const Tensor& owners, const Tensor& weight, const Tensor& bias,
                           Activation activation, bool is_depthwise, const Tensor& out) {
-  const int64_t in = x.size(-1), channels = out.size(-1);
-  const auto as_pairs = [](const Tensor& tensor) {
-    return reinterpret_cast<float*>(tensor.data<BFloat16>());
-  };
-  if (!has_fast_pairs() || x.dtype != DType::BFloat16 || is_depthwise || in % 2 ||
-      is_narrow<float>(in / 2, channels) || out.numel() == 0)
+  const int64_t in = x.size(-1), pairs = ceil_div(in, 2), channels = out.size(-1);
+  if (!has_fast_pairs() || x.dtype != DType::BFloat16 || is_depthwise || is_narrow<float>(pairs, channels) ||
+      out.numel() == 0)
     return false;
-  if ((uintptr_t(x.pointer) | uintptr_t(weight.pointer)) % sizeof(float)) return false;
-  out.output<BFloat16>();
+  const ChannelPairs x_pairs(x, in), weight_pairs(weight, in);
   Buffer<float> shift(channels, 0);
   if (bias) widen_row(bias.data<BFloat16>(), 1, channels, shift.data());
   const SpiralLists lists(x, spirals);
-  gather_and_multiply<SpiralLists, float, true>(
-      lists, as_pairs(x), WeightView<const float>::forward(as_pairs(weight), lists.slots, in / 2, channels),
-      {as_pairs(out), channels, shift.data(), activation, true}, nullptr, {});
+  auto view = WeightView<const float>::forward(weight_pairs.data, lists.slots, pairs, channels);
+  view.in_pairs = true;
+  convolve<float>(
+      lists, {lists, starts, readers, owners}, x_pairs.data, view,
+      {reinterpret_cast<float*>(out.output<BFloat16>()), channels, shift.data(), activation, true});
   return true;
 }
 
@@ -70,6 +101,9 @@ void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& 
       multiply_and_gather(inverse, gradient, view.flipped(), by_x);
       by_x.data = nullptr;
     }
+    if ((by_x.data || by_weight.data) && !is_narrow<T>(channels, in) &&
+        skipping_is_faster(inverse, view.flipped()))
+      return gather_and_multiply_used(inverse, gradient, view.flipped(), by_x, input, by_weight.flipped());
     // One gather of the upstream gradient can serve both grad_x and the weight's gradient. With fewer spirals
     // than vertices, gathering x again is cheaper, since that product has fewer rows.
     const bool shares_gather =
