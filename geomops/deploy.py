@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ._runtime import torch_private as private
+from ._runtime.library import refuse_export
 from ._runtime.op import Op
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def standalone(program: "ExportedProgram") -> "ExportedProgram":
     graphs = [part.graph for part in result.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):
         if getattr(node.target, "namespace", None) == "geomops":
-            raise NotImplementedError(f"{node.target.name()} has no form in standard operators")
+            refuse_export(node.target.name().removeprefix("geomops::"))
     for call in result.module_call_graph:
         if call.signature:
             call.signature.in_spec = _plain_structure(call.signature.in_spec)

@@ -1,5 +1,6 @@
 # ruff: noqa: E402
 import contextlib
+import gc
 import importlib
 import os
 from dataclasses import dataclass, field
@@ -143,17 +144,18 @@ def rehearsed(gpu):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The rehearsal device is slow. By default it checks the values of every case, and the rest for main ones."""
-    for item in items:
+    """The rehearsal device is slow. By default it checks the values of every case, and most else for main ones."""
+    slowest = "test_gradcheck", "test_opcheck", "test_compile_with_a_dynamic_batch"
+    for item in items if IS_REHEARSAL else ():
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        is_variant = "case" in given and not getattr(given["case"], "main", True)
-        if (
-            IS_REHEARSAL
-            and is_variant
-            and item.originalname != "test_values_and_gradients"
-            and "gpu" in (given.get(fixture) for fixture in ("backend", "device_backend", "gpu"))
-        ):
-            item.add_marker(pytest.mark.exhaustive)
+        if "case" in given and "gpu" in map(given.get, ("backend", "device_backend", "gpu")):
+            is_main = getattr(given["case"], "main", True) and item.originalname not in slowest
+            if not is_main and item.originalname != "test_values_and_gradients":
+                item.add_marker(pytest.mark.exhaustive)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection would walk all that was imported and collected.
 
 
 @pytest.fixture(autouse=True)

@@ -104,7 +104,7 @@ REFUSED = {
     "mesh_sdf": lambda s: s.sdf,
     "nearest_points": lambda s: lambda x: geomops.nearest_points(x, VERTICES),
     "factored_solve": lambda s: s.solver,
-    "connect_cells": lambda s: lambda x: geomops.marching_cubes(x.view(3, 6, 7)),
+    "marching_cubes": lambda s: lambda x: geomops.marching_cubes(x.view(3, 6, 7)),
 }
 
 

@@ -139,6 +139,7 @@ def needs_memory(gigabytes):
         pytest.skip(str(error))
 
 
+@pytest.mark.exhaustive
 def test_alone_heatmaps_of_more_than_two_billion_elements():
     needs_memory(20)
     logits = torch.zeros(513, 2048, 2048, dtype=torch.float16, device=DEVICE)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -75,6 +76,7 @@ def rehearse_check(out, op, *arguments, **environment):
     return python("-m", "tools.gpu_check", "--rehearse", "--op", op, "--out", out, *arguments, **environment)
 
 
+@pytest.mark.exhaustive
 def test_the_check_of_the_card_goes_on_after_a_failure_and_resumes(tmp_path):
     stages = "bench", "smoke"
     status, output = rehearse_check(tmp_path, "soft_argmax", *stages, "--meshes", tmp_path / "missing")
@@ -116,6 +118,13 @@ def tiny_runs():
 
 
 def times(factor, result):
+    if isinstance(result, Path):  # A folder of samples.
+        copy = result.with_name(f"{result.name} times {factor}")
+        copy.mkdir(exist_ok=True)
+        for path in result.iterdir():
+            with np.load(path) as file:
+                np.savez(copy / path.name, **{**file, "values": factor * file["values"]})
+        return copy
     if isinstance(result, tuple | list):
         return [times(factor, part) for part in result]
     return (result * factor).to(result.dtype) if isinstance(result, torch.Tensor) else result

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from .op import Op
 
 _LIBRARY = torch.library.Library("geomops", "DEF")
+
+
+def refuse_export(name: str) -> NoReturn:
+    raise NotImplementedError(f"geomops::{name} has no form in standard operators")
 
 
 def register(op: "Op[Any]") -> Any:
@@ -50,5 +54,11 @@ def define_unbatched(schema: str, run: Callable[..., Any], fake: Callable[..., A
     name = _LIBRARY.define(schema, tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"geomops::{name}", fake, lib=_LIBRARY)
+
+    def fake_unless_onnx(*arguments: Any) -> Any:
+        if private.is_exporting_to_onnx():
+            refuse_export(name)
+        return fake(*arguments)
+
+    torch.library.register_fake(f"geomops::{name}", fake_unless_onnx, lib=_LIBRARY)
     return getattr(torch.ops.geomops, name).default

@@ -10,7 +10,7 @@ from . import native
 from . import torch_private as private
 from .autograd import Recorder
 from .library import define_unbatched as define_unbatched
-from .library import register
+from .library import refuse_export, register
 from .plan import Plan, Plans, Run, allocator
 from .schema import Schema, schema_types
 from .schema import Spec as Spec
@@ -133,7 +133,7 @@ class Op(Generic[A]):
     def decompose(self, *arguments: Any) -> Any:
         """What the op returns, from ATen ops alone."""
         if not self.exportable:
-            raise NotImplementedError(f"geomops::{self.name} has no form in standard operators")
+            refuse_export(self.name)
         a = self.Arguments(*self.schema.from_dispatcher(arguments))
         results = zip(self._run_reference(a), self._check(a), strict=True)
         # Only a backward reads the intermediates that the formula does without.

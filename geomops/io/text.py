@@ -32,7 +32,9 @@ def read_table(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # The caller reports a table without rows.
-            return np.loadtxt(rows, dtype, delimiter=delimiter, usecols=columns, ndmin=2, quotechar='"')
+            return np.loadtxt(
+                rows, dtype, delimiter=delimiter, usecols=columns, ndmin=2, comments=None, quotechar='"'
+            )
     except ValueError as error:
         raise ValueError(f"a number is missing or malformed among its {what}: {error}") from error
 
