@@ -9,7 +9,7 @@ CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/
 GEOMOPS_CUDA_ARCHS ?= $(or $(sort $(CARDS)),90)
 
 # A module that an earlier build left is kept up to date, so that no test meets a stale one.
-BUILT = $(patsubst _%,%,$(basename $(basename $(notdir $(wildcard geomops/_runtime/_*.so)))))
+BUILT := $(patsubst _%,%,$(basename $(basename $(notdir $(wildcard geomops/_runtime/_*.so)))))
 BUILD = GEOMOPS_CUDA_ARCHS="$(GEOMOPS_CUDA_ARCHS)" $(PY) setup.py --quiet build_ext --inplace
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # The tests that run a kernel on one back end, without those that mostly run torch's own machinery.
@@ -18,6 +18,8 @@ KERNEL_TESTS = not (compile or opcheck or transforms or gradcheck)
 .PHONY: demo test test-all test-instruction-sets build build-all all-cards lint format bench gpu-check
 .PHONY: test-oldest test-wheel test-clang test-neon sanitize clean
 
+# A first demo compiles only the kernels that it runs. `make build` adds the others.
+demo: export GEOMOPS_FOLDERS = $(if $(BUILT),,common heatmap sparse spiral mesh_query cloud field/grid_points surface/weld)
 demo: build
 	$(PY) -m geomops demo $(if $(MESH),"$(MESH)")
 

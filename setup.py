@@ -98,6 +98,11 @@ def cuda_targets() -> list[str]:
     ]
 
 
+def sources(pattern: str) -> list[Path]:
+    folders = os.environ.get("GEOMOPS_FOLDERS", "").split() or ["."]
+    return sorted({path for folder in folders for path in Path("csrc", folder).rglob(pattern)} - {BINDING})
+
+
 def compile_commands(module: str) -> list[list[str]]:
     """One command per object of the module, each ending in its source file."""
     host = [*COMPILER, *LANGUAGE, *HOST, *USER_FLAGS]
@@ -106,8 +111,8 @@ def compile_commands(module: str) -> list[list[str]]:
     if module == "cuda":
         nvcc = [str(NVCC), *LANGUAGE, *cuda_targets(), "--expt-relaxed-constexpr", "--extended-lambda"]
         nvcc += ["-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"]
-        return commands + [[*nvcc, str(source)] for source in sorted(Path("csrc").rglob("*.cu"))]
-    for source in sorted(set(Path("csrc").rglob("*.cpp")) - {BINDING}):
+        return commands + [[*nvcc, str(source)] for source in sources("*.cu")]
+    for source in sources("*.cpp"):
         vector = [*INSTRUCTION_SETS[module], "-ffp-contract=fast"] if source.name.startswith("cpu") else []
         commands.append([*host, *thread_flags(), *vector, str(source)])
     return commands

@@ -45,6 +45,8 @@ def test_a_missing_native_module_gives_the_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "geomops._runtime._cuda", None)
     with pytest.raises(ImportError, match="put nvcc on PATH"):
         native.cuda_module.__wrapped__()
+    with pytest.raises(AttributeError, match=r"lacks the kernel 'absent'.*make build"):
+        native.run_cpu("absent")
     for name in native.instruction_sets():
         monkeypatch.setitem(sys.modules, f"geomops._runtime._{name}", None)
     with pytest.raises(ImportError, match="pip install"):

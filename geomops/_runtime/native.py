@@ -6,7 +6,7 @@ import importlib.util
 import os
 from collections.abc import Hashable, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,9 +23,15 @@ def is_built(name: str) -> bool:
 
 def _load(name: str, fix: str) -> ModuleType:
     try:
-        return importlib.import_module(f"{__package__}._{name}")
+        module = importlib.import_module(f"{__package__}._{name}")
     except ImportError as error:
         raise ImportError(f"geomops cannot load its native module {name!r} ({error}). {fix}") from error
+
+    def missing(kernel: str) -> NoReturn:
+        raise AttributeError(f"this build of geomops lacks the kernel {kernel!r}. {_REINSTALL}")
+
+    vars(module)["__getattr__"] = missing
+    return module
 
 
 _REINSTALL = "Run `pip install .` in the geomops source folder, or `make build` to use that folder in place."
