@@ -8,6 +8,8 @@ import torch
 
 import geomops
 
+from .support import Calls, with_gradients
+
 
 @dataclass(frozen=True)
 class Case:
@@ -71,6 +73,14 @@ def for_cases(condition=lambda case: True, usual=lambda case: True):
         if condition(case)
     ]
     return pytest.mark.parametrize("case", chosen)
+
+
+def dispatched_calls(case, device):
+    function, inputs = case.function(device), case.make(dtype=torch.float32, device=device)
+    with Calls() as calls:
+        with_gradients(function, inputs)
+    assert getattr(torch.ops.geomops, case.op).default in calls.seen
+    return calls.seen
 
 
 def normal(*shape):
