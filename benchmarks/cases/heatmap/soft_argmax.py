@@ -65,6 +65,7 @@ def soft_argmax(setting, *shape):
         peers["matmul"] = lambda x: x.softmax(-1) @ indices
     # The peers' sums over 2048² pixels lose digits.
     options = {"tolerance": 1e-3, "floor": traffic([x]), "graph": x.numel() < 2**26}
+    options["gradient_tolerance"] = 1e-2 if x[0, 0].numel() > 2**20 else 1e-3
     return Problem([x], lambda x: geomops.soft_argmax(x, ndim), peers, **options)
 
 

@@ -115,7 +115,10 @@ def unsigned(setting, name, side, kind):
 def open_mesh(setting, name, side, kind):
     mesh = setting.mesh(name)
     points = query_points(mesh, kind, side, setting.device)
-    return queries(setting, mesh, points, {"libigl": library(peers.libigl, mesh)})
+    problem = queries(setting, mesh, points, {"libigl": library(peers.libigl, mesh)})
+    if name == "clothed body":  # libigl fills the open skirt, so only `verify` can judge the signs.
+        problem.check = lambda theirs, ours: distance_error(abs(theirs), ours.abs())
+    return problem
 
 
 @case(
