@@ -18,6 +18,7 @@ NOT_TOPICS = {
     "install",
     "migration",
 }
+_LISTED = 1000  # The README's table of pages outweighs any count of mentions.
 HEAD = """# API index
 
 `help(geomops.<name>)` gives each name's formula, shapes and options, with an example. `geomops.reference` has the
@@ -30,7 +31,7 @@ functions that have kernels again, in plain PyTorch, under the same names.
 
 def summary(public: object) -> str:
     paragraph = " ".join(str(inspect.getdoc(public)).partition("\n\n")[0].split())
-    return re.split(r"(?<=[^.]\.) ", paragraph)[0].replace("|", r"\|")
+    return re.split(r"(?<=[^.]\.)(?<!et al\.) ", paragraph)[0].replace("|", r"\|")
 
 
 def index() -> str:
@@ -39,14 +40,16 @@ def index() -> str:
         for page in sorted(DOCS.glob("*.md"))
         if page.stem not in NOT_TOPICS
     }
-    rows = []
+    rows, readme = [], (DOCS.parent / "README.md").read_text("utf-8")
     for prefix, package in ("", geomops), ("nn.", geomops.nn):
         for name in sorted(package.__all__, key=str.lower):
             if not inspect.ismodule(public := getattr(package, name)):
                 counts = {stem: len(re.findall(rf"[`.]{name}\b", text)) for stem, text in pages.items()}
+                for stem in re.findall(rf"^\| \[.*\(docs/([\w-]+)\.md\) \| .*`{name}`", readme, re.MULTILINE):
+                    counts[stem] = counts.get(stem, 0) + _LISTED * (stem in pages)
                 stem = max(counts, key=counts.__getitem__)
                 title = pages[stem].partition("\n")[0].removeprefix("# ")
-                link = f"[{title}]({stem}.md)" if counts[stem] else ""
+                link = f"[{title}]({stem}.md)" if counts[stem] and not hasattr(public, "_fields") else ""
                 rows.append(f"| `{prefix}{name}` | {summary(public)} | {link} |\n")
     return HEAD + "".join(rows)
 
