@@ -19,7 +19,9 @@ KERNEL_TESTS = not (compile or opcheck or transforms or gradcheck)
 .PHONY: test-oldest test-wheel test-clang test-neon sanitize clean
 
 # A first demo compiles only the kernels that it runs. `make build` adds the others.
-demo: export GEOMOPS_FOLDERS = $(if $(BUILT),,common heatmap sparse spiral mesh_query cloud field/grid_points surface/weld)
+NOT_IN_DEMO = skinning/ gaussian_field grid_sdf interpolat marching_cubes sample_ decimate face_geometry solve \
+	nearest_rotation _losses _divergence _moments _confidence _rays _second_backward
+demo: export GEOMOPS_WITHOUT = $(if $(BUILT),,$(NOT_IN_DEMO))
 demo: build
 	$(PY) -m geomops demo $(if $(MESH),"$(MESH)")
 

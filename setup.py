@@ -99,8 +99,9 @@ def cuda_targets() -> list[str]:
 
 
 def sources(pattern: str) -> list[Path]:
-    folders = os.environ.get("GEOMOPS_FOLDERS", "").split() or ["."]
-    return sorted({path for folder in folders for path in Path("csrc", folder).rglob(pattern)} - {BINDING})
+    unwanted = os.environ.get("GEOMOPS_WITHOUT", "").split()
+    found = sorted(set(Path("csrc").rglob(pattern)) - {BINDING})
+    return [path for path in found if not any(word in str(path) for word in unwanted)]
 
 
 def compile_commands(module: str) -> list[list[str]]:
