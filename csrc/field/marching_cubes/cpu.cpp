@@ -48,7 +48,7 @@ class CellWriter {
   }
 
  private:
-  const uint8_t* table_;
+  [[maybe_unused]] const uint8_t* table_;
   int8_t lanes_[256 * kCaseWidth + 8];
 };
 

@@ -112,7 +112,7 @@ GEOMOPS_INLINE void write_faces(const Surface& surface, int64_t task, int64_t i,
     on_edges[r] = surface.first_vertex(beside);
     if (Caps) on_nodes[r] = surface.first_vertex(beside, true);
   }
-  for (; corner < corner_end; ++word) {
+  while (corner < corner_end) {
     uint64_t crossed[4][3], next_along_x[2], cap_nodes[4] = {};
     GEOMOPS_UNROLL
     for (int r = 0; r < 4; ++r) {
@@ -139,6 +139,7 @@ GEOMOPS_INLINE void write_faces(const Surface& surface, int64_t task, int64_t i,
     });
     for (int r = 0; r < 4; ++r)
       on_edges[r] += count_crossed(crossed[r]), on_nodes[r] += count_bits64(cap_nodes[r]);
+    ++word;
   }
 }
 
