@@ -118,7 +118,7 @@ def test_any_other_op_is_refused_by_name(op, tmp_path):
         geomops.standalone(torch.export.export(model, (VERTICES,)))
 
 
-@for_cases(is_exportable, usual=lambda case: False)
+@for_cases(is_exportable, usual=lambda case: case.main and case.op == "gaussian_field")
 def test_a_standalone_program_matches(case):
     function, examples = case.function(), tuple(case.make((3,)))
     program = torch.export.export(

@@ -32,6 +32,7 @@ def read_table(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # The caller reports a table without rows.
+            warnings.simplefilter("error", DeprecationWarning)  # Else older NumPy reads 1.5 as the integer 1.
             return np.loadtxt(
                 rows, dtype, delimiter=delimiter, usecols=columns, ndmin=2, comments=None, quotechar='"'
             )

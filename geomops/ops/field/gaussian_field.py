@@ -147,7 +147,8 @@ def gaussian_field(
         tensor = same_precision(name, tensor, "means", means)
         if tensor.device != means.device:
             raise ValueError(f"{name} is on {tensor.device}, but means is on {means.device}")
-        if tensor.shape != (count, *sizes):
+        # Comparing shapes of unequal rank would tie a dynamic batch to the count.
+        if tensor.dim() != 1 + len(sizes) or tensor.shape != (count, *sizes):
             check_shape(name, tensor, ..., count, *sizes)
             batches[name] = list(tensor.shape[: -1 - len(sizes)])
         return tensor
