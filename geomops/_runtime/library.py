@@ -31,7 +31,7 @@ def register(op: "Op[Any]") -> Any:
         return schema.as_returned(op.empty_results(op.Arguments(*schema.from_dispatcher(arguments))))
 
     def autograd(keys: Any, *given: Any) -> Any:
-        arguments = tuple(schema.from_dispatcher(given))
+        arguments = schema.from_dispatcher(given)
         # Compiled code arrives here, and needs none of the dispatcher's lower layers.
         if private.is_plain_eager() and native.signature(arguments):
             return schema.as_returned(op(*arguments))

@@ -117,7 +117,9 @@ class Op(Generic[A]):
         if torch.compiler.is_exporting() and private.is_exporting_to_onnx():
             return self.schema.as_tuple(self.decompose(*arguments))
         if arguments[0].device.type not in KERNEL_DEVICES:
-            return self._run_reference(self.Arguments(*arguments))
+            a = self.Arguments(*arguments)
+            self.describe(a)
+            return self._run_reference(a)
         return self.schema.as_tuple(self.overload(*self.schema.to_dispatcher(arguments)))
 
     def run_unrecorded(self, a: A) -> Tensors:
@@ -135,14 +137,14 @@ class Op(Generic[A]):
         if not self.exportable:
             refuse_export(self.name)
         a = self.Arguments(*self.schema.from_dispatcher(arguments))
-        results = zip(self._run_reference(a), self._check(a), strict=True)
+        specs = self._check(a)
+        results = zip(self._run_reference(a), specs, strict=True)
         # Only a backward reads the intermediates that the formula does without.
         return self.schema.as_returned(
             [a[0].new_zeros(shape, dtype=dtype) if x is None else x for x, (shape, dtype) in results]
         )
 
     def _run_reference(self, a: A) -> Tensors:
-        self.describe(a)
         intermediates = self.reference_intermediates(a)
         return *self.formula(a, intermediates), *intermediates
 

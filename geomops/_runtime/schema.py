@@ -44,10 +44,10 @@ class Schema:
         """An AOTInductor package cannot hold infinity, so the largest float stands for it in traced graphs."""
         return self._replaced(arguments, _INFINITY, _LARGEST)
 
-    def from_dispatcher(self, arguments: Sequence[Any]) -> Sequence[Any]:
+    def from_dispatcher(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         return self._replaced(arguments, _LARGEST, _INFINITY)
 
-    def _replaced(self, arguments: Sequence[Any], old: float, new: float) -> Sequence[Any]:
+    def _replaced(self, arguments: Sequence[Any], old: float, new: float) -> tuple[Any, ...]:
         replaced = list(arguments)
         for i in self.floats:
             if replaced[i] == old:
