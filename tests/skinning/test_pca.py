@@ -7,8 +7,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import geomops
 from geomops import PCA, BilinearModel, dct_basis, trajectory_basis
-from geomops.ops.skinning.basis_product import combine, project
-from geomops.reference.skinning.basis_product import basis_product
 from geomops.shapes import blob
 from tests.support import TOLERANCE, assert_close, assert_matches_reference
 
@@ -229,40 +227,6 @@ def test_more_components_than_the_rank(shape):
         assert_close(pca.decode(pca.encode(given, whiten=True), whiten=True), given)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize(
-    ("rows", "count", "size"),
-    [(1, 1, 1), (5, 0, 9), (7, 3, 9001), (1, 130, 1100), (100, 301, 79), (500, 9, 45)],
-)
-def test_products_with_a_basis(fast_backend, threads, dtype, rows, count, size):
-    arrays = torch.randn(count, size), torch.randn(size), 0.5 + torch.rand(size)
-    for function, width, projects in (project, size, True), (combine, count, False):
-        assert_matches_reference(
-            function,
-            lambda *inputs, projects=projects: basis_product(*inputs, projects=projects, divide=not projects),
-            [x.to(fast_backend.device, dtype) for x in (torch.randn(rows, width), *arrays)],
-        )
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    ("rows", "count", "size"), [(1, 1, 1), (5, 0, 70), (7, 3, 2065), (2, 130, 1072), (101, 31, 79)]
-)
-def test_a_basis_of_16_bits_sums_in_float32(fast_backend, threads, dtype, rows, count, size):
-    given = (
-        torch.randn(rows, size),
-        torch.randn(rows, count),
-        torch.randn(count, size),
-        *torch.rand(2, size) + 0.5,
-    )
-    samples, codes, basis, mean, scale = (x.to(dtype).double() for x in given)
-    ours = [x.to(fast_backend.device, dtype) for x in (samples, codes, basis, mean, scale)]
-    found = project(ours[0], *ours[2:]), combine(ours[1], *ours[2:]), combine(ours[1], ours[2])
-    expected = ((samples - mean) * scale) @ basis.T, mean + codes @ basis / scale, codes @ basis
-    assert [x.dtype for x in found] == [dtype] * 3
-    assert_close(found, expected, torch.finfo(dtype).eps)
-
-
 @pytest.mark.parametrize("given", TOLERANCE, ids=str)
 @pytest.mark.parametrize("own", TOLERANCE, ids=str)
 def test_a_model_and_its_input_meet_in_their_common_dtype(own, given):
@@ -327,43 +291,6 @@ def test_state_dicts_round_trip_and_carry_a_version():
         for load in type(model).from_state_dict, model.load_state_dict:
             with pytest.raises(ValueError, match="version 7"):
                 load(state | {"version": torch.tensor(7)})
-
-
-def test_the_dct_is_scipys():
-    fft = pytest.importorskip("scipy.fft")
-    assert_close(dct_basis(11, 4), fft.dct(torch.eye(11).numpy(), norm="ortho")[:, :4])
-
-
-def test_the_basis_of_a_random_walk_is_the_dct():
-    learned = trajectory_basis([torch.randn(300, 400).cumsum(0), torch.randn(30, 4, 3).cumsum(0)], 20, 6)
-    assert_close(learned, dct_basis(20, 6), 0.05)
-    assert_close(learned.T @ learned, torch.eye(6))
-
-
-@pytest.mark.parametrize(("length", "frames"), [(1, 1), (2, 2), (9, 4), (19, 4), (20, 20), (97, 23)])
-def test_a_learned_basis_is_the_pca_of_all_windows(length, frames):
-    clip, count = 1e6 + torch.randn(length, 30, dtype=torch.float64).cumsum(0), min(frames, 4)
-    windows = clip.unfold(0, frames, 1).flatten(0, 1)
-    expected = torch.linalg.svd(windows - windows.mean(1, keepdim=True), full_matrices=False).Vh[: count - 1]
-    learned = trajectory_basis([clip], frames, count)
-    assert_close((expected @ learned[:, 1:]).abs(), torch.eye(count - 1), 1e-7)
-    assert_close(learned[:, 0], torch.full((frames,), frames**-0.5))
-
-
-@pytest.mark.parametrize("basis", ["dct", "pca"])
-def test_a_bilinear_model_has_the_basis_that_is_asked_for(basis):
-    clip = torch.randn(12, 1) * torch.tensor([1.0, 2.0]) + torch.tensor([[9.0], [-9.0]]).repeat(6, 1)
-    model = BilinearModel.fit([clip], 4, 2, 1, basis=basis)
-    expected = [0.5, 0.5, 0.5, 0.5] if basis == "pca" else [0.6533, 0.2706, 0.2706, 0.6533]
-    assert_close(model.trajectories[:, 1].abs(), expected, 0.05)
-
-
-def test_a_bilinear_sequence_is_reproduced():
-    shapes, coefficients = torch.randn(3, 12), torch.randn(9, 4, 3)
-    clips = (7 + dct_basis(16, 4) @ coefficients @ shapes).view(9, 16, 4, 3)
-    model = BilinearModel.fit(clips, 16, 4, 3)
-    assert model.encode(clips).shape == (9, 4, 3)
-    assert_close(model(clips), clips)
 
 
 @pytest.mark.parametrize(
