@@ -31,6 +31,14 @@ struct FromAxes {
   static constexpr int of(int lane) { return (Part * N + lane) % Axes * N + (Part * N + lane) / Axes; }
 };
 
+// Within each block of four lanes, takes runs of `Run` lanes in turn from the same half of two vectors.
+template <int Run, int Half, int N>
+struct ZipInBlocks {
+  static constexpr int of(int lane) {
+    return lane / Run % 2 * N + lane / 4 * 4 + 2 * Half + (Run == 1 ? lane % 4 / 2 : lane % 2);
+  }
+};
+
 // The first `count` triples; zeros in the other lanes.
 template <class V>
 GEOMOPS_INLINE Vec3<V> load_triples(const Lane<V>* source, int count) {
@@ -46,36 +54,52 @@ GEOMOPS_INLINE Vec3<V> load_triples(const Lane<V>* source, int count) {
   return {axis(FromTriples<0>{}), axis(FromTriples<1>{}), axis(FromTriples<2>{})};
 }
 
+#ifdef __AVX2__
+template <class V>
+constexpr bool kGathersQuads = std::is_same_v<Lane<V>, float> && kLanes<V> >= 8;
+
+// Lane i of out[k] is entry k of quad(i). Row r holds quads r, r + 4, ..., one in each 128-bit block, so that
+// the loads do the moves between blocks, which are slow as shuffles.
+template <class V, class Quad>
+GEOMOPS_INLINE void gather_quads(Quad quad, V (&out)[4]) {
+  const auto pair = [&](int i) GEOMOPS_LAMBDA { return _mm256_set_m128(quad(i + 4), quad(i)); };
+  V rows[4];
+  unroll<4>([&](auto r) GEOMOPS_LAMBDA {
+    if constexpr (kLanes<V> == 8) rows[r] = pair(r);
+#ifdef GEOMOPS_AVX512
+    if constexpr (kLanes<V> == 16)
+      rows[r] = _mm512_insertf32x8(_mm512_castps256_ps512(pair(r)), pair(r + 8), 1);
+#endif
+  });
+  const auto zip = [](V a, V b, auto pattern) GEOMOPS_LAMBDA {
+    return shuffle_three(a, b, V{}, pattern, std::make_index_sequence<kLanes<V>>{});
+  };
+  unroll<2>([&](auto half) GEOMOPS_LAMBDA {
+    const V first = zip(rows[0], rows[1], ZipInBlocks<1, half, kLanes<V>>{}),
+            second = zip(rows[2], rows[3], ZipInBlocks<1, half, kLanes<V>>{});
+    out[2 * half] = zip(first, second, ZipInBlocks<2, 0, kLanes<V>>{});
+    out[2 * half + 1] = zip(first, second, ZipInBlocks<2, 1, kLanes<V>>{});
+  });
+}
+#else
+template <class V>
+constexpr bool kGathersQuads = false;
+
+template <class V, class Quad>
+void gather_quads(Quad quad, V (&out)[4]);
+#endif
+
 // Lane i is the triple at addresses[i]. One load per triple and a transposition beat three loads and inserts.
 template <class V>
 GEOMOPS_INLINE Vec3<V> gather_triples(const Lane<V>* const* addresses) {
-#ifdef __AVX2__
-  if constexpr (std::is_same_v<Lane<V>, float> && kLanes<V> >= 8) {
-    // Row r holds triples r, r + 4, ..., one in each 128-bit block; the blocks are then transposed as 4 x 4.
-    const auto pair = [&](int i) GEOMOPS_LAMBDA {
-      return _mm256_set_m128(load_first<Vec<float, 4>>(addresses[i + 4], 3),
-                             load_first<Vec<float, 4>>(addresses[i], 3));
-    };
-#ifdef GEOMOPS_AVX512
-    if constexpr (kLanes<V> == 16) {
-      const auto row = [&](int r) GEOMOPS_LAMBDA {
-        return _mm512_insertf32x8(_mm512_castps256_ps512(pair(r)), pair(r + 8), 1);
-      };
-      const V a = row(0), b = row(1), c = row(2), d = row(3), low = _mm512_unpacklo_ps(a, b),
-              high = _mm512_unpacklo_ps(c, d);
-      return {_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xee),
-              _mm512_shuffle_ps(_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d), 0x44)};
-    }
-#endif
-    if constexpr (kLanes<V> == 8) {
-      const V a = pair(0), b = pair(1), c = pair(2), d = pair(3), low = _mm256_unpacklo_ps(a, b),
-              high = _mm256_unpacklo_ps(c, d);
-      return {_mm256_shuffle_ps(low, high, 0x44), _mm256_shuffle_ps(low, high, 0xee),
-              _mm256_shuffle_ps(_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d), 0x44)};
-    }
+  if constexpr (kGathersQuads<V>) {
+    V axes[4];
+    gather_quads([&](int lane) GEOMOPS_LAMBDA { return load_first<Vec<float, 4>>(addresses[lane], 3); },
+                 axes);
+    return {axes[0], axes[1], axes[2]};
+  } else {
+    return gather3<V>([&](int lane) GEOMOPS_LAMBDA { return addresses[lane]; });
   }
-#endif
-  return gather3<V>([&](int lane) GEOMOPS_LAMBDA { return addresses[lane]; });
 }
 
 // Lane i is triple indices[i * step]. Lanes from `count` on repeat the first.
@@ -118,6 +142,15 @@ GEOMOPS_INLINE void store_interleaved(Lane<V>* target, const V (&values)[Count])
 template <class V, class Rows, class Columns, class Source, class Target>
 GEOMOPS_INLINE void transpose_block(Rows rows, Columns columns, Source source, Target target) {
   constexpr int N = kLanes<V>;
+  if constexpr (kGathersQuads<V> && N == 8) {
+    if (rows == N && columns == N) {
+      return unroll<2>([&](auto half) GEOMOPS_LAMBDA {
+        V lines[4];
+        gather_quads([&](int i) GEOMOPS_LAMBDA { return load<Vec<float, 4>>(source(i) + 4 * half); }, lines);
+        unroll<4>([&](auto i) GEOMOPS_LAMBDA { store(target(4 * half + i), lines[i]); });
+      });
+    }
+  }
   V lines[N];
   unroll<N>([&](auto i) GEOMOPS_LAMBDA {
     lines[i] = i >= columns ? V{} : rows == N ? load<V>(source(i)) : load_first<V>(source(i), int(rows));

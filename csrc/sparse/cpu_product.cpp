@@ -1,4 +1,5 @@
 // Chooses the loop of a sparse product, and shares its tiles or rows among the threads.
+#include "sparse/interleaved_items.h"
 #include "sparse/row_sums.h"
 #include "sparse/tile_sums.h"
 
@@ -9,6 +10,9 @@ constexpr int kGroup = 4;  // The batch items that share one walk along a row of
 
 // Prefetching pays where the features do not fit in cache.
 constexpr int64_t kLeastPrefetchedBytes = 12 << 20;
+
+// A larger copy of interleaved items is no longer in any cache, and tiles are faster.
+constexpr size_t kMostInterleavedBytes = 16 << 20;
 
 template <class T>
 struct Product {
@@ -151,29 +155,78 @@ struct Product {
 
   template <int Channels, bool Weighted>
   void run_narrow_rows() const {
-    const int64_t grouped = shares_matrix() ? items / kGroup * kGroup : 0;
+    const bool can_group = shares_matrix();
     pattern.for_blocks(items, kGroup, channels, [&](int64_t first, int64_t last, int64_t begin, int64_t end) {
       Item<T> members[kGroup];
-      for (int64_t i = first; i < last; ++i) members[i - first] = item(i);
-      if (last <= grouped) return sum_narrow_rows<kGroup, Channels, Weighted>(pattern, begin, end, members);
+      for (int s = 0; s < kGroup; ++s)
+        members[s] = item(std::min(first + s, last - 1));  // Spare ones repeat the last.
+      if (can_group && last - first > 1)
+        return sum_narrow_rows<kGroup, Channels, Weighted>(pattern, begin, end, members);
       for (int s = 0; s < last - first; ++s)
         sum_narrow_rows<1, Channels, Weighted>(pattern, begin, end, members + s);
     });
   }
 
   void run_rows() const {
-    if (!differences && (channels == 1 || channels == 3)) {
+    if (!differences && channels <= 3) {
       return with_constant<0, 1>(weights.present, [&](auto weighted) {
-        channels == 1 ? run_narrow_rows<1, weighted>() : run_narrow_rows<3, weighted>();
+        with_constant<1, 3>(channels, [&](auto width) { run_narrow_rows<width, weighted>(); });
       });
     }
+    pattern.for_blocks(items, 1, channels, [&](int64_t i, int64_t, int64_t begin, int64_t end) {
+      Item<T> own = item(i);
+      own.out += begin * channels;
+      sum_rows<Vec<T>>(begin, end, own, channels);
+    });
+  }
+
+  template <class V, class Channels>
+  void sum_rows(int64_t begin, int64_t end, const Item<T>& own, Channels width) const {
     with_constant<0, 1>(weights.present, [&](auto weighted) {
-      const auto sum_rows = !differences  ? sum_wide_rows<false, false, weighted, T>
-                            : input_scale ? sum_wide_rows<true, true, weighted, T>
-                                          : sum_wide_rows<true, false, weighted, T>;
-      pattern.for_blocks(items, 1, channels, [&](int64_t i, int64_t, int64_t begin, int64_t end) {
-        sum_rows(pattern, begin, end, item(i), channels);
-      });
+      if (!differences) return sum_wide_rows<false, false, weighted, V>(pattern, begin, end, own, width);
+      if (input_scale) return sum_wide_rows<true, true, weighted, V>(pattern, begin, end, own, width);
+      sum_wide_rows<true, false, weighted, V>(pattern, begin, end, own, width);
+    });
+  }
+
+  using Group = InterleavedItems<T>;
+
+  int64_t interleaved_size() const { return pattern.sources * channels * Group::kItems; }
+
+  // A thread takes whole groups of items, so there must be enough to keep most lanes and threads busy.
+  bool suits_interleaving() const {
+    const int workers = workers_for(items, pattern.cycles_per_row(channels) * pattern.rows);
+    return channels < Group::kItems && 3 * round_up(items, Group::kItems * workers) <= 4 * items &&
+           interleaved_size() * sizeof(T) <= kMostInterleavedBytes && shares_matrix();
+  }
+
+  void sum_group(int64_t first_item, T* copy) const {
+    constexpr int64_t kRows = 64;
+    alignas(64) T sums[kRows * Group::kItems * Group::kItems];
+    const Group group{int(std::min<int64_t>(Group::kItems, items - first_item))};
+    const Item<T> first = item(first_item);
+    group.read(first.x, pattern.sources * channels, copy);
+    Item<T> all = first;
+    all.x = copy, all.out = sums, all.scale = 1;
+    for (int64_t begin = 0; begin < pattern.rows; begin += kRows) {
+      const int64_t end = std::min(begin + kRows, pattern.rows), numbers = (end - begin) * channels;
+      if (channels == 3) {
+        sum_rows<typename Group::V>(begin, end, all, Constant<3 * Group::kItems>{});
+      } else {
+        sum_rows<typename Group::V>(begin, end, all, channels * Group::kItems);
+      }
+      if (item_scale) group.scale(sums, numbers, item_scale.data<T>() + first_item);
+      group.write(sums, numbers, first.out + begin * channels, pattern.rows * channels);
+    }
+  }
+
+  void run_interleaved() const {
+    const int64_t groups = ceil_div(items, Group::kItems);
+    const double cycles = pattern.cycles_per_row(channels) * pattern.rows * Group::kItems;
+    parallel_ranges(groups, workers_for(groups, cycles), [&](int64_t begin, int64_t end, int) {
+      pattern.check_rows(0, pattern.rows);
+      const Buffer<T> copy(interleaved_size());
+      for (int64_t group = begin; group < end; ++group) sum_group(group * Group::kItems, copy.data());
     });
   }
 };
@@ -189,6 +242,7 @@ void sparse_product(const Tensor& x, const Tensor& starts, const Tensor& columns
     const Pattern pattern(starts, columns, x);
     const Product<T> product{x,       weights,     input_scale, output_scale,   item_scale,
                              pattern, differences, adds_input,  out.output<T>()};
+    if (product.suits_interleaving()) return product.run_interleaved();
     if (!tiles) return product.run_rows();
     if (pattern.rows != pattern.sources) fail("tiles are only for square matrices");
     product.run_tiles(Tiles(tiles, pattern.rows));

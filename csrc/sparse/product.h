@@ -28,6 +28,11 @@ struct Pattern {
     return (1 + double(entries) / std::max<int64_t>(rows, 1)) * (1 + channels / 16.0);
   }
 
+  void check_rows(int64_t begin, int64_t end) const {
+    check_starts(starts + begin, end - begin, entries);
+    check_indices("columns", columns + starts[begin], starts[end] - starts[begin], sources);
+  }
+
   // Calls body(first item, end item, first row, end row) for checked blocks of rows, and groups of items.
   template <class Body>
   void for_blocks(int64_t items, int64_t group, int64_t channels, Body body) const {
@@ -35,8 +40,7 @@ struct Pattern {
     parallel_for(ceil_div(items, group) * blocks(), cycles, [&](int64_t task) {
       const int64_t item = task / blocks() * group, begin = task % blocks() * kBlock;
       const int64_t end = std::min(begin + kBlock, rows);
-      check_starts(starts + begin, end - begin, entries);
-      check_indices("columns", columns + starts[begin], starts[end] - starts[begin], sources);
+      check_rows(begin, end);
       body(item, std::min(item + group, items), begin, end);
     });
   }

@@ -1,56 +1,20 @@
 """The CPU's tiled products, on both sides of each of their thresholds, against torch.sparse in float64."""
 
 import contextlib
-import functools
 
 import pytest
 import torch
 
 import geomops
 from geomops import SparseMatrix, Topology, laplacian, sparse_product
-from geomops.ops.sparse.laplacian import apply_factors
 from tests.meshes import sheet
 from tests.support import assert_matches_reference
 
+from .matrices import assert_is_laplacian, assert_is_product, coo, random_graph
 from .meshes import scan
 
 # Around one, two, three and four vectors of each instruction set.
 CHANNELS = [1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 24, 25, 32, 33, 49, 70]
-
-
-def coo(rows, columns, values, shape):
-    return torch.sparse_coo_tensor(
-        torch.stack([rows, columns]), values, shape, check_invariants=True
-    ).coalesce()
-
-
-def uniform_matrix(topology):
-    rows, columns = torch.cat([topology.edges, topology.edges.flip(1)]).T
-    values, shape = 1 / rows.bincount()[rows].double(), (topology.num_vertices,) * 2
-    return coo(rows, rows, values, shape) - coo(rows, columns, values, shape)
-
-
-def assert_is_product(function, matrix, batch, channels, backend, dtype=torch.float32):
-    x = backend.tensor(torch.randn(batch, matrix.shape[1], channels), dtype)
-    assert_matches_reference(function, lambda x: torch.stack([matrix @ item for item in x]), [x])
-
-
-def plus_laplacian(x, topology):
-    return apply_factors(x, topology, (None, topology.inverse_degrees.like(x)), adds_input=True)
-
-
-def assert_is_laplacian(topology, batch, channels, backend, dtype=torch.float32):
-    moved, matrix = topology.to(backend.device), uniform_matrix(topology)
-    diagonal = torch.arange(topology.num_vertices)
-    identity = coo(diagonal, diagonal, torch.ones_like(diagonal).double(), matrix.shape)
-    for function, expected in (laplacian, matrix), (plus_laplacian, matrix + identity):
-        assert_is_product(
-            functools.partial(function, topology=moved), expected, batch, channels, backend, dtype
-        )
-
-
-def random_graph(count, edges):
-    return Topology.from_edges(torch.randint(count, (edges, 2)), count)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -90,7 +54,7 @@ def test_matrices_of_any_shape(fast_backend, threads, rows, columns, entries):
     places = (torch.randint(max(count, 1), (entries,)) for count in (rows, columns))
     matrix = coo(*places, torch.randn(entries, dtype=torch.float64), (rows, columns))
     prepared = SparseMatrix(matrix).to(fast_backend.device)
-    for channels in 1, 2, 3, 6, 21, 70:
+    for channels in CHANNELS:
         assert_is_product(lambda x: sparse_product(x, prepared), matrix, 5, channels, fast_backend)
 
 
