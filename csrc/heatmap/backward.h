@@ -116,7 +116,8 @@ struct TileGradient {
         const T* source = values + start;
         T* row = target + start;
         const auto strip = [&](int64_t column) GEOMOPS_LAMBDA {
-          __builtin_prefetch(source + column + ahead);
+          // A store that had to fetch its line would hold up those behind it.
+          __builtin_prefetch(source + column + ahead), __builtin_prefetch(row + column + ahead);
           unroll<kStripVectors>([&](auto k) GEOMOPS_LAMBDA {
             const int64_t at = column + k * kLanes<V>;
             store(row + at, weigh(load<V>(source + at)) * (load<V>(table + at) + shift));
@@ -153,7 +154,7 @@ struct Backward {
 
   // Calls compute(TileGradient&) for each tile of a map, unless the map has no gradient or holds NaN.
   template <class Compute>
-  GEOMOPS_INLINE void run(const Map<T>& map, const Map<T>& gradient, Sharpness<T> sharpness,
+  GEOMOPS_INLINE void run(const Map<T>& map, const Map<T>& gradient, const Sharpness<T>& sharpness,
                           const SoftmaxRecord& record, T factor, Compute compute) const {
     Sums<1> by_beta = tiling.reduce_tiles(
         [&](const Tile& tile) {

@@ -109,13 +109,15 @@ struct WeightedSums {
       if constexpr (!std::is_null_pointer_v<Kept>) store(kept + first, weight);
       return weight;
     };
+    // What follows this tile arrives while it is computed, and in order, which suits the memory.
+    const T* upcoming = values + ahead + kTile / 2;
     for (int next = 0; whole && next < period; next += kStrip) {
       const int column = std::min<int>(next, period - kStrip);  // The last strip overlaps the one before.
       // From the last period to the first, the sum of the running sums counts each weight once per period
       // before its own. That takes one addition, where positions would take a product per axis.
       V sum[kStripVectors] = {}, counted[kStripVectors] = {};
       for (int64_t first = whole - period + column; first >= 0; first -= period) {
-        __builtin_prefetch(values + first + ahead);  // The next tile arrives while this one is computed.
+        __builtin_prefetch(upcoming, 0, 2), upcoming += kStrip;
         unroll<kStripVectors>([&](auto k) GEOMOPS_LAMBDA {
           counted[k] += sum[k];
           sum[k] += keep(first + k * kLanes<V>, weigh(load<V>(values + first + k * kLanes<V>)));
@@ -198,14 +200,34 @@ GEOMOPS_INLINE auto reduce_softmax(const Tiling<T>& tiling, const Map<T>& map, S
       [&](auto& total, const auto& part) { total.merge(part, sharpness.size); });
 }
 
+// The mean of a tile's softmax, from weights that cost one operation less and are all a little off in scale.
+template <int Axes, class T>
+GEOMOPS_INLINE Moments<false> scaled_tile_mean(const Tiling<T>& tiling, const Tile& tile, const T* values,
+                                               T top, T size) {
+  const ScaledExponential<T> weigh(top, size);
+  const T top_weight = weigh(splat<Vec<T>>(top))[0];
+  Moments<false> result = tile_moments<Axes, false>(tiling, tile, values, top, weigh);
+  // A peak that holds all the weight lies exactly on its entry, and so has no gradient. Near zero nothing
+  // rounds.
+  for (int i = 0; result.total <= top_weight && i < Axes; ++i) {
+    if (result.mean[i] > 0.5) result.mean[i] = std::nearbyint(result.mean[i]);
+  }
+  result.total /= top_weight;
+  return result;
+}
+
 // The moments of softmax(beta * map).
 template <int Axes, bool Second, class T>
 GEOMOPS_INLINE Moments<Second> softmax_moments(const Tiling<T>& tiling, const Map<T>& map,
                                                Sharpness<T> sharpness) {
-  return reduce_softmax(tiling, map, sharpness,
-                        [&](const Tile& tile, const T* values, T top, auto weigh) GEOMOPS_LAMBDA {
-                          return tile_moments<Axes, Second>(tiling, tile, values, top, weigh);
-                        });
+  return reduce_softmax(
+      tiling, map, sharpness, [&](const Tile& tile, const T* values, T top, auto weigh) GEOMOPS_LAMBDA {
+        if constexpr (!Second && kUsesTable<T> && std::is_same_v<decltype(weigh), Exponential<T>>) {
+          if (ScaledExponential<T>::accepts(top, sharpness.size))
+            return scaled_tile_mean<Axes>(tiling, tile, values, top, sharpness.size);
+        }
+        return tile_moments<Axes, Second>(tiling, tile, values, top, weigh);
+      });
 }
 
 // What every backward needs of a map.

@@ -36,7 +36,8 @@ def test_random_shapes_against_numpy(fast_backend):
 @pytest.mark.parametrize("beta", [1.0, 2.0**19, 2.0**20, 3e38])
 def test_a_single_peak_is_found_exactly_and_has_no_gradient(fast_backend, beta):
     peaks = torch.randint(57 * 43, (50,))
-    logits = fast_backend.tensor(200 * torch.nn.functional.one_hot(peaks, 57 * 43).view(50, 57, 43))
+    heights = 200 + 50 * torch.rand(50, 1, 1)
+    logits = fast_backend.tensor(heights * torch.nn.functional.one_hot(peaks, 57 * 43).view(50, 57, 43))
     (position,), (gradient,) = with_gradients(lambda x: soft_argmax(x, 2, beta=beta), [logits])
     assert torch.equal(position.cpu(), torch.stack([peaks % 43, peaks // 43], -1).float())
     assert not gradient.any()
@@ -50,9 +51,11 @@ def test_a_large_offset_costs_no_digits(fast_backend, offset, beta):
     assert_matches_reference(*functions, [fast_backend.tensor(logits)], 2e-6)
 
 
-def test_weights_are_accurate_down_to_underflow(fast_backend):
-    below = torch.linspace(-80, 0, 4001)
-    found = soft_argmax(fast_backend.tensor(torch.stack([torch.zeros_like(below), below], -1)), 1)
+@pytest.mark.parametrize(("length", "top"), [(2, 0), (400, 0), (400, -3)])
+def test_weights_are_accurate_down_to_underflow(fast_backend, length, top):
+    below, logits = torch.linspace(-80, 0, 4097), torch.full((4097, length), -math.inf)
+    logits[:, 0], logits[:, 1] = top, top + below
+    found = soft_argmax(fast_backend.tensor(logits), 1)
     error = found[:, 0].cpu() / below.double().sigmoid() - 1
     assert (error.abs() < 1e-6 - 1.2e-7 * below).all()  # Rounding the exponent costs the second term.
 
