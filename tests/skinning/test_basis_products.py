@@ -9,7 +9,17 @@ from tests.support import TOLERANCE, assert_close, assert_matches_reference
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(
     ("rows", "count", "size"),
-    [(1, 1, 1), (5, 0, 9), (7, 3, 9001), (1, 130, 1100), (100, 301, 79), (500, 9, 45)],
+    [
+        (1, 1, 1),
+        (5, 0, 9),
+        (7, 3, 9001),
+        (1, 130, 1100),
+        (100, 301, 79),
+        (500, 9, 45),
+        (96, 5, 1024),
+        (97, 5, 1025),
+        (145, 5, 3100),
+    ],
 )
 def test_products_with_a_basis(fast_backend, threads, dtype, rows, count, size):
     arrays = torch.randn(count, size), torch.randn(size), 0.5 + torch.rand(size)

@@ -149,19 +149,25 @@ struct Basis {
   void combine(const T* codes, const int32_t* paired_codes, int64_t rows, Stored* samples) const {
     if (rows <= 2 && !paired_codes) return combine_few(codes, rows, samples);
     constexpr int kVectors = kVectorRegisters == 32 ? 4 : 3, kWidth = kVectors * N;
-    constexpr int64_t kStrip = 1024 / kWidth * kWidth, kGroup = 16 * kRows, kDepth = 128;
+    constexpr int64_t kLongestStrip = 1024, kLargestGroup = 24 * kRows, kDepth = 128;
     // Between passes over the basis, partial sums wait in the samples. With 16 bits there is only one pass.
-    const int64_t strips = ceil_div(size, kStrip),
-                  depth = kIsNarrow ? count : ceil_div(count, std::max<int64_t>(ceil_div(count, kDepth), 1));
-    const double cycles = std::min(kStrip, size) * (2.0 + std::min(kGroup, rows)) * (2 + count) / (2 * N);
-    parallel_for(strips * ceil_div(rows, kGroup), cycles, [&](int64_t task) {
-      const int64_t top = task / strips * kGroup, begin = task % strips * kStrip,
-                    end = std::min(begin + kStrip, size);
+    const int64_t depth = kIsNarrow ? count : ceil_div(count, std::max<int64_t>(ceil_div(count, kDepth), 1));
+    // Groups of rows and strips of columns are each of one size, and as many as give every thread its share.
+    const int64_t group = round_up(ceil_div(rows, ceil_div(rows, kLargestGroup)), kRows),
+                  groups = ceil_div(rows, group);
+    const int64_t panels = ceil_div(size, kWidth),
+                  step = context.threads / std::gcd<int64_t>(groups, context.threads);
+    const int64_t strips = std::min(round_up(ceil_div(size, kLongestStrip), step), panels);
+    const double cycles = size * (2.0 + group) * (2 + count) / (2 * N * strips);
+    parallel_for(strips * groups, cycles, [&](int64_t task) {
+      const int64_t top = task / strips * group, strip = task % strips;
+      const int64_t begin = panels * strip / strips * kWidth,
+                    end = std::min(panels * (strip + 1) / strips * kWidth, size);
       int64_t first = 0;
       do {
         const int64_t last = std::min(first + depth, count);
         const auto columns = [&](int64_t column, auto vectors, auto lanes) {
-          for_row_blocks(std::min(kGroup, rows - top), [&](int64_t row, auto height) {
+          for_row_blocks(std::min(group, rows - top), [&](int64_t row, auto height) {
             if constexpr (kMayPair && vectors == kVectors) {
               if (paired_codes)
                 return combine_pairs<height, vectors>(paired_codes + (top + row) * count, column,
