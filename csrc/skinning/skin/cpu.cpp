@@ -91,15 +91,17 @@ struct Group {
         pivot[k] = heaviest == T(column->joint) ? splat<V>(pose(column)[k]) : pivot[k];
       });
     }
-    for (const Column* column = begin; column < end; ++column) {
-      const V weight = signed_as(column, load<V>(column->weight));
-      if (finite) {
-        unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA { blend[k] += weight * pose(column)[k]; });
-      } else {
-        unroll<Blend::kUsed>(
-            [&](auto k) GEOMOPS_LAMBDA { blend[k] += weight == 0 ? V{} : weight * pose(column)[k]; });
+    // With the choice inside the loop, the compiler would neither fuse the products nor keep the sums in
+    // registers.
+    with_constant<0, 1>(finite, [&](auto is_finite) GEOMOPS_LAMBDA {
+      for (const Column* column = begin; column < end; ++column) {
+        const V weight = signed_as(column, load<V>(column->weight));
+        unroll<Blend::kUsed>([&](auto k) GEOMOPS_LAMBDA {
+          const V term = weight * pose(column)[k];
+          blend[k] += is_finite ? term : weight == 0 ? V{} : term;
+        });
       }
-    }
+    });
   }
 
   GEOMOPS_INLINE const T* pose(const Column* column) const { return poses + column->joint * Blend::kStored; }
@@ -192,11 +194,11 @@ struct Skinning {
                     });
                   }
                   for (auto* column = group.begin; grad_weights && column < group.end; ++column) {
-                    V sum{};
-                    unroll<Blend::kUsed>([&](auto k)
-                                             GEOMOPS_LAMBDA { sum += by_blend[k] * group.pose(column)[k]; });
+                    V halves[2] = {};  // One sum would wait for itself.
+                    unroll<Blend::kUsed>(
+                        [&](auto k) GEOMOPS_LAMBDA { halves[k % 2] += by_blend[k] * group.pose(column)[k]; });
                     T* target = &by_weight[(first - start * kRun) * rig.joints + column->joint * kLanes<V>];
-                    store(target, load<V>(target) + group.signed_as(column, sum));
+                    store(target, load<V>(target) + group.signed_as(column, halves[0] + halves[1]));
                   }
                 });
           }
