@@ -3,6 +3,7 @@
 
 #include "spiral/depthwise.h"
 #include "spiral/distinct.h"
+#include "spiral/few_rows.h"
 
 namespace geomops {
 namespace {
@@ -28,6 +29,7 @@ void spiral_conv(const Tensor& x, const Tensor& spirals, const Tensor& starts, c
     const auto view = WeightView<const T>::forward(weight.data<T>(), lists.slots, x.size(-1), out.size(-1));
     if (is_narrow<T>(view.gathered, view.other) && lists.sources <= 4 * lists.rows)
       return multiply_and_gather(lists, source, view, output);
+    if (has_few_rows(lists, view)) return gather_and_dot(lists, source, view, output);
     convolve(lists, {lists, starts, readers, owners}, source, view, output);
   });
 }

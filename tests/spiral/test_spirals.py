@@ -181,7 +181,9 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("channels", "out_channels", "length"), SHAPES)
-@pytest.mark.parametrize(("batch", "rows", "lowest"), [(1, 431, 0), (3, 100, -1), (2, 500, -1)])
+@pytest.mark.parametrize(
+    ("batch", "rows", "lowest"), [(1, 431, 0), (3, 100, -1), (2, 500, -1), (1, 5, 0), (3, 32, -1), (1, 97, 0)]
+)
 def test_shapes_of_every_path(fast_backend, channels, out_channels, length, batch, rows, lowest, threads):
     spirals = Spirals(torch.randint(lowest, 431, (rows, length)), 431)
     shape = (channels, length) if out_channels is None else (out_channels, channels * length)
