@@ -94,9 +94,9 @@ GEOMOPS_INLINE auto map_parts(N x, Function function) {
 template <class N>
 GEOMOPS_INLINE N constant(Real<N> x) {
   if constexpr (kIsDual<N>) {
-    return {constant<decltype(N::value)>(x), {}};
+    return {constant<decltype(N::value)>(x), decltype(N::value){}};
   } else {
-    return x;
+    return splat<N>(x);
   }
 }
 
@@ -130,13 +130,16 @@ GEOMOPS_INLINE N inverse_root(N x) {
   }
 }
 
+// All lanes of a vector must hold the same angle.
 template <class N>
 GEOMOPS_INLINE void sine_and_cosine(N x, N& sine, N& cosine) {
   if constexpr (kIsDual<N>) {
     sine_and_cosine(x.value, sine.value, cosine.value);
     sine.tangent = cosine.value * x.tangent, cosine.tangent = -(sine.value * x.tangent);
-  } else {
+  } else if constexpr (kIsScalar<N>) {
     sine = std::sin(x), cosine = std::cos(x);
+  } else {
+    sine = splat<N>(std::sin(x[0])), cosine = splat<N>(std::cos(x[0]));
   }
 }
 

@@ -309,15 +309,27 @@ class Item {
   }
 
   void write_gradients() const {
-    parallel_for(field_.count, 500, [&](int64_t g) {
+    int end_slot = kSlots;
+    while (end_slot > kShape && !field_.gradients.find(0, end_slot - 1)) --end_slot;
+    parallel_for(field_.count, 200, [&](int64_t g) {
       for (int worker = 1; worker < workers_; ++worker) totals_[g].add(totals_[worker * field_.count + g]);
       Moments<N> moments;
       for (int k = 0; k < moments.kCount; ++k)
         moments.sums[k] = map_parts(totals_[g].sums[k], [](double part) { return T(part); });
-      for (int slot = 0; slot < kSlots; ++slot) {
-        if (T* target = field_.gradients.find(first_gaussian_ + g, slot))
-          *target = result_of(field_.gaussians.gradient(first_gaussian_ + g, slot, gaussians_[g], moments));
+      const int64_t index = first_gaussian_ + g;
+      unroll<kShape>([&](auto slot) GEOMOPS_LAMBDA {
+        if (T* target = field_.gradients.find(index, slot))
+          *target = result_of(field_.gaussians.gradient(index, slot, gaussians_[g], moments));
+      });
+      T by_shape[round_up(kSlots - kShape, kLanes<V>)];
+      for (int slot = kShape; slot < end_slot; slot += kLanes<V>) {
+        const V slots = iota<V>() + T(slot);
+        store(by_shape + slot - kShape,
+              result_of(field_.gaussians.shape_gradient(index, slots, gaussians_[g].weight, moments)));
       }
+      unroll<kSlots - kShape>([&](auto k) GEOMOPS_LAMBDA {
+        if (T* target = field_.gradients.find(index, kShape + k)) *target = by_shape[k];
+      });
     });
   }
 };

@@ -192,8 +192,9 @@ struct Gaussians {
 
   // Returns an upper bound on the eigenvalues of Σ.
   GEOMOPS_INLINE T largest_variance(int64_t index) const {
-    const auto shape = [&](int k) { return vabs(parameter<T>(index, kShape + k, 0)); };
+    const auto shape = [&](int k) GEOMOPS_LAMBDA { return vabs(parameter<T>(index, kShape + k, 0)); };
     T largest = 0;
+    GEOMOPS_UNROLL
     for (int i = 0; i < 3; ++i) {
       T bound = values.from_covariances ? 0 : shape(i) * shape(i);
       for (int j = 0; j < 3 && values.from_covariances; ++j)
@@ -222,26 +223,35 @@ struct Gaussians {
     return result;
   }
 
-  // Returns the gradient of a parameter that exists. A dual with a unit tangent gives the factor's
-  // derivative.
+  // Returns the gradient of a parameter that exists.
   template <class N>
   GEOMOPS_INLINE N gradient(int64_t index, int slot, const Gaussian<N>& gaussian, Moments<N> moments) const {
     if (slot == kWeight) return moments.sums[0];
+    if (slot > kWeight) return shape_gradient(index, T(slot), gaussian.weight, moments);
     N sum{};
-    if (slot < kWeight) {
-      for (int i = 0; i < 3; ++i) {
-        const N* row = gaussian.factor[i];
-        sum += (slot == 0 ? row[0] : slot == 1 ? row[1] : row[2]) * moments.first(i);
-      }
-      return gaussian.weight * sum;
+    for (int i = 0; i < 3; ++i) {
+      const N* row = gaussian.factor[i];
+      sum += (slot == 0 ? row[0] : slot == 1 ? row[1] : row[2]) * moments.first(i);
     }
-    Dual<N> factor[3][3];
-    const auto seeded = [&](int other, T fallback) {
-      return Dual<N>{parameter<N>(index, other, fallback), constant<N>(other == slot)};
+    return gaussian.weight * sum;
+  }
+
+  // The gradient of one slot of the shape or the rotation in each lane. A dual with a unit tangent gives the
+  // factor's derivative.
+  template <class V, class N>
+  GEOMOPS_INLINE Number<V, kIsDual<N>> shape_gradient(int64_t index, V slots, N weight,
+                                                      Moments<N> moments) const {
+    using Lanes = Number<V, kIsDual<N>>;
+    const auto spread = [](N x) { return map_parts(x, [](T part) { return splat<V>(part); }); };
+    const auto seeded = [&](int slot, T fallback) {
+      const V seed = slots == T(slot) ? splat<V>(1) : V{};
+      return Dual<Lanes>{spread(parameter<N>(index, slot, fallback)), number<kIsDual<N>>(seed, V{})};
     };
+    Dual<Lanes> factor[3][3];
     make_factor(values, seeded, factor);
-    for (int k = 0; k < 9; ++k) sum += factor[k / 3][k % 3].tangent * moments.second(k / 3, k % 3);
-    return -(gaussian.weight * sum);
+    Lanes sum{};
+    for (int k = 0; k < 9; ++k) sum += factor[k / 3][k % 3].tangent * spread(moments.second(k / 3, k % 3));
+    return -(spread(weight) * sum);
   }
 };
 

@@ -13,8 +13,11 @@ void make_triangular(T (&factor)[3][3]) {
     for (int row = pivot + 1; row < Axes; ++row) {
       T *upper = factor[pivot], *lower = factor[row];
       if (lower[pivot] == 0) continue;
-      const T length = std::hypot(upper[pivot], lower[pivot]), cosine = upper[pivot] / length,
-              sine = lower[pivot] / length;
+      // No square of a float leaves a double's range, and the library's care would cost more than all the
+      // rest.
+      const double a = upper[pivot], b = lower[pivot];
+      const T length = std::is_same_v<T, float> ? std::sqrt(a * a + b * b) : std::hypot(a, b),
+              cosine = upper[pivot] / length, sine = lower[pivot] / length;
       upper[pivot] = length, lower[pivot] = 0;
       for (int j = pivot + 1; j < Axes; ++j)
         lower[j] = cosine * lower[j] - sine * std::exchange(upper[j], cosine * upper[j] + sine * lower[j]);
