@@ -23,6 +23,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--cpu", choices=INSTRUCTION_SETS)
     options, others = parser.parse_known_args()
+    # After a call, OpenBLAS's threads would keep spinning on the cores of the side that is timed next.
+    os.environ["OPENBLAS_THREAD_TIMEOUT"] = "20"
     os.environ.update(INSTRUCTION_SETS.get(options.cpu, {}))
     # With pytest's log capture on, torch.compile would write out every graph.
     sys.exit(pytest.main([str(Path(__file__).parent), "-q", "--tb=short", "-p", "no:logging", *others]))

@@ -97,7 +97,7 @@ class Peer:
         host: it gets its inputs in host memory.
         devices: the devices of the runs that it joins.
         compiled: its first call compiles, so that call is never timed, and tiny sizes leave it out.
-        costly: it takes long and does not win on CPU, where only `--all` runs it.
+        costly: it takes long and does not win on CPU, where only `--all` and a compiled run of ours have it.
         absent: why it cannot run at all.
     """
 

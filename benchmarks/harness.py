@@ -99,7 +99,11 @@ class Trial:
                 continue
             if self.without in (*name.split(", "), "compiled" if peer.compiled else "others"):
                 peer = replace(peer, absent="left out")
-            elif peer.costly and self.setting.device == "cpu" and not self.everything:
+            elif (
+                peer.costly
+                and self.setting.device == "cpu"
+                and not (self.everything or self.run.variant.compiled)
+            ):
                 peer = replace(peer, absent="only with --all")
             yield name, peer
 
