@@ -124,8 +124,11 @@ void multiply_and_scatter(const InverseLists& lists, const T* x, WeightView<cons
       std::fill_n(sums.data(), (end_item - item) * lists.sources * span, 0);
       for (int64_t begin = item * lists.rows; begin < end_item * lists.rows; begin += height) {
         const int64_t end = std::min(begin + height, end_item * lists.rows);
-        for (int64_t slot = 0; slot < lists.slots; ++slot) {
+        const T* upcoming = x + end * channels;
+        const int64_t share = std::min(height, end_item * lists.rows - end) * channels / lists.slots;
+        for (int64_t slot = 0; slot < lists.slots; ++slot, upcoming += share) {
           const UsedRows used(lists, slot, begin, end);
+          prefetch_range(upcoming, upcoming + share);
           for (int64_t channel = 0; channel < channels; channel += kTileDepth) {
             const int depth = std::min<int64_t>(kTileDepth, channels - channel);
             copy_chosen_rows(x + begin * channels + channel, channels, used.rows, used.count, depth,
