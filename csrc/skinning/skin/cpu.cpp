@@ -126,6 +126,12 @@ struct Skinning {
     return reduce_sum(zeros) == 0;
   }
 
+  // Asks for a group's triples in the next item. Each item's run is too short for the hardware to follow it.
+  static GEOMOPS_INLINE void prefetch_next_item(const T* triples, int64_t item_stride) {
+    unroll<ceil_div(3 * sizeof(V), 64)>(
+        [&](auto line) GEOMOPS_LAMBDA { __builtin_prefetch(triples + item_stride + line * 64 / sizeof(T)); });
+  }
+
   // Calls body(group, its vertices, the first one's index, their count) for one item of one run.
   template <class Body>
   GEOMOPS_INLINE void for_groups(const PackedWeights<T>& packed, int64_t run, int64_t item, bool finite,
@@ -133,6 +139,7 @@ struct Skinning {
     for (int64_t group = 0, first = run * kRun; group < packed.kGroups && first < rig.count;
          ++group, first += kLanes<V>) {
       const int count = std::min<int64_t>(kLanes<V>, rig.count - first);
+      prefetch_next_item(rig.vertices + item * rig.vertex_stride + 3 * first, rig.vertex_stride);
       body(Group<Blend, T>(packed, group, rig.poses + item * rig.joints * Blend::kStored, finite),
            load_triples<V>(rig.vertices + item * rig.vertex_stride + 3 * first, count), first, count);
     }
@@ -147,6 +154,7 @@ struct Skinning {
         for (int64_t item = 0; item < rig.items; ++item) {
           for_groups(packed, run, item, finite,
                      [&](const auto& group, Vec3<V> vertex, int64_t first, int count) GEOMOPS_LAMBDA {
+                       prefetch_next_item(out + 3 * (item * rig.count + first), 3 * rig.count);
                        store_triples(out + 3 * (item * rig.count + first), Blend::apply(group.blend, vertex),
                                      count);
                      });
@@ -182,6 +190,8 @@ struct Skinning {
                 packed[run - start], run, item, finite,
                 [&](const auto& group, Vec3<V> vertex, int64_t first, int count) GEOMOPS_LAMBDA {
                   const int64_t place = 3 * (item * rig.count + first);
+                  prefetch_next_item(upstream + place, 3 * rig.count);
+                  if (grad_vertices) prefetch_next_item(grad_vertices + place, 3 * rig.count);
                   V by_blend[Blend::kUsed];
                   const Vec3<V> by_vertex = Blend::pull_back(
                       group.blend, vertex, load_triples<V>(upstream + place, count), by_blend);
