@@ -58,10 +58,10 @@ def test_matrices_of_any_shape(fast_backend, threads, rows, columns, entries):
         assert_is_product(lambda x: sparse_product(x, prepared), matrix, 5, channels, fast_backend)
 
 
-@pytest.mark.parametrize(("batch", "channels"), [(430, 3), (20, 64)])
-def test_a_batch_that_is_prefetched(fast_backend, batch, channels):
+@pytest.mark.parametrize(("batch", "channels"), [(10, 3), (20, 64), (430, 3)])
+def test_a_batch_that_is_prefetched_or_interleaved(fast_backend, threads, batch, channels):
     """It takes over 12 MB, and each item must have the bits that it has alone."""
-    vertices, faces = scan()
+    vertices, faces = sheet(330, 330) if batch == 10 else scan()
     topology = Topology(faces, len(vertices)).to(fast_backend.device)
     x = fast_backend.tensor(torch.randn(len(vertices), channels))
     assert (laplacian(x.expand(batch, -1, -1), topology) == laplacian(x, topology)).all()

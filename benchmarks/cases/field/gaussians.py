@@ -4,7 +4,7 @@ import geomops
 from benchmarks.case import BOTH, FORWARD, Problem, case, compiled, nbytes, plain
 
 LABEL = "{} points × {}"
-SIZES = {"tiny": (5, 2), "odd": (3001, 77), "more": [(100_000, 256)]}
+SIZES = {"tiny": (5, 2), "odd": (3001, 77), "more": [(100_000, 256), (1, 20_000)]}
 
 
 def plain_gaussians(points, means, scales, rotations, weights):

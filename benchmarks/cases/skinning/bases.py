@@ -52,7 +52,7 @@ LABEL, LARGE, MOVED = "{} × {}, {} components", [(2000, 15_069, 64)], [(600, 14
     tiny=(9, 36, 3),
     sizes=LARGE,
     odd=(333, 7035, 17),
-    more=[(20_000, 15_069, 64), (5000, 300, 20)],
+    more=[(20_000, 15_069, 64), (5000, 300, 20), (10_000, 63, 20), (1000, 1000, 100)],
     gpu=LARGE,
     **FITS,
 )
@@ -81,7 +81,7 @@ def shape_model(setting, count, wanted):
 
 
 SHAPES = "{} × {} vertices, {} components"
-BATCHES = {"tiny": (1, 12, 3), "odd": (37, 2345, 17), "more": [(256, 68_900, 64)]}
+BATCHES = {"tiny": (1, 12, 3), "odd": (37, 2345, 17), "more": [(256, 68_900, 64), (1, 6890, 10)]}
 
 
 @case("PCA.encode", SHAPES, **BATCHES)

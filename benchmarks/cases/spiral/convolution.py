@@ -44,7 +44,7 @@ def features(setting, batch, count, channels):
             for batch, count in ((1, 12), (7, 2345))
             for channels in (8, 128)
         ],
-        *[(64, 50_000, 8, 8), (64, 19_047, 21, 45), (64, 3125, 128, 128)],
+        *[(64, 50_000, 8, 8), (64, 19_047, 21, 45), (64, 3125, 128, 128), (1, 50, 256, 256)],
     ],
     gpu=SIZES,
     gpu_also=("bfloat16",),
