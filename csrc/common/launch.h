@@ -96,7 +96,7 @@ void clear(T* values, int64_t count) {
 // body(i) for each i below count, at about `cycles` each.
 template <class Body>
 void launch(int64_t count, double cycles, Body body) {
-  const int64_t chunk = std::max(kCyclesWorthThreads / cycles, 1.0);
+  const int64_t chunk = kCyclesWorthThreads / std::clamp(cycles, 1.0, kCyclesWorthThreads);
   parallel_queue(
       ceil_div(count, chunk), workers_for(count, cycles), [&](int64_t task, int) __attribute__((flatten)) {
         const Body own = body;  // A local copy cannot alias the stores, so its fields stay in registers.
