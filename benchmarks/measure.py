@@ -45,7 +45,8 @@ def take_turns(functions, device, budget):
         once = seconds(function, device)
         is_slow = once > budget and name != OURS
         times[name] = [once] if is_slow else []
-        for _ in range(min(int(budget / 16 / once), 50)):
+        # One slow call, as on pages that the system has just taken back, must not decide the number of rounds.
+        for _ in range(0 if is_slow else min(max(int(budget / 16 / once), 3), 50)):
             once = min(once, seconds(function, device))
         rounds = 0 if is_slow else min(max(int(budget / once), 3), MOST_ROUNDS)
         plans[name] = rounds, max(int(budget / MOST_ROUNDS / once), 1)
