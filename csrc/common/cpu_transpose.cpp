@@ -100,14 +100,18 @@ void transpose(const Tensor& source, const Tensor& target) {
   for (int row = 0; row < height * depth; ++row)
     offsets[row] = row % height * down.to + row / height * next.to;
   for_tiles<T>(source, target, outer, {next, down, across}, {depth, height, kTile},
-               [&](const T* read, T* write, const int* extents) {
-                 for (int row = 0, rows = extents[0] * extents[1]; row < rows; row += N) {
-                   for_vectors<V>(extents[2], [&](int64_t column, auto columns) GEOMOPS_LAMBDA {
+               [&, step = across.from](const T* read, T* write, const int* extents) {
+                 const int rows = extents[0] * extents[1], columns = extents[2];
+                 // The last blocks overlap those before them, since whole ones are several times faster.
+                 for (int top = 0; top < rows; top += N) {
+                   for (int left = 0; left < columns; left += N) {
+                     const int row = std::max(std::min(top, rows - N), 0),
+                               column = std::max(std::min(left, columns - N), 0);
                      transpose_block<V>(
-                         std::min(N, rows - row), columns,
-                         [&](int i) { return read + row + (column + i) * across.from; },
+                         std::min(N, rows), std::min(N, columns),
+                         [&](int i) { return read + row + (column + i) * step; },
                          [&](int i) { return write + offsets[row + i] + column; });
-                   });
+                   }
                  }
                });
 }
