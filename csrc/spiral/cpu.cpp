@@ -103,6 +103,14 @@ void spiral_conv_backward(const Tensor& x, const Tensor& spirals, const Tensor& 
       multiply_and_gather(inverse, gradient, view.flipped(), by_x);
       by_x.data = nullptr;
     }
+    // Threads that divided few rows would each need the whole weight, and a sum of its size. They take a
+    // gradient each.
+    if (by_x.data && by_weight.data && has_few_rows(lists, view) && inverse.total_rows() <= kFewRows) {
+      return parallel_for(2, weight.numel(), [&](int64_t is_weight) {
+        gather_and_multiply(inverse, gradient, view.flipped(), is_weight ? Output<T>{} : by_x, input,
+                            is_weight ? by_weight.flipped() : WeightView<T>{});
+      });
+    }
     if ((by_x.data || by_weight.data) && !is_narrow<T>(channels, in) &&
         skipping_is_faster(inverse, view.flipped()))
       return gather_and_multiply_used(inverse, gradient, view.flipped(), by_x, input, by_weight.flipped());

@@ -201,7 +201,7 @@ def test_shapes_of_every_path(fast_backend, channels, out_channels, length, batc
 
 
 @pytest.mark.parametrize(("channels", "out_channels"), [(15, 16), (16, 15), (21, 147), (290, 301)])
-@pytest.mark.parametrize(("batch", "vertices"), [(1, 401), (3, 200), (37, 23), (2, 31)])
+@pytest.mark.parametrize(("batch", "vertices"), [(1, 401), (3, 200), (37, 23), (2, 31), (1, 93), (1, 94)])
 def test_slots_that_hold_few_vertices(fast_backend, threads, channels, out_channels, batch, vertices):
     """Each is then multiplied once per slot. Small integers make every dtype's sums exact."""
     indices = torch.randint(vertices // 5, (vertices + 3, 4)) * 5
