@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # Errors relative to the norm of the float64 result. Half types round only inputs and outputs.
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+EXACT = TOLERANCE[torch.float64]
 
 REAL_MESHES = [
     "spot.obj",

@@ -14,8 +14,9 @@ import geomops
 from geomops._runtime import op as op_helper
 
 from .case import dispatched_calls, for_cases
-from .cases import CASES
+from .cases import CASES, every_case, main_cases
 from .support import (
+    EXACT,
     TOLERANCE,
     assert_close,
     assert_matches_reference,
@@ -24,12 +25,6 @@ from .support import (
     upstream,
     with_gradients,
 )
-
-EXACT = TOLERANCE[torch.float64]
-
-
-every_case = for_cases()
-main_cases = for_cases(lambda case: case.main)
 
 
 def scalar(function):

@@ -9,17 +9,14 @@ from torch import func
 from geomops._runtime import op as op_helper
 
 from .case import dispatched_calls, for_cases
+from .cases import every_case, main_cases
 from .support import (
-    TOLERANCE,
+    EXACT,
     assert_close,
     floating,
     forbid_synchronisation,
     with_gradients,
 )
-
-EXACT = TOLERANCE[torch.float64]
-every_case = for_cases()
-main_cases = for_cases(lambda case: case.main)
 
 
 @main_cases
