@@ -217,13 +217,6 @@ class Item {
   // Calls body(index, the Gaussian in every lane) for each candidate whose halvings lie in (from, to].
   template <class P, class Body>
   GEOMOPS_INLINE void for_gaussians(const Tile& tile, T from, T to, Body body) const {
-    const auto spread = [](N x) GEOMOPS_LAMBDA {
-      if constexpr (kIsDual<P>) {
-        return P{splat<V>(x.value), splat<V>(x.tangent)};
-      } else {
-        return splat<V>(value_of(x));
-      }
-    };
     constexpr size_t kRun = 256;
     for (size_t first = 0; first < tile.candidates->size(); first += kRun) {
       // Choosing without branches first avoids a misprediction for each.
@@ -235,10 +228,10 @@ class Item {
       for (int n = 0; n < count; ++n) {
         const Gaussian<N>& own = gaussians_[chosen[n]];
         Gaussian<P> gaussian;
-        gaussian.weight = spread(own.weight);
-        unroll<Axes>([&](auto j) GEOMOPS_LAMBDA { gaussian.mean[j] = spread(own.mean[j]); });
+        gaussian.weight = spread<P>(own.weight);
+        unroll<Axes>([&](auto j) GEOMOPS_LAMBDA { gaussian.mean[j] = spread<P>(own.mean[j]); });
         unroll<Axes * Axes>([&](auto k) GEOMOPS_LAMBDA {
-          gaussian.factor[k / Axes][k % Axes] = spread(own.factor[k / Axes][k % Axes]);
+          gaussian.factor[k / Axes][k % Axes] = spread<P>(own.factor[k / Axes][k % Axes]);
         });
         body(chosen[n], gaussian);
       }

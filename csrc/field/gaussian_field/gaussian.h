@@ -13,6 +13,17 @@ namespace geomops {
 
 constexpr double kHalvingsPerSquare = 0.72134752044448170368;  // exp(-q / 2) = 2^(-q · this)
 
+// Puts a number in every lane. Plain lanes drop the tangent of a dual.
+template <class Lanes, class N>
+GEOMOPS_INLINE Lanes spread(N x) {
+  if constexpr (kIsDual<Lanes>) {
+    using V = decltype(Lanes::value);
+    return {splat<V>(x.value), splat<V>(x.tangent)};
+  } else {
+    return splat<Lanes>(value_of(x));
+  }
+}
+
 // Returns exp(-square / 2), or 0 in place of a subnormal float, which would slow the sums.
 template <class N>
 GEOMOPS_INLINE N falloff(N square) {
@@ -242,16 +253,16 @@ struct Gaussians {
   GEOMOPS_INLINE Number<V, kIsDual<N>> shape_gradient(int64_t index, V slots, N weight,
                                                       Moments<N> moments) const {
     using Lanes = Number<V, kIsDual<N>>;
-    const auto spread = [](N x) { return map_parts(x, [](T part) { return splat<V>(part); }); };
     const auto seeded = [&](int slot, T fallback) {
       const V seed = slots == T(slot) ? splat<V>(1) : V{};
-      return Dual<Lanes>{spread(parameter<N>(index, slot, fallback)), number<kIsDual<N>>(seed, V{})};
+      return Dual<Lanes>{spread<Lanes>(parameter<N>(index, slot, fallback)), number<kIsDual<N>>(seed, V{})};
     };
     Dual<Lanes> factor[3][3];
     make_factor(values, seeded, factor);
     Lanes sum{};
-    for (int k = 0; k < 9; ++k) sum += factor[k / 3][k % 3].tangent * spread(moments.second(k / 3, k % 3));
-    return -(spread(weight) * sum);
+    for (int k = 0; k < 9; ++k)
+      sum += factor[k / 3][k % 3].tangent * spread<Lanes>(moments.second(k / 3, k % 3));
+    return -(spread<Lanes>(weight) * sum);
   }
 };
 
